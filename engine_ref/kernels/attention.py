@@ -246,20 +246,20 @@ def paged_decode_attention(
     span = tl.load(items + 3 * item + 2)
     position = tl.load(positions + token, token >= 0, 0)
     table = block_table + tl.load(rows + token, token >= 0, 0) * table_stride
-    wait_for_inputs(EARLY)
-    if token < 0:
-        return
+    source = (keys + kv_head * DIM, values + kv_head * DIM, table)
+    SLOT: tl.constexpr = KV_HEADS * DIM
     start = tl.multiple_of((item - first_item) * span, 16)
     end = tl.minimum(start + span, position + 1)
     if WINDOW > 0:
         start = tl.maximum(start, tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS)
+    wait_for_inputs(EARLY)
+    if token < 0:
+        return
 
     head, columns = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
     vectors = (token * KV_HEADS + kv_head) * GROUP * DIM
     offsets, real = head[:, None] * DIM + columns, (head < GROUP)[:, None] & (columns < DIM)
     query = tl.load(queries + vectors + offsets, real, 0.0)
-    source = (keys + kv_head * DIM, values + kv_head * DIM, table)
-    SLOT: tl.constexpr = KV_HEADS * DIM
     state, at = _empty_state(ROWS, DIM_BLOCK), position + tl.zeros([ROWS], tl.int32)
     highest, total, weighted = _walk(
         state, query, at, source, start, end, True, SCALE, WINDOW, BLOCK_SIZE, SLOT, DIM, KEYS
