@@ -1,0 +1,47 @@
+"""The diagnosis of real engines, from the raw telemetry of two cells on an H200.
+
+They are from the runs in docs/results/qwen3-0.6b (vLLM 0.26.0) and batch-scaling (llama.cpp b7700).
+"""
+
+from pathlib import Path
+
+import pytest
+
+from harness.analysis.diagnosis import diagnose
+from harness.results.engines import EngineRecord
+from harness.results.findings import Verdict
+from harness.results.run import Cell
+from harness.run.cells import with_telemetry
+from harness.telemetry.samples import read_samples
+
+RECORDED = Path(__file__).parent / "recorded"
+
+
+def recorded(kind, streams, in_flight):
+    samples = read_samples(RECORDED / f"{kind}-{streams}-streams")
+    cell = Cell(
+        engine=kind,
+        workload="w",
+        concurrency=streams,
+        rate=None,
+        repeat=0,
+        verdict=Verdict.VALID,
+        achieved_concurrency=in_flight,
+        duration_s=(samples.end_ns - samples.start_ns) / 1e9,
+    )
+    cell = with_telemetry(cell, samples)
+    engine = EngineRecord(label=kind, kind=kind, settings={"slots": str(streams)})
+    return cell, diagnose(cell, engine)
+
+
+def test_default_vllm_at_256_streams_is_bound_by_its_front_end():
+    cell, (found,) = recorded("vllm", 256, in_flight=254.6)
+    assert (cell.verdict, found.bound) == ("valid", "front_end")
+    assert "--api-server-count 4" in found.advice
+    assert cell.telemetry.server.batch == pytest.approx(124, abs=1)
+
+
+def test_llama_server_at_64_streams_leaves_the_gpu_idle():
+    cell, (found,) = recorded("llamacpp", 64, in_flight=44.2)
+    assert (cell.verdict, found.bound) == ("valid", "host")
+    assert "the GPU idled 31% of the time" in found.message
