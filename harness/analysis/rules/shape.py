@@ -72,7 +72,7 @@ def _stalled_single_wave(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def server_paused(records: Records, metrics: Metrics) -> Finding | None:
-    """Every stream fell silent at once, with no waiting prompt whose prefill could explain it."""
+    """Every stream fell silent at once, for longer than the waiting prompts' prefill explains."""
     worst_ms, usual_ms = metrics.stall_ms.max or 0, metrics.itl_ms.p50 or 0
     if worst_ms <= max(_noticeable_ms(records), thresholds.PAUSE_FACTOR * usual_ms):
         return None
@@ -86,8 +86,11 @@ def server_paused(records: Records, metrics: Metrics) -> Finding | None:
     # The middle of the gap: one step's tokens do not all arrive at the same instant.
     start_ns, end_ns = began_ns + gap_ns // 10, began_ns + gap_ns - gap_ns // 10
     sent = records.sent
-    prefilling = (sent["sent_ns"] < start_ns) & (sent["first_token_ns"] > start_ns)
-    if prefilling.any() or any(
+    waiting = sent[(sent["sent_ns"] < start_ns) & (sent["first_token_ns"] > start_ns)]
+    # No engine takes longer over a prompt's token than over a whole step of decoding.
+    prefill_ms = usual_ms * np.maximum(waiting["asked_input_tokens"], waiting["input_tokens"]).sum()
+    unexplained_ms = worst_ms - thresholds.PREFILL_ALLOWANCE * prefill_ms
+    if unexplained_ms <= _noticeable_ms(records) or any(
         ((block["time_ns"] > start_ns) & (block["time_ns"] < end_ns)).any()
         for block in records.chunk_blocks()
     ):

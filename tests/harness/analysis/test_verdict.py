@@ -165,7 +165,9 @@ def test_all_at_once_with_a_long_tail_draws_nothing():
 def test_a_pause_of_the_whole_server_is_caught_but_not_a_prefill_or_a_preemption():
     paused = [request(0, 50, [10] * 50 + [9_000] + [10] * 50)] * 2
     assert found(paused, Load(concurrency=2))["server_paused"] == "suspect"
-    assert "server_paused" not in found([*paused, request(545, 9_000)], Load(concurrency=3))
+    long_prompt, short_prompt = request(545, 9_000, input_tokens=4_000), request(545, 9_000)
+    assert "server_paused" not in found([*paused, long_prompt], Load(concurrency=3))
+    assert "server_paused" in found([*paused, short_prompt], Load(concurrency=3))
     assert "server_paused" not in found([*paused, request(0, 50, [10] * 999)], Load(concurrency=3))
     assert "server_paused" not in found(
         paused, Load(concurrency=2), **worker(max_loop_lag_ms=8_900)
