@@ -101,6 +101,10 @@ class _Device:
         series = self.busy_series()
         return series.activity() if self._gpm_knows_busy() else series.mean()
 
+    def power_w(self) -> float | None:
+        """NVML's gauge is the mean of the last second, so it starts each cell near idle."""
+        return self.series("energy_j").rate() or self.series("power_w").mean()
+
     def worked(self) -> bool:
         return bool(self.series("utilisation").peak() or (self.utilisation() or 0.0) > 0.01)
 
@@ -127,7 +131,7 @@ def _gpu_use(devices: list[_Device], output_tokens: int | None) -> GpuUse:
         tensor_activity=over(fmean, lambda device: device.series("tensor_activity").activity()),
         dram_activity=over(fmean, lambda device: device.series("dram_activity").activity()),
         memory_bytes=None if memory_bytes is None else int(memory_bytes),
-        power_w=over(sum, lambda device: device.series("power_w").mean()),
+        power_w=over(sum, _Device.power_w),
         sm_clock_mhz=over(fmean, lambda device: device.series("sm_clock_mhz").mean()),
         throttled_share=over(max, lambda device: device.held_by(THROTTLED)),
         power_capped_share=over(max, lambda device: device.held_by(POWER_CAPPED)),

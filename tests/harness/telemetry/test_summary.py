@@ -66,6 +66,17 @@ def test_several_gpus_average_their_shares_and_add_up_the_rest():
     assert cost_per_million_tokens(None, telemetry, 1000) is None
 
 
+def test_power_comes_from_the_energy_counter_because_the_gauge_trails():
+    rising = [(time, 100 + 500 * time) for time in (0, 0.5, 1)]
+    gauge = [GpuSample(time_ns=at(t), index=0, utilisation=1.0, power_w=w) for t, w in rising]
+    counted = [
+        GpuSample(time_ns=at(t), index=0, utilisation=1.0, power_w=w, energy_j=600.0 * t)
+        for t, w in rising
+    ]
+    assert summarise(cell(*counted), 1).gpu.power_w == pytest.approx(600)
+    assert summarise(cell(*gauge), 1).gpu.power_w == pytest.approx(350)
+
+
 def test_activity_that_shows_after_the_load_still_counts():
     shares = {0: 0.0, 0.15: 0.0, 1.0: 1.0, 1.15: 1.0, 1.3: 0.0}
     rows = [GpuSample(time_ns=at(t), index=0, busy=s, sm_activity=s) for t, s in shares.items()]
