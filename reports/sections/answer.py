@@ -93,7 +93,9 @@ def _ties(grid: Grid, a: Point, b: Point) -> bool:
 
 def _doubt(grid: Grid, contests: dict[Level, list[Point]]) -> str:
     """Noise makes a tie as well as equal speed does."""
+    *_, (best, *others) = contests.values()
     ratios = [grid.ratio(first, second) for first, second, *_ in contests.values()]
+    ratios += [grid.ratio(best, other) for other in _ends(others)]
     widest = max((r.high for r in ratios if r and r.high and is_tie(r)), default=1.0)
     if widest <= WIDE_TIE:
         return ""
