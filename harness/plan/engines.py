@@ -26,11 +26,13 @@ def read_engines(entry: Any, where: str, folder: Path) -> list[PlannedEngine]:
     table = tidy(entry)
     check_keys(table, KEYS, where)
     engine = build(PlannedEngine, table, where)
+    # A stored plan writes the home folder as ~, and no shell comes between it and the program.
+    program = tuple(locate(os.path.expanduser(word), folder) for word in engine.command[:1])
     engine = replace(
         engine,
         model=engine.model and locate(engine.model, folder),
         tokenizer=engine.tokenizer and locate(engine.tokenizer, folder),
-        command=tuple(locate(word, folder) for word in engine.command[:1]) + engine.command[1:],
+        command=program + engine.command[1:],
     )
     return _spread(engine, table["grid"], where) if "grid" in table else [engine]
 

@@ -192,3 +192,12 @@ def test_a_stored_plan_names_no_home_folder(tmp_path, monkeypatch):
     text = plan_text(make_plan(flags=flags), Path("runs/one"))
     assert 'model = "~/weights"' in text
     assert 'name = "../../trace.csv"' in text
+
+
+def test_a_program_in_the_home_folder_is_found_again_from_the_stored_plan(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    engine = {"kind": "vllm", "command": [f"{tmp_path}/venv/bin/vllm"]}
+    plan, file = make_plan(flags={"engines": [engine]}), tmp_path / "plan.toml"
+    file.write_text(plan_text(plan, tmp_path))
+    assert 'command = ["~/venv/bin/vllm"]' in file.read_text()
+    assert make_plan(file).engines == plan.engines
