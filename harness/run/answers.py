@@ -1,9 +1,11 @@
 """Each engine's greedy answers are kept in the run folder, so that later runs can be checked."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from harness.analysis.agreement import Answers, agreement
 from harness.results.engines import Agreement
@@ -19,7 +21,9 @@ def stored_answers(folder: Path) -> dict[str, Answers]:
             answers = msgspec.json.decode(path.read_bytes(), type=Answers)
         except (OSError, msgspec.DecodeError):
             continue
-        found[answers.engine] = answers
+        # One folder has several names: a stored plan spells it otherwise than the flag did.
+        weights = answers.weights and os.path.abspath(os.path.expanduser(answers.weights))
+        found[answers.engine] = replace(answers, weights=weights)
     return found
 
 

@@ -1,0 +1,27 @@
+import msgspec
+import pytest
+
+from harness.analysis.agreement import Answer, Answers, Step
+from harness.run.answers import SUFFIX, agreements, stored_answers
+
+
+def store(folder, label, weights, token):
+    answer = Answer(token, (Step(token, {"cat": -9.0, "dog": -9.0, token: -0.1}),))
+    answers = Answers(engine=label, weights=weights, answers=(answer,))
+    (folder / "engines").mkdir(exist_ok=True)
+    (folder / "engines" / f"{label}{SUFFIX}").write_bytes(msgspec.json.encode(answers))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "agrees"),
+    [("~/weights", False), ("./weights/", False), ("~/other", None), ("~/weights, fp8", None)],
+)
+def test_wrong_answers_count_however_the_same_folder_is_spelt(
+    tmp_path, monkeypatch, spelling, agrees
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    store(tmp_path, "before", f"{tmp_path}/weights", "cat")
+    store(tmp_path, "after", spelling, "dog")
+    (found,) = agreements(list(stored_answers(tmp_path).values()))
+    assert found.agrees is agrees
