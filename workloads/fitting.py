@@ -36,7 +36,7 @@ def fit(
         )
     if policy == "drop" and over < len(requests):
         kept = keep(pair for pair in enumerate(requests) if pair[1].total_tokens <= context)
-        return kept, f"Dropped {count} that exceed {limit}."
+        return _from_zero(kept), f"Dropped {count} that exceed {limit}."
     others = "scale or overflow=drop" if over < len(requests) else "scale"
     raise WorkloadError(
         f"{count} exceed {limit}; the longest needs {longest:,}. "
@@ -54,6 +54,13 @@ def keep(numbered: Iterable[tuple[int | None, Request]]) -> list[Request]:
         if key is not None:
             places[key] = len(kept) - 1
     return kept
+
+
+def _from_zero(requests: list[Request]) -> list[Request]:
+    """Or a replay would idle through the time of those that were dropped before the first."""
+    if not (first_s := requests[0].arrival_s):
+        return requests
+    return [replace(each, arrival_s=round((each.arrival_s or 0) - first_s, 6)) for each in requests]
 
 
 def scale(request: Request, factor: float, counter: Counter) -> Request:

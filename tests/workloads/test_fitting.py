@@ -47,6 +47,12 @@ def test_each_policy_fits_and_reports_what_it_changed(overflow, expected, note):
     assert note in workload.notes[0]
 
 
+def test_a_replay_starts_with_the_first_request_that_is_not_dropped(tmp_path):
+    trace = save(tmp_path, "time_s,isl,osl\n0,900,1\n60,10,1\n62.5,50,1\n")
+    assert arrivals(load(trace, context=100, overflow="drop")) == [0, 2.5]
+    assert arrivals(load(trace, 2, context=20, overflow="drop")) == [0, 1]
+
+
 def test_scaling_the_public_mooncake_trace_keeps_its_reuse(shared):
     path = shared / "data/requests/mooncake_conversation_7000.jsonl"
     workload = load(path, context=4096, overflow="scale")
