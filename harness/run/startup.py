@@ -20,6 +20,7 @@ from harness.run.answers import SUFFIX, agreements, stored_answers
 from harness.run.rig import Rig
 from harness.run.station import Station
 from harness.telemetry.sampler import Sampler
+from workloads.errors import UsageError
 
 
 @asynccontextmanager
@@ -55,6 +56,8 @@ async def _bring_up(rig: Rig, station: Station, turn: asyncio.Lock) -> None:
         record = station.up.record
     except StartError as error:
         record = error.record
+    except UsageError as error:
+        record = EngineRecord(label=spec.label, kind=spec.kind, url=spec.url, error=str(error))
     except Exception as error:
         reason = f"Starting it failed, which is a bug in tokendyno: {error!r}"
         record = EngineRecord(label=spec.label, kind=spec.kind, error=reason)

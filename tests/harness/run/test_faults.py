@@ -92,3 +92,13 @@ def test_a_preflight_refusal_stops_the_run_only_if_nothing_else_can_run(
     refused, good = bench(tmp_path, engines).cells
     assert refused.findings[0].message == "Give it a longer context."
     assert good.requests_ok == 4
+
+
+def test_a_damaged_tokenizer_is_not_called_a_bug_of_ours(tmp_path, engines):
+    model = tmp_path / "model"
+    model.mkdir()
+    (model / "config.json").write_text("{}")
+    (model / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    results = bench(tmp_path / "run", engines[:1], model=str(model))
+    assert results.environment.engines[0].error.startswith("Cannot load the tokenizer")
+    assert not is_sound(results)
