@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
 
 from harness.results.engines import EngineRecord
 from harness.results.run import Results
@@ -73,9 +74,10 @@ def _flags_of_all(engines: Sequence[EngineRecord | None]) -> list[Facts]:
 
 def _flags(command: Sequence[str]) -> Facts:
     """Each flag, with the words that follow it."""
-    words: dict[str, list[str]] = {"command": []}
-    current = words["command"]
-    for word in command:
+    start = _program_words(command)
+    current = list(command[:start])
+    words = {"command": current}
+    for word in command[start:]:
         if re.match(r"--?[A-Za-z]", word):
             flag, *value = word.split("=", 1)
             current = words.setdefault(flag, [])
@@ -87,3 +89,9 @@ def _flags(command: Sequence[str]) -> Facts:
         for flag, value in words.items()
         if flag not in INCIDENTAL_FLAGS
     }
+
+
+def _program_words(command: Sequence[str]) -> int:
+    """`python -P -m package` names one program, and none of its flags."""
+    runs_module = PurePath(command[0]).name.startswith("python") and "-m" in command[1:3]
+    return command.index("-m") + 2 if runs_module else 1

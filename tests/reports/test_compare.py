@@ -38,6 +38,24 @@ def test_what_differs_is_listed_and_what_does_not_is_left_out():
     assert "torch" not in text
 
 
+def test_the_module_that_python_runs_is_part_of_the_command_and_no_flag():
+    def started(*command):
+        return results([cell("a", 8, 100)], [engine("a", command=command)])
+
+    text = shown(
+        before=started("old/python3", "-P", "-m", "pkg", "serve", "-m", "small"),
+        after=started("new/python3", "-P", "-m", "pkg", "serve", "-m", "large"),
+    )
+    assert "engine command old/python3 -P -m pkg serve new/python3 -P -m pkg serve" in text
+    assert "engine -m small large" in text
+
+
+def test_an_engines_handicap_is_told_before_the_answer():
+    slow = engine("a", handicaps=("This build lacks AVX.",))
+    text = shown(before=results([cell("a", 8, 100)], [slow]), after=results([cell("a", 8, 400)]))
+    assert text.index("In before, a: This build lacks AVX.") < text.index("after is fastest")
+
+
 def test_each_engine_meets_its_namesake():
     text = shown(
         before=results([cell("a", 8, 100), cell("b", 8, 400)]),
