@@ -20,6 +20,13 @@ def number(value: float | None) -> str:
     return f"{value:,.{decimals(value)}f}"
 
 
+def plus_minus(value: float, half_width: float | None) -> str:
+    """123 ± 4: an interval, if there is one, to the value's own decimal places."""
+    if half_width is None:
+        return number(value)
+    return f"{number(value)} ± {half_width:,.{decimals(value)}f}"
+
+
 def whole(value: float | None) -> str:
     return MISSING if value is None else f"{value:,.0f}"
 

@@ -1,16 +1,13 @@
 """The formats of `report` and `compare`, and where their output goes."""
 
-import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from harness.folder import RESULTS, load_results
 from harness.results.run import Results
-from reports import files, html, markdown, spreadsheet, terminal, vllm
+from reports import files, html, json, markdown, spreadsheet, terminal, vllm
 from reports.document import Document
 from workloads.errors import UsageError
 from workloads.text import open_text
@@ -21,7 +18,7 @@ RENDERERS: dict[str, Callable[[Document, Results], str]] = {
     "markdown": lambda document, _: markdown.render(document),
     "html": lambda document, _: html.render(document, files.pictures(document)),
     "csv": lambda _, results: spreadsheet.render(results),
-    "json": lambda _, results: json.dumps(msgspec.to_builtins(results), indent=2) + "\n",
+    "json": lambda _, results: json.render(results),
     "vllm": lambda _, results: vllm.render(results),
 }
 SUFFIXES = {

@@ -7,7 +7,7 @@ from harness.analysis.gate import Check, Decision, Outcome
 from harness.analysis.statistics import Estimate
 from reports import junit, markdown
 from reports.document import Block, Document, Note, Notes, Paragraph, Table, Text, Tone
-from reports.figures import MISSING, counted, decimals, number
+from reports.figures import MISSING, counted, plus_minus
 from workloads.errors import UsageError
 
 TONES = {
@@ -125,8 +125,4 @@ def _row(check: Check, decision: Decision) -> list[str | Text]:
 
 
 def _estimate(estimate: Estimate | None) -> str:
-    if estimate is None:
-        return MISSING
-    if estimate.half_width is None:
-        return number(estimate.value)
-    return f"{number(estimate.value)} ± {estimate.half_width:,.{decimals(estimate.value)}f}"
+    return MISSING if estimate is None else plus_minus(estimate.value, estimate.half_width)

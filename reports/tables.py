@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from harness.results.findings import Verdict
 from reports.columns import MEANINGS, Column
 from reports.document import Entry, Table, Text, Tone
-from reports.figures import MISSING, decimals, number
+from reports.figures import MISSING, plus_minus
 from reports.grid import Grid, Point, is_tie
 
 MARKS = {Verdict.VALID: "", Verdict.SUSPECT: "!", Verdict.INVALID: "✗"}
@@ -29,10 +29,7 @@ def estimate_entry(point: Point | None, column: Column) -> Entry:
     estimate = point.estimate(column.figure)
     if estimate is None:
         return marked(MISSING, point)
-    text = number(estimate.value)
-    if estimate.half_width is not None and point.usable:
-        text += f" ± {estimate.half_width:,.{decimals(estimate.value)}f}"
-    return marked(text, point)
+    return marked(plus_minus(estimate.value, estimate.half_width if point.usable else None), point)
 
 
 def ratio_between(grid: Grid, a: Point | None, b: Point | None) -> Entry:

@@ -37,16 +37,13 @@ def fit(
       tokendyno fit synthetic:mistral-7b --input-len 500 --output-len 1000
       tokendyno fit HuggingFaceTB/SmolLM2-135M-Instruct --gpu L4 --gpu 8GB --json
     """
-    import json
-
-    import msgspec
-
     from harness.models.cards import fit_model
+    from reports import json
     from reports.fit import fit_document
     from reports.terminal import show
 
     answer = fit_model(model, dtype, input_len, output_len, gpu or [])
     if as_json:
-        print(json.dumps(msgspec.to_builtins(answer), indent=2))
+        print(json.render(answer), end="")
     else:
         show(fit_document(answer))

@@ -26,16 +26,13 @@ def trace(
       tokendyno trace rank0.1712.pt.trace.json.gz
       tokendyno trace before.json.gz after.json.gz
     """
-    import json
-
-    import msgspec
-
     from harness.profiling.summary import summarise_trace
+    from reports import json
     from reports.terminal import show
     from reports.trace import trace_document
 
     summaries = [summarise_trace(file, operators=operators) for file in files]
     if as_json:
-        print(json.dumps(msgspec.to_builtins(summaries if files[1:] else summaries[0]), indent=2))
+        print(json.render(summaries if files[1:] else summaries[0]), end="")
     else:
         show(trace_document(files, summaries, top))

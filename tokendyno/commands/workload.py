@@ -1,6 +1,5 @@
 """`tokendyno workload`: look at a workload, or freeze it, before sending it."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -44,8 +43,7 @@ def workload(
       tokendyno workload trace.csv window=10m-15m speedup=2 context=4096 overflow=clip
       tokendyno workload log.csv input_column=in output_column=out --freeze log.jsonl.gz
     """
-    import msgspec
-
+    from reports import json
     from reports.terminal import show
     from reports.workload import presets_document, workload_document
     from workloads import frozen
@@ -55,20 +53,17 @@ def workload(
     from workloads.spec import spec_from_words
     from workloads.summary import inspect
 
-    def print_json(value: object) -> None:
-        print(json.dumps(msgspec.to_builtins(value), indent=2))
-
     if not source:
         if freeze:
             raise WorkloadError("Name the preset or the file to freeze.")
-        return print_json(PRESETS) if as_json else show(presets_document())
+        return print(json.render(PRESETS), end="") if as_json else show(presets_document())
     spec, tokenizer = spec_from_words(source), _tokenizer(model)
     summary = inspect(spec, requests, seed, tokenizer)
     if freeze:
         built = build(spec, requests, None, seed, tokenizer)
         frozen.freeze(built, freeze, replace_other=False)
         typer.echo(f"Froze {len(built.requests):,} requests, hash {built.hash}.", err=True)
-    return print_json(summary) if as_json else show(workload_document(summary))
+    return print(json.render(summary), end="") if as_json else show(workload_document(summary))
 
 
 def _tokenizer(model: str | None) -> Path | None:
