@@ -1,5 +1,7 @@
 """Reports as files: in a run's folder, or wherever the user asks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -7,6 +9,7 @@ from harness.folder import load_results, write_atomically
 from reports import markdown
 from reports.document import Document, charts_in
 from reports.run import run_document
+from workloads.errors import UsageError
 
 MARKDOWN = "report.md"
 HTML = "report.html"
@@ -44,3 +47,15 @@ def write_markdown(document: Document, path: Path, drawn: dict[str, str]) -> Non
     charts = "charts" if path.name == MARKDOWN else f"{path.stem}-charts"
     path.write_bytes(markdown.render(document, quote(charts)).encode())
     write_pictures(path.with_name(charts), drawn)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Makes the folder of a file that the user named, and explains a failure to write there."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except FileExistsError as error:  # From mkdir, whose own words would blame the wrong file.
+        raise UsageError(f"Cannot write {path}: {error.filename} is not a folder.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,11 +1,11 @@
 """The formats of `report` and `compare`, and where their output goes."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.folder import RESULTS, load_results
+from harness.folder import PLAN, RESULTS, load_results
 from harness.results.run import Results
 from reports import files, html, json, markdown, spreadsheet, terminal, vllm
 from reports.document import Document
@@ -33,6 +33,8 @@ SUFFIXES = {
 
 def read_run(path: Path) -> Results:
     """A run folder, its results.json, or a result file of `vllm bench serve`."""
+    if path.name in (files.MARKDOWN, files.HTML, PLAN) and path.with_name(RESULTS).is_file():
+        raise UsageError(f"{path} is only a part of a run. Give its folder, {path.parent}")
     if path.is_file():
         with open_text(path) as file:
             if vllm.recognises(start := file.read(SNIFFED_CHARACTERS)):
@@ -45,6 +47,12 @@ def restore_report(folder: Path) -> None:
     if (folder / RESULTS).is_file() and not (folder / files.MARKDOWN).exists():
         with suppress(OSError):
             files.write_report(folder)
+
+
+def refuse_to_overwrite(output: Path | None, runs: Sequence[Path]) -> None:
+    """A report can be made again, and the measurements behind it cannot."""
+    if output and output.is_file() and (output.name == RESULTS or any(map(output.samefile, runs))):
+        raise UsageError(f"{output} holds a run's results. Give --output another name.")
 
 
 def emit(document: Document, results: Results, form: str | None, output: Path | None) -> None:
@@ -64,13 +72,8 @@ def _format_of(output: Path) -> str:
 
 
 def _write(document: Document, results: Results, form: str, output: Path) -> None:
-    if output.name == RESULTS and output.exists():
-        raise UsageError(f"{output} holds a run's results. Give --output another name.")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
+    with files.writing(output):
         if form == "markdown":
             files.write_markdown(document, output, files.pictures(document))
         else:
             output.write_bytes(RENDERERS[form](document, results).encode())
-    except OSError as error:
-        raise UsageError(f"Cannot write {output}: {error.strerror}.") from error

@@ -8,7 +8,7 @@ from harness.analysis.statistics import Estimate
 from reports import junit, markdown
 from reports.document import Block, Document, Note, Notes, Paragraph, Table, Text, Tone
 from reports.figures import MISSING, counted, plus_minus
-from workloads.errors import UsageError
+from reports.files import writing
 
 TONES = {
     Outcome.PASS: Tone.GOOD,
@@ -79,12 +79,8 @@ def write_gate_files(
     jobs += [(path, junit_xml, "w") for path in junit_files]
     jobs += [(summary_file, f"\n{text}", "a")] if summary_file else []
     for path, content, mode in jobs:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open(mode, encoding="utf-8") as file:
-                file.write(content)
-        except OSError as error:
-            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+        with writing(path), path.open(mode, encoding="utf-8") as file:
+            file.write(content)
 
 
 def _summary(decision: Decision, allow_inconclusive: bool) -> str:

@@ -173,7 +173,7 @@ def test_a_run_that_was_killed_gets_its_report_back(tmp_path, capsys):
     [
         ("page.pdf", "Add --format"),
         ("results.json", "another name"),
-        ("results.json/a.md", "Cannot"),
+        ("results.json/a.md", "results.json is not a folder"),
     ],
 )
 def test_a_bad_output_is_refused_and_nothing_is_lost(folder, capsys, output, message):
@@ -181,6 +181,24 @@ def test_a_bad_output_is_refused_and_nothing_is_lost(folder, capsys, output, mes
     code, _, error = run(capsys, "report", folder, "--output", folder / output)
     assert (code, message in error) == (2, True)
     assert (folder / "results.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("command", ["report", "compare"])
+def test_a_file_that_was_read_is_not_written_over(folder, tmp_path, capsys, command):
+    theirs = tmp_path / "theirs.json"
+    run(capsys, "report", folder, "--format", "vllm", "--output", theirs)
+    before = theirs.read_bytes()
+    runs = [theirs] if command == "report" else [folder, theirs]
+    code, _, error = run(capsys, command, *runs, "--output", theirs)
+    assert (code, "another name" in error) == (2, True)
+    assert theirs.read_bytes() == before
+
+
+def test_a_runs_report_in_place_of_the_run_leads_to_its_folder(tmp_path, capsys):
+    save_results(tmp_path, results([cell("a", 1, 100.0)]))
+    (tmp_path / "report.md").write_text("# A report")
+    code, _, error = run(capsys, "report", tmp_path / "report.md")
+    assert (code, error.endswith(f"Give its folder, {tmp_path}\n")) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def compare(
       tokendyno compare runs/NAME vllm-result.json
     """
     from reports.compare import comparison_document, merged, run_names
-    from reports.formats import emit, read_run
+    from reports.formats import emit, read_run, refuse_to_overwrite
 
     named = dict(zip(run_names(runs), map(read_run, runs), strict=True))
+    refuse_to_overwrite(output, runs)
     emit(comparison_document(named), merged(named), form, output)

@@ -48,10 +48,11 @@ def report(
       tokendyno report runs/NAME --output report.html
       tokendyno report runs/NAME --format csv > cells.csv
     """
-    from reports.formats import emit, read_run, restore_report
+    from reports.formats import emit, read_run, refuse_to_overwrite, restore_report
     from reports.run import run_document
 
     results = read_run(run)
+    refuse_to_overwrite(output, [run])
     emit(run_document(results), results, form, output)
     if form is None and output is None:
         restore_report(run)
