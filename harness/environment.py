@@ -1,6 +1,5 @@
 """The machine and the software that a run was made with."""
 
-import os
 import platform
 import re
 import secrets
@@ -10,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from harness import __version__
+from harness.cores import usable_cores
 from harness.paths import private
 from harness.results.run import Environment
 from harness.telemetry.devices import driver_version, gpus
@@ -25,7 +25,7 @@ def describe(command: Sequence[str], model: str | None, dtype: str | None) -> En
         model=model and private(model),
         dtype=dtype,
         cpu=_cpu_name(),
-        cpu_count=_usable_cores(),
+        cpu_count=len(usable_cores()),
         gpus=tuple(gpu.name for gpu in gpus()),
         versions=_versions(),
     )
@@ -35,10 +35,6 @@ def _cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = cpuinfo.exists() and re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.M)
     return found[1].strip() if found else platform.processor() or platform.machine()
-
-
-def _usable_cores() -> int | None:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 def _versions() -> dict[str, str]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from harness.engines.flags import Flags
-from harness.engines.needs import BYTES_PER_VALUE, Needs, choose_dtype, round_up, settle
+from harness.engines.needs import Needs, choose_dtype, round_up, settle
 from harness.engines.spec import EngineSpec
 from harness.models.resolve import Model
-from harness.sizes import GIB, MIB
+from harness.sizes import BYTES_PER_VALUE, GIB, MIB
 
 HOST = "127.0.0.1"
 # The largest KV block of any engine here. vLLM keeps one block back.

@@ -19,7 +19,7 @@ class Custom(Adapter):
 
     @property
     def random_weights(self) -> bool:
-        return not any("{model}" in word for word in self.spec.arguments)
+        return not self.spec.takes_model
 
     def launch(self, weights: Path, port: int) -> Launch:
         places = {

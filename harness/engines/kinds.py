@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def installed_kinds() -> list[str]:
 def adapter_for(spec: EngineSpec, needs: Needs) -> Adapter:
     model = model_of(spec, needs)
     if model is None:
-        if spec.kind != "openai" or "{model}" in "".join(spec.arguments):
+        if spec.takes_model:
             raise SpecError(
                 f"The engine {spec.label} needs a model: give --model a Hub id, a folder, or a "
                 "name such as synthetic:qwen3-0.6b."
@@ -73,12 +72,6 @@ def _as_conversion(file: Model, original: Model) -> Model:
 
 def check_specs(specs: Sequence[EngineSpec], needs: Needs, installed: bool = True) -> None:
     """Refuse what cannot work before anything starts. A dry run need not have them `installed`."""
-    for label, count in Counter(spec.label for spec in specs).items():
-        if count > 1:
-            raise SpecError(
-                f"{count} engines are called {label}. Give each a label, as in "
-                "'static=ref --batching static'."
-            )
     refusals = []
     for spec in specs:
         expand(spec.headers)

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from harness.engines.errors import SpecError
 from harness.models.resolve import Model
+from harness.sizes import BYTES_PER_VALUE
 
-BYTES_PER_VALUE = {"float32": 4, "float16": 2, "bfloat16": 2}
 DTYPE_SPELLINGS = {
     "fp32": "float32",
     "f32": "float32",

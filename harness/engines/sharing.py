@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from harness.engines.adapter import Adapter
 from harness.engines.kinds import adapter_for
-from harness.engines.needs import BYTES_PER_VALUE, Needs
+from harness.engines.needs import Needs
 from harness.engines.spec import EngineSpec
 from harness.models.layout import parameter_count
-from harness.sizes import binary_size
+from harness.sizes import BYTES_PER_VALUE, binary_size
 from harness.telemetry.devices import gpus
 
 USABLE_GPU_SHARE = 0.97

@@ -59,6 +59,11 @@ class EngineSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     def arguments(self) -> tuple[str, ...]:
         return self.command + self.flags
 
+    @property
+    def takes_model(self) -> bool:
+        """Whether its command line has a place for a model. The user's own may have none."""
+        return self.kind != "openai" or any("{model}" in word for word in self.arguments)
+
 
 def parse_spec(text: str) -> EngineSpec:
     """`[label=]kind [the engine's own flags]`, or `[label=]URL`."""

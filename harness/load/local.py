@@ -1,14 +1,14 @@
 """Workers that are processes on this machine."""
 
 import asyncio
-import os
 import socket
 import subprocess
 from contextlib import suppress
 
-from harness.load.child import module_command
+from harness.child import module_command
+from harness.cores import usable_cores
+from harness.load.frames import framed, read_frame
 from harness.load.link import Link, WorkerLost
-from harness.load.messages import FRAME
 
 MAX_LOCAL_WORKERS = 16
 
@@ -19,9 +19,7 @@ class LocalSite:
 
     def workers_for(self, wanted: int) -> int:
         """Half of the cores at most: the server under load is often on this machine too."""
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        return max(1, min(wanted, cores // 2, MAX_LOCAL_WORKERS))
+        return max(1, min(wanted, len(usable_cores()) // 2, MAX_LOCAL_WORKERS))
 
     async def start(self, place: int, patience_s: float) -> Link:
         ours, theirs = socket.socketpair()
@@ -66,9 +64,8 @@ class LocalLink(Link):
 
     async def _exchange(self, message: bytes) -> bytes:
         try:
-            self._writer.write(FRAME.pack(len(message)) + message)
-            (size,) = FRAME.unpack(await self._reader.readexactly(FRAME.size))
-            return await self._reader.readexactly(size)
+            self._writer.write(framed(message))
+            return await read_frame(self._reader)
         except (asyncio.IncompleteReadError, ConnectionError, RuntimeError):
             code = await self.process.wait()
             ending = f"it was killed by signal {-code}" if code < 0 else f"it exited with {code}"

@@ -1,12 +1,8 @@
 """What the harness and a worker say to each other: one command, then one answer, in MessagePack."""
 
-import struct
-
 from msgspec import Struct
 
 from harness.load.decode import Reply
-
-FRAME = struct.Struct("<I")  # The length that comes before a message in a pipe or a file.
 
 
 class Turn(Struct, array_like=True, gc=False):

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct, field
 
 from harness.load.decode import Reply, decode, sample
-from harness.load.messages import FRAME, Result
+from harness.load.frames import FRAME
+from harness.load.messages import Result
 from harness.load.outcome import Outcome
 
 

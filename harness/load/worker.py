@@ -18,18 +18,8 @@ import uvloop
 
 from harness import __version__
 from harness.load.driver import Driver
-from harness.load.messages import (
-    FRAME,
-    Batch,
-    Clock,
-    Collect,
-    Command,
-    Feed,
-    Prepare,
-    Pulse,
-    Start,
-    Time,
-)
+from harness.load.frames import framed, read_frame
+from harness.load.messages import Batch, Clock, Collect, Command, Feed, Prepare, Pulse, Start, Time
 from harness.load.sockets import allow_many_sockets
 from harness.load.trace import Trace
 
@@ -89,9 +79,8 @@ async def serve(channel: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
     with suppress(asyncio.IncompleteReadError, ConnectionError):
         while True:
-            (size,) = FRAME.unpack(await reader.readexactly(FRAME.size))
-            answer = await worker.call(await reader.readexactly(size))
-            writer.write(FRAME.pack(len(answer)) + answer)
+            answer = await worker.call(await read_frame(reader))
+            writer.write(framed(answer))
             await writer.drain()
     os._exit(0)  # The harness has gone, and nobody wants what is still in flight.
 

@@ -16,8 +16,7 @@ from engine_ref.model.config import ModelConfig
 from harness.load.records import Records
 from harness.models.layout import parameter_count
 from harness.results.telemetry import Ceiling, Telemetry
-
-VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+from harness.sizes import BYTES_PER_VALUE
 
 Counts = NDArray[np.float64]
 
@@ -61,7 +60,7 @@ def ceiling(
     ok = records.ok
     gpu_count = telemetry.gpu.count if telemetry else int(rates.is_gpu)
     counted = len(ok) and ok["input_tokens"].min() > 0 and ok["output_tokens"].min() > 0
-    if not counted or dtype not in VALUE_BYTES or rates.is_gpu != bool(gpu_count):
+    if not counted or dtype not in BYTES_PER_VALUE or rates.is_gpu != bool(gpu_count):
         return None
     choices = np.maximum(ok["choices"], 1).astype(float)
     lengths = Lengths(
@@ -88,7 +87,7 @@ def work_of(
     config: ModelConfig, dtype: str, lengths: Lengths, batch: float, experts_touched: float
 ) -> Work:
     """`experts_touched` is for one layer in one step."""
-    value_bytes = VALUE_BYTES[dtype]
+    value_bytes = BYTES_PER_VALUE[dtype]
     prompt, choices = lengths.prompt, lengths.choices
     cached = np.minimum(lengths.cached, prompt - 1)
     decoded = lengths.output - 1  # The first token comes from the prefill.

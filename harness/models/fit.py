@@ -7,10 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine_ref.model.config import ModelConfig
-from harness.models.ceilings import VALUE_BYTES, DeviceRates, Lengths, work_of
+from harness.models.ceilings import DeviceRates, Lengths, work_of
 from harness.models.errors import CheckpointError
 from harness.models.layout import parameter_count
 from harness.models.resolve import Model
+from harness.sizes import BYTES_PER_VALUE
 
 BLOCK_TOKENS = 16
 USABLE_SHARE = 0.9  # Of the card's memory. The rest is for activations, graphs and the runtime.
@@ -58,7 +59,7 @@ def fit(model: Model, dtype: str, input_tokens: int, output_tokens: int, cards: 
     config, tokens = model.config, input_tokens + output_tokens
     if not model.kv_values_per_token:
         raise CheckpointError(f"The size of {model.name}'s KV cache is unknown. {model.refusal}")
-    per_token = model.kv_values_per_token * VALUE_BYTES[dtype]
+    per_token = model.kv_values_per_token * BYTES_PER_VALUE[dtype]
     answer = Fit(
         model=model.name,
         dtype=dtype,
@@ -72,7 +73,7 @@ def fit(model: Model, dtype: str, input_tokens: int, output_tokens: int, cards: 
     if config is None:
         return answer
     parameters = parameter_count(config)
-    weight_bytes = parameters * VALUE_BYTES[dtype]
+    weight_bytes = parameters * BYTES_PER_VALUE[dtype]
     fits = tuple(_on_card(config, answer, weight_bytes, card) for card in cards)
     return replace(answer, parameters=parameters, weight_bytes=weight_bytes, cards=fits)
 

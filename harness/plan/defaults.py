@@ -28,9 +28,7 @@ def default_model(engines: Sequence[PlannedEngine]) -> str | None:
 
 
 def loads_plans_model(engine: PlannedEngine) -> bool:
-    if engine.url or engine.model:
-        return False
-    return engine.kind != "openai" or "{model}" in "".join(engine.arguments)
+    return engine.takes_model and not engine.url and not engine.model
 
 
 def default_workload(engines: Sequence[PlannedEngine]) -> Table:

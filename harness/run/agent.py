@@ -7,8 +7,8 @@ import socket
 import msgspec
 from msgspec import Struct, field
 
-from harness.load.child import module_command
-from harness.load.messages import FRAME
+from harness.child import module_command
+from harness.load.frames import framed, read_frame
 from harness.plan.schema import Plan
 from harness.plan.steps import Step
 from harness.progress import Progress
@@ -72,7 +72,6 @@ class Agent:
                 start_new_session=True,
             )
         reader, writer = await asyncio.open_connection(sock=ours)
-        writer.write(FRAME.pack(len(assignment)) + assignment)
+        writer.write(framed(assignment))
         while True:
-            (size,) = FRAME.unpack(await reader.readexactly(FRAME.size))
-            self._updates.put_nowait(await reader.readexactly(size))
+            self._updates.put_nowait(await read_frame(reader))

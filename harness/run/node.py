@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from harness.load.messages import FRAME
+from harness.load.frames import framed, read_frame
 from harness.plan.schedule import arrange
 from harness.plan.steps import StepMaker
 from harness.progress import Progress
@@ -37,8 +37,7 @@ class Courier:
         if self.journal and (self.journal.results is not self._results or update.done):
             update.results = self._results = self.journal.results
             update.files = self._new_files(self.journal.folder)
-        message = msgspec.msgpack.encode(update)
-        self._writer.write(FRAME.pack(len(message)) + message)
+        self._writer.write(framed(msgspec.msgpack.encode(update)))
 
     def _new_files(self, folder: Path) -> dict[str, bytes]:
         files = {}
@@ -65,8 +64,7 @@ async def carry_out(assignment: Assignment, folder: Path, courier: Courier) -> N
 
 async def serve(channel: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
-    (size,) = FRAME.unpack(await reader.readexactly(FRAME.size))
-    assignment = msgspec.msgpack.decode(await reader.readexactly(size), type=Assignment)
+    assignment = msgspec.msgpack.decode(await read_frame(reader), type=Assignment)
     task, courier = asyncio.current_task(), Courier(writer)
     assert task is not None
     abandoned = asyncio.create_task(reader.read())

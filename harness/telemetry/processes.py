@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from harness.cores import usable_cores
 from harness.profiling.injection import LIBRARY_STEM
 from harness.telemetry.samples import HostSample, ProcessSample, Profiler, Row
 from harness.telemetry.subject import Subject, UnavailableError
@@ -89,7 +89,7 @@ class HostSource:
 
     def sample(self) -> Iterator[Row]:
         every_core = psutil.cpu_times(percpu=True)
-        allowed = _allowed_cores(len(every_core))
+        allowed = usable_cores()
         cores = [times for index, times in enumerate(every_core) if index in allowed] or every_core
         if not any(map(sum, cores)):
             raise UnavailableError("This kernel does not count the machine's CPU time.")
@@ -102,10 +102,6 @@ class HostSource:
         )
 
     first = last = sample
-
-
-def _allowed_cores(count: int) -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(count))
 
 
 def _cpu_s(process: psutil.Process) -> float:

@@ -10,9 +10,11 @@ from pathlib import Path
 import msgspec
 
 from harness.cache import cache_dir
+from harness.child import module_command
+from harness.cores import usable_cores
 from harness.folder import write_atomically
-from harness.load.child import module_command
-from harness.models.ceilings import VALUE_BYTES, DeviceRates
+from harness.models.ceilings import DeviceRates
+from harness.sizes import BYTES_PER_VALUE
 from harness.telemetry.devices import gpus
 from workloads.errors import UsageError
 
@@ -32,7 +34,7 @@ def device_rates(dtype: str) -> DeviceRates:
     """Of the first GPU, or else of the CPU. Call it while no engine works or fills the device."""
     if rates := cached_rates(dtype):
         return rates
-    if dtype not in VALUE_BYTES:
+    if dtype not in BYTES_PER_VALUE:
         raise RatesError(f"There are no ceilings: the matrix rate in {dtype} is not measured.")
     if importlib.util.find_spec("torch") is None:
         raise RatesError("There are no ceilings: measuring the device needs tokendyno[engine].")
@@ -67,8 +69,7 @@ def _probe(dtype: str) -> _Reply:
 
 def _cache_file(dtype: str) -> Path:
     """Another device, share of the cores or installation of torch is measured anew."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    devices = [gpu.uuid for gpu in gpus()[:1]] or [platform.node(), str(cores)]
+    devices = [gpu.uuid for gpu in gpus()[:1]] or [platform.node(), str(usable_cores())]
     torch = importlib.util.find_spec("torch")
     identity = repr([devices, dtype, torch and torch.origin]).encode()
     return cache_dir() / f"rates-{hashlib.sha256(identity).hexdigest()[:16]}.json"

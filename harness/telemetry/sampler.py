@@ -9,7 +9,7 @@ from typing import Self
 
 import msgspec
 
-from harness.load.child import module_command
+from harness.child import module_command
 from harness.telemetry.samples import GpuSample, Missing, Row, Samples, Turn, decode_row
 from harness.telemetry.subject import Subject
 

@@ -71,7 +71,6 @@ def test_secrets_come_from_variables(monkeypatch):
 @pytest.mark.parametrize(
     ("texts", "needs", "message"),
     [
-        (["ref", "ref --no-graphs"], Needs(model="synthetic:tiny"), "2 engines are called ref"),
         (["ref"], Needs(), "needs a model"),
         (["ref"], Needs(model="synthetic:tiny", dtype="int3"), "no dtype 'int3'"),
         (["vllm"], Needs(model="synthetic:tiny"), "Cannot find vllm.*pip install vllm"),
