@@ -3,12 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from harness.analysis.rules import client, shape, work
-from harness.analysis.rules.shape import queue_growth
 from harness.load.records import Records
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.metrics import Metrics
-
-__all__ = ["judge", "queue_growth", "verdict_of"]
 
 RULES: tuple[Callable[[Records, Metrics], Finding | None], ...] = (
     client.worker_lost,
@@ -26,7 +23,7 @@ RULES: tuple[Callable[[Records, Metrics], Finding | None], ...] = (
     client.clock_uncertain,
     shape.cold_start,
     shape.server_paused,
-    lambda records, _: queue_growth(records),
+    lambda records, _: shape.queue_growth(records),
     shape.mostly_ramp,
     shape.few_samples,
 )

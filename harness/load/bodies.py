@@ -36,8 +36,7 @@ class Bodies:
         if workload.ignore_eos:
             self._common["ignore_eos"] = True
         if target.usage:
-            running = {"continuous_usage_stats": True} if target.continuous_usage else {}
-            self._common["stream_options"] = {"include_usage": True, **running}
+            self._common["stream_options"] = {"include_usage": True}
         if target.cache_salt and workload.has_own_text:
             self._common["cache_salt"] = nonce
         self.choices = _whole_number(target, "n")

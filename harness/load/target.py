@@ -24,7 +24,6 @@ class Target(Struct, frozen=True, kw_only=True):
     api_key_env: str | None = None  # The variable's name; the key itself is never stored.
     body: dict[str, Any] = field(default_factory=dict)  # Laid over each body. None drops a field.
     usage: bool = True  # Ask for stream_options.include_usage.
-    continuous_usage: bool = False  # Ask for a running count in every chunk.
     cache_salt: bool = False  # Salt the user's own prompts, which no nonce can vary.
     keep_alive: bool = True  # False for a server that closes connections that it offered to keep.
     # llama.cpp batches only slots with consecutive ids. In a closed loop of up to this many

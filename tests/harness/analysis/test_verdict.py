@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from harness.analysis.metrics import measure
-from harness.analysis.verdict import judge, queue_growth, verdict_of
+from harness.analysis.rules.shape import queue_growth
+from harness.analysis.verdict import judge, verdict_of
 from harness.load.outcome import Outcome
 from harness.load.records import WorkerHealth
 from harness.load.spec import Load
