@@ -27,6 +27,10 @@ ADVICE = {
     "passes would hide real slowdowns.",
     Outcome.NOT_COMPARABLE: "That is never a pass: put it right, and run the gate again.",
 }
+HOLM = (
+    "A lower bound above zero is not yet a fail. Among several checks one may clear zero by "
+    "chance, so it must also hold after Holm's correction."
+)
 JUNIT: dict[Outcome, Literal["passed", "failure", "error"]] = {
     Outcome.PASS: "passed",
     Outcome.INCONCLUSIVE: "error",
@@ -52,6 +56,8 @@ def gate_document(decision: Decision, subtitle: str, allow_inconclusive: bool) -
         Note(f"{_name(c, decision)}: {c.reason}", tone=TONES[c.outcome], mark=MARKS[c.outcome])
         for c in explained
     ]
+    if any(_excused_by_holm(check, decision.margin) for check in decision.checks):
+        notes.append(Note(HOLM))
     if notes := notes + [Note(text) for text in decision.notes]:
         blocks.append(Notes(notes))
     return Document(f"Gate: {outcome}", blocks, subtitle)
@@ -96,6 +102,14 @@ def _summary(decision: Decision, allow_inconclusive: bool) -> str:
     if outcome is Outcome.INCONCLUSIVE and allow_inconclusive:
         return f"{sentence} --allow-inconclusive lets that through."
     return f"{sentence} {ADVICE.get(outcome, '')}".strip()
+
+
+def _excused_by_holm(check: Check, margin: float) -> bool:
+    """Its row reads like a fail, since the bounds shown are those of the check taken alone."""
+    slowdown = check.slowdown
+    if check.outcome is not Outcome.INCONCLUSIVE or slowdown is None:
+        return False
+    return slowdown.value > margin and (slowdown.low or 0) > 0
 
 
 def _cell(check: Check, decision: Decision) -> str:

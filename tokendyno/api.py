@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from workloads.errors import UsageError
 
 if TYPE_CHECKING:
     from harness.analysis.gate import Decision
@@ -65,12 +68,22 @@ def compare(
     from harness.analysis.gate_rules import GateRules
     from harness.run.stored import StoredRun, judge_runs
 
+    if engines and (isinstance(engines, str) or len(engines) != 2):
+        raise UsageError('engines must be a label from each run, such as ("ref", "static").')
+    if not isinstance(margin, Real):
+        raise UsageError("margin must be a number, such as 0.05 for 5%.")
+    if isinstance(metrics, str):
+        raise UsageError(f"metrics must be a list of names, such as [{metrics!r}].")
+    floors = dict(floors or {})
+    if not all(isinstance(floor, Real) for floor in floors.values()):
+        raise UsageError('floors must be numbers, such as {"output_tokens_per_s": 900}.')
+
     runs = [side if isinstance(side, Run) else load(side) for side in (baseline, candidate)]
     old, new = (
         StoredRun(each.folder, each.results, label)
         for each, label in zip(runs, engines or (None, None), strict=True)
     )
-    rules = GateRules(margin=margin, metrics=tuple(metrics), floors=dict(floors or {}))
+    rules = GateRules(margin=margin, metrics=tuple(metrics), floors=floors)
     return judge_runs(old, new, rules)
 
 

@@ -98,6 +98,34 @@ def test_stored_runs_give_the_documented_exit_codes(cli, candidate, flags, code)
     assert cli("gate", *sides, *flags).code == code
 
 
+def test_a_slowdown_that_only_holms_correction_excuses_is_explained(cli):
+    def gate(*loads):
+        old, new = cells(NOISY), cells(NOISY, 0.82)
+        same = [each for load in loads for each in cells(STEADY, concurrency=load)]
+        old, new = store(f"old{len(loads)}", old + same), store(f"new{len(loads)}", new + same)
+        return cli("gate", "--baseline", old, "--candidate", new)
+
+    alone, among_others = gate(), gate(1, 2, 4)
+    assert (alone.code, "Holm" in alone.out) == (1, False)
+    assert (among_others.code, "Holm's correction" in among_others.out) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"engines": "ab"}, "engines"),
+        ({"engines": ("e",)}, "engines"),
+        ({"margin": "5%"}, "margin"),
+        ({"metrics": "ttft_ms.p50"}, "metrics"),
+        ({"floors": {"output_tokens_per_s": "900"}}, "floors"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_a_usage_error_that_names_it(cli, setting, message):
+    store("run", cells(STEADY))
+    with pytest.raises(tokendyno.UsageError, match=f"^{message} must be"):
+        tokendyno.compare("run", "run", **setting)
+
+
 def test_stored_runs_whose_answers_differ_fail(cli):
     old, new = store("old", cells(STEADY), "right"), store("new", cells(STEADY, 2), "wrong")
     ended = cli("gate", "--baseline", old, "--candidate", new)
