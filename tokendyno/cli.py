@@ -54,8 +54,9 @@ class GroupedHelp(TyperCommand):
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": []}
         for param in self.get_params(ctx):
             if record := param.get_help_record(ctx):
-                default = "Arguments" if param.param_type_name == "argument" else "Options"
-                heading = getattr(param, "rich_help_panel", None) or default
+                heading = getattr(param, "rich_help_panel", None) or "Options"
+                if param.param_type_name == "argument":  # Typer adds Python's type to its name.
+                    heading, record = "Arguments", (param.metavar or record[0], record[1])
                 sections.setdefault(heading, []).append(record)
         for heading, records in sections.items():
             if records:

@@ -50,6 +50,8 @@ def test_a_dry_run_prints_the_commands_and_writes_nothing(cli, tmp_path):
     [
         (["bench", "--engine", "vlm"], "Did you mean vllm?"),
         (["bench", "missing.toml"], "Cannot read missing.toml"),
+        (["bench", "synthetic:tiny"], "--model synthetic:tiny"),
+        (["profile", "Qwen/Qwen3-0.6B"], "--model Qwen/Qwen3-0.6B"),
         (["bench", "--engine", MOCK, "--concurrency", "1,x"], "Expected a whole number"),
         (["bench", "--engine", MOCK, "--rate", "1", "--concurrency", "1"], "one of concurrency"),
         (["bench", "--engine", MOCK, "--body", "top_p"], "JSON object"),

@@ -2,8 +2,11 @@
 
 import errno
 import os
+import re
 
 import pytest
+
+from tokendyno.cli import COMMANDS
 
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "runs/a/results.json")
 
@@ -50,3 +53,8 @@ def test_ctrl_c_while_the_commands_load_is_quiet(cli, monkeypatch):
     monkeypatch.setattr("tokendyno.cli.build_app", interrupted)
     ended = cli("doctor")
     assert (ended.code, ended.err) == (130, "")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_names_no_python_types(cli, command):
+    assert not re.findall(r"<(?:str|int|float|path|list)\b.*", cli(command, "--help").out)

@@ -12,7 +12,7 @@ def compare(
     runs: Annotated[
         list[Path],
         typer.Argument(
-            metavar="RUN RUN...",
+            metavar="RUN",
             help="Run folders, or results of `vllm bench serve`. Ratios are to the first.",
         ),
     ],

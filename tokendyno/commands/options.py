@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -164,6 +165,7 @@ def with_run_options(command: Command, without: Collection[str] = ()) -> Command
     @functools.wraps(command)
     def gather(**values: Any) -> None:
         options = RunOptions(**{each.name: values.pop(each.name) for each in shared})
+        _refuse_model_as_plan(options.plan_file)
         command(options, **values)
 
     gather.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -173,6 +175,12 @@ def with_run_options(command: Command, without: Collection[str] = ()) -> Command
 
 def with_run_options_but(*names: str) -> Callable[[Command], Command]:
     return functools.partial(with_run_options, without=names)
+
+
+def _refuse_model_as_plan(file: Path | None) -> None:
+    """`serve` and `fit` take a model in this place, so it is an easy slip."""
+    if file and file.suffix.lower() != ".toml" and not os.path.exists(file):
+        raise UsageError(f"There is no plan file {file}. If it is a model, write --model {file}")
 
 
 def _header(text: str) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from harness.folder import RESULTS, load_results
 from harness.run.interrupts import run_to_end
 from harness.run.journal import new_folder
 from harness.run.rig import Setup
+from reports.figures import counted
 from reports.files import write_report
 from reports.live import live_view
 from reports.run import run_document
@@ -33,7 +34,7 @@ def run_watched(
         _say("Stopped, and so are the engines.")
         if (folder / RESULTS).exists() and (cells := load_results(folder).cells):
             where = shlex.quote(str(folder))
-            _say(f"`tokendyno report {where}` shows the {len(cells)} finished cells.")
+            _say(f"`tokendyno report {where}` shows the {counted(len(cells), 'finished cell')}.")
             if sys.argv[1:2] == ["bench"]:
                 _say(f"`tokendyno bench --resume --out {where}` measures the rest.")
         raise typer.Exit(ExitCode.INTERRUPTED) from None

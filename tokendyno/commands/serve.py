@@ -48,7 +48,7 @@ ENGINE_HELP = {
         "fuse_norm": "One kernel for the residual add and RMSNorm.",
         "fuse_rope": "One kernel for QK-norm, rope and the KV store.",
         "fuse_activation": "One kernel for SiLU × up.",
-        "fuse_matvec": "Our own fused matrix-vector kernels for the smallest batches.",
+        "fuse_matvec": "Our own fused matrix-vector kernels for a step of one token.",
         "early_launch": "Start a kernel while the one before it ends (Hopper and later).",
     },
 }
@@ -56,27 +56,40 @@ SERVER = ServerOptions(name="")
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A Hub id, a folder, or synthetic:NAME.")],
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = SERVER.host,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = SERVER.port,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub id, a folder or synthetic:NAME.")
+    ],
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = SERVER.host,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
+    ] = SERVER.port,
     served_model_name: Annotated[
-        str | None, typer.Option(help="What clients call the model. By default, MODEL.")
+        str | None,
+        typer.Option(metavar="NAME", help="What clients call the model. By default, MODEL."),
     ] = None,
     api_key: Annotated[
         str | None,
         typer.Option(
+            metavar="KEY",
             envvar="TOKENDYNO_SERVE_API_KEY",
             help="Require this key on every route but /health. The variable keeps it out of `ps`.",
         ),
     ] = None,
     max_queue: Annotated[
-        int, typer.Option(min=0, help="Most sequences that may wait. Beyond it, requests get 429.")
+        int,
+        typer.Option(
+            metavar="N", min=0, help="Most sequences that may wait. Beyond it, requests get 429."
+        ),
     ] = SERVER.max_queue,
     drain_timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds that open requests get after SIGTERM or Ctrl-C.")
+        float,
+        typer.Option(
+            metavar="S", min=0, help="Seconds that open requests get after SIGTERM or Ctrl-C."
+        ),
     ] = SERVER.drain_timeout_s,
     profile_dir: Annotated[
-        Path | None, typer.Option(help="Turn on /start_profile, and write its traces here.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Turn on /start_profile, and write its traces here."),
     ] = None,
     **settings: Any,
 ) -> None:
@@ -130,9 +143,8 @@ def _choices(annotation: Any) -> tuple[str, ...]:
 
 def _parameter(field: msgspec.structs.FieldInfo, heading: str, text: str) -> inspect.Parameter:
     kind = int | None if field.default is None else type(field.default)
-    option = typer.Option(
-        help=text, metavar="|".join(_choices(field.type)) or None, rich_help_panel=heading
-    )
+    metavar = None if kind is bool else "|".join(_choices(field.type)) or "N"
+    option = typer.Option(help=text, metavar=metavar, rich_help_panel=heading)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
@@ -146,13 +158,11 @@ def _signature() -> inspect.Signature:
     fields = {field.name: field for field in msgspec.structs.fields(EngineConfig)[1:]}
     *own, _ = inspect.signature(serve).parameters.values()
     described = [
-        _parameter(fields.pop(name), heading, text)
+        _parameter(fields[name], heading, text)
         for heading, texts in ENGINE_HELP.items()
         for name, text in texts.items()
-        if name in fields
     ]
-    others = [_parameter(field, "Options", "") for field in fields.values()]
-    return inspect.Signature([*own, *described, *others])
+    return inspect.Signature([*own, *described])
 
 
 serve.__signature__ = _signature()  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ import typer
 def trace(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE [FILE]", help="Chrome traces, gzipped or not."),
+        typer.Argument(metavar="FILE", help="Chrome traces, gzipped or not."),
     ],
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many kernels to list.")] = 10,
     operators: Annotated[
