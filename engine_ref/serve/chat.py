@@ -33,6 +33,8 @@ class ChatTemplate:
     ) -> str:
         if not messages:
             raise RequestError("messages is empty.")
+        if isinstance(messages, Mapping) or not all(isinstance(m, Mapping) for m in messages):
+            raise RequestError('A chat is a list of messages: [{"role": "user", "content": "Hi"}].')
         template = self._template
         context = {"tools": None, "documents": None, **(variables or {})}
         context["messages"] = [_as_text(message) for message in messages]

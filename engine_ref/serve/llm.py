@@ -86,7 +86,7 @@ class LLM:
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or several, through the model's chat template."""
-        single = not messages or isinstance(messages[0], Mapping)
+        single = not messages or isinstance(messages, Mapping) or isinstance(messages[0], Mapping)
         prompts = []
         for chat in cast(Sequence[Sequence[Message]], [messages] if single else messages):
             text = self.template.render(chat, add_generation_prompt, chat_template_kwargs)
@@ -182,6 +182,8 @@ def _well_typed(params: SamplingParams) -> SamplingParams:
 
 def _batch(prompts: Any) -> list[Mapping[str, Any]]:
     """Every way to give one prompt or several, as a list of dicts."""
+    if not hasattr(prompts, "__len__"):
+        raise RequestError("prompts must be one prompt, or a list of them.")
     if isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(prompts[0], Integral)):
         prompts = [prompts]
     return [

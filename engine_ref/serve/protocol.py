@@ -41,6 +41,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "tools": ([],),
     "use_beam_search": (False,),
 }
+ROUTE_OF_FIELD = {"prompt": "/v1/completions", "messages": "/v1/chat/completions"}
 
 Name = Annotated[str, Meta(max_length=1024)]
 Fields = dict[str, Any]
@@ -135,6 +136,8 @@ def read_fields(body: bytes) -> Fields:
 def convert(fields: Fields, kind: type[Parsed]) -> Parsed:
     """A field that we do not know may well be meant to change the output, so it is refused."""
     for name in fields.keys() - kind.__struct_fields__ - set(SamplingParams.__struct_fields__):
+        if route := ROUTE_OF_FIELD.get(name):
+            raise RequestError(f"The field {name!r} belongs in a request to {route}.")
         if name not in IGNORED and fields[name] not in NEUTRAL.get(name, ()):
             raise RequestError(
                 f"This engine does not support the field {name!r:.80}. Leave it out."

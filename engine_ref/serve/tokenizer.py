@@ -22,8 +22,7 @@ class Tokenizer:
     """A checkpoint without tokenizer.json still runs on token ids, and its text is empty."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / "tokenizer.json"
-        self.backend = _load(self.path)
+        self.backend = _load(folder / "tokenizer.json")
         decoder = self.backend.decoder if self.backend else None
         spell = _speller(json.loads(decoder.__getstate__()) if decoder else {})
         self.tabulated = spell is not None or self.backend is None

@@ -52,6 +52,8 @@ BAD_REQUESTS = [
     (TEXT, {"prompt": "x", "best_of": 2}, 400, "best_of"),
     (TEXT, {"prompt": "x", "temprature": 0}, 400, "temprature"),
     (TEXT, {"prompt": "x", "model": "other"}, 404, "'tiny'"),
+    (TEXT, {"messages": HELLO}, 400, "/v1/chat/completions"),
+    (CHAT, {"prompt": "x"}, 400, "/v1/completions"),
     (CHAT, {"messages": []}, 400, "empty"),
     (CHAT, {"messages": [{"content": "x"}]}, 400, "role"),
     (CHAT, {"messages": PICTURE}, 400, "text"),

@@ -86,6 +86,18 @@ def test_chat_applies_the_template(llm):
     assert [result.outputs for result in both] == [alone.outputs] * 2
 
 
+@pytest.mark.parametrize("messages", ["hello", ["hello"], {"role": "user", "content": "hello"}])
+def test_a_chat_that_is_no_list_of_messages_is_shown_one(llm, messages):
+    with pytest.raises(RequestError, match="list of messages"):
+        llm.chat(messages, GREEDY)
+
+
+@pytest.mark.parametrize("prompts", [None, 7, iter([PROMPT])], ids=["none", "number", "iterator"])
+def test_prompts_that_are_no_list_are_refused(llm, prompts):
+    with pytest.raises(RequestError, match="a list of them"):
+        llm.generate(prompts, GREEDY)
+
+
 def test_a_bad_prompt_or_an_interrupt_leaves_the_engine_usable(llm, monkeypatch):
     expected = llm.generate(PROMPT, GREEDY)[0].outputs
     for prompts in ([PROMPT, [10**6]], [PROMPT, ""], [PROMPT, None], {"text": PROMPT}, "\ud800"):
