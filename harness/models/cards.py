@@ -54,6 +54,7 @@ def local_cards(dtype: str) -> list[Card]:
 def named_card(text: str, dtype: str) -> Card:
     """A name from the table, or only an amount of memory."""
     wanted = re.sub(r"NVIDIA|GEFORCE|[ _]", "", text.upper())
+    wanted = f"RTX{wanted}" if f"RTX{wanted}" in NOMINAL else wanted
     if wanted in NOMINAL:
         memory_gb, terabytes_per_s, teraflops = NOMINAL[wanted]
         rates = DeviceRates(
@@ -64,7 +65,8 @@ def named_card(text: str, dtype: str) -> Card:
         )
         return Card(name=wanted, memory_bytes=memory_gb * 10**9, rates=rates)
     size = re.fullmatch(r"(\d+(?:\.\d+)?)(GB?|GIB)?", wanted)
-    if size and 0 < float(size[1]) <= LARGEST_MEMORY_GB:
+    is_model_number = re.fullmatch(r"\d\d[5-9]0", wanted)  # Such as 3090.
+    if size and not is_model_number and 0 < float(size[1]) <= LARGEST_MEMORY_GB:
         unit, scale = ("GiB", 2**30) if size[2] == "GIB" else ("GB", 10**9)
         return Card(name=f"{size[1]} {unit}", memory_bytes=int(float(size[1]) * scale))
     raise UsageError(

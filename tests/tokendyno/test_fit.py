@@ -73,6 +73,7 @@ def test_another_architecture_still_gets_its_kv_figures(fit, tmp_path):
     ("flags", "words"),
     [
         (("--gpu", "H1000"), "H200"),
+        (("--gpu", "3090"), "such as 32GB"),
         (("--dtype", "int3"), "bfloat16"),
         (("--input-len", 0), "--input-len"),
     ],
@@ -81,3 +82,8 @@ def test_a_mistake_gets_a_message(fit, flags, words):
     code, text = fit("synthetic:tiny", *flags)
     assert code == 2
     assert words in text
+
+
+def test_a_model_number_is_a_card_and_not_its_memory(fit):
+    (card,) = fit("synthetic:qwen3-0.6b", "--gpu", "4090", "--json")[1]["cards"]
+    assert "RTX4090" in str(card)
