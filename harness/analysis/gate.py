@@ -178,6 +178,9 @@ def _samples(cells: list[Cell], metric: str) -> list[float] | None:
 
 def _compare(old: list[Cell], new: list[Cell], blank: Check, paired: bool) -> Check | _Trial:
     before, after = _samples(old, blank.subject), _samples(new, blank.subject)
+    if before and after and min(before) > 0 == max(after) and higher_is_better(blank.subject):
+        fallen = replace(blank, baseline=mean(before), candidate=mean(after))
+        return replace(fallen, outcome=Outcome.FAIL, reason="It fell to zero in every repeat.")
     if before is None or after is None or min(before + after) <= 0:
         return replace(blank, reason="It is zero, or was not measured, in some of the cells.")
     check = replace(blank, baseline=mean(before), candidate=mean(after))

@@ -38,6 +38,13 @@ def test_the_outcome_follows_the_slowdown_and_the_noise(speeds, scale, outcome):
     assert decision_on(cells(speeds), cells(speeds, scale)).outcome is outcome
 
 
+def test_goodput_that_falls_to_zero_fails():
+    rules = GateRules(metrics=("goodput_per_s",))
+    some, none = (cells(STEADY, goodput_per_s=goodput) for goodput in (3.0, 0.0))
+    assert decision_on(some, none, rules).outcome is Outcome.FAIL
+    assert decision_on(none, none, rules).outcome is Outcome.NOT_COMPARABLE
+
+
 def test_an_inconclusive_check_says_what_the_runs_could_have_shown():
     (check,) = decision_on(cells(NOISY), cells(NOISY)).checks
     assert "could have shown is 15.3%" in check.reason  # 1 − exp(−1.860 × 0.0893)
