@@ -5,6 +5,7 @@ its failures are counted in the verdict.
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,9 +30,12 @@ END_NAME = re.compile(r"</s>|<.*(end_?of_?t|im_end|\|end\||eo[stm]|fim_pad|repo_
 CERTAIN = 100  # As a logit bias.
 
 
-async def preflight(engine: Engine, workload: Workload, endpoint: Endpoint) -> Target:
-    """What it had to adapt is noted in `engine.record`."""
+async def preflight(
+    engine: Engine, workload: Workload, endpoint: Endpoint, dropped: Iterable[str] = ()
+) -> Target:
+    """What it had to adapt is noted in `engine.record`. No probe sends the `dropped` fields."""
     check = Preflight(engine, workload, endpoint)
+    check.target = replace(check.target, body=check.target.body | dict.fromkeys(dropped))
     check.context_as_told()
     await check.tokenizers()
     first = await check.dialect()

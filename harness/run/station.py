@@ -42,7 +42,8 @@ class Station:
         by_length = sorted(steps, key=lambda step: step.workload.longest_context)
         for name, step in {step.workload.name: step for step in by_length}.items():
             try:
-                target = await preflight(self.up, step.workload, step.planned.endpoint)
+                dropped = [key for key, value in step.planned.body.items() if value is None]
+                target = await preflight(self.up, step.workload, step.planned.endpoint, dropped)
                 self.targets[name] = replace(target, body=target.body | step.planned.body)
             except PreflightError as error:
                 self.refusals[name] = str(error)

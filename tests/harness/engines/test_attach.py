@@ -129,6 +129,12 @@ def test_a_workload_that_lets_eos_end_it_needs_no_ignore_eos():
     assert target.usage
 
 
+def test_a_field_that_the_workload_drops_is_not_probed():
+    server = FakeServer(refuse=lambda body: "ignore_eos" in body)
+    target = attached(server, lambda it: preflight(it, workload(), "completions", ["ignore_eos"]))
+    assert target.body == {"ignore_eos": None}
+
+
 def test_a_name_that_only_the_server_knows_picks_among_its_models():
     server = FakeServer({"/v1/models": {"data": [{"id": "a"}, {"id": "/b"}]}})
     target, record = checked(server, model="/b")
