@@ -10,6 +10,7 @@ from reports.grid import Grid, Level, Point, grouped, is_tie, name_levels, outpu
 
 Item = TypeVar("Item")
 WIDE_TIE = 1.25  # A tie that allows for a larger difference than this says little.
+LEVEL = 1.1  # Past this, a tie is not called level.
 
 
 def blocks(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
@@ -102,18 +103,20 @@ def _doubt(grid: Grid, contests: dict[Level, list[Point]]) -> str:
     return f" The repeats vary so much that a tie may hide {number(widest)}×: run more of them."
 
 
+def _margin(grid: Grid, best: Point, other: Point) -> str:
+    ratio = grid.ratio(best, other)
+    if ratio is None or (is_tie(ratio) and ratio.value <= LEVEL):
+        return f"level with {other.engine}"
+    return f"{number(ratio.value)}× {other.engine}{' (within noise)' if is_tie(ratio) else ''}"
+
+
 def _contest(grid: Grid, contests: dict[Level, list[Point]]) -> str:
     """Each contest is the points at one load, fastest first."""
     leads: dict[str | None, list[Level]] = {}
     for level, (first, second, *_) in contests.items():
         leads.setdefault(None if _ties(grid, first, second) else first.engine, []).append(level)
     level, (best, *others) = list(contests.items())[-1]
-    margins = [
-        f"level with {other.engine}"
-        if (ratio := grid.ratio(best, other)) is None or is_tie(ratio)
-        else f"{number(ratio.value)}× {other.engine}"
-        for other in _ends(others)
-    ]
+    margins = [_margin(grid, best, other) for other in _ends(others)]
     result = f"{number(_rate(best))} output tok/s {_at(level)}, {listed(margins)}"
     if list(leads) == [best.engine]:
         everywhere = " at every load" if len(contests) > 1 else ""

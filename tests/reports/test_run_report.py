@@ -230,4 +230,4 @@ def test_a_tie_that_only_noise_made_says_so(speeds, doubted):
 def test_a_noisy_tie_says_so_behind_a_close_runner_up():
     close = [*repeats("a", 8, (1000, 1001, 999)), *repeats("b", 8, (999, 1001, 998))]
     text = " ".join(shown(results([*close, *repeats("c", 8, (500, 1100, 700))])).split())
-    assert "level with c" in text and "a tie may hide" in text
+    assert "× c (within noise)" in text and "a tie may hide" in text
