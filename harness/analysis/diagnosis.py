@@ -1,5 +1,7 @@
 """What limited a cell's speed, from its telemetry: the likeliest limit first, with its evidence."""
 
+import re
+
 from harness.results.engines import EngineRecord
 from harness.results.findings import Diagnosis, Verdict
 from harness.results.run import Cell
@@ -20,7 +22,8 @@ LIGHT_LOAD = 4  # With fewer requests in flight, an open loop often leaves the e
 HOST_ADVICE = {
     "vllm": "Leave CUDA graphs and asynchronous scheduling on, and try a faster CPU.",
     "llamacpp": "llama-server samples and streams each slot on the CPU between steps. "
-    "llama-batched-bench shows what its kernels alone can do.",
+    "llama-batched-bench shows what its kernels alone can do. It also splits a step that holds a "
+    "new prompt or an idle slot: compare 'llamacpp --kv-unified'.",
     "ref": "Leave graphs and overlap on, and try a faster CPU.",
     "": "`tokendyno profile` shows the gaps between kernels.",
 }
@@ -112,7 +115,7 @@ def _kv_capacity(cell: Cell, telemetry: Telemetry, engine: EngineRecord) -> Diag
     if server.preemptions:
         signs.append(f"its preemption count rose by {server.preemptions:,}")
     if full and _has_queue(telemetry) and not all_fitted:
-        signs.append(f"{server.queue:,.0f} requests waited on average")
+        signs.append(_waited(telemetry))
     if not signs:
         return None
     if full:
@@ -129,10 +132,10 @@ def _batch_limit(cell: Cell, telemetry: Telemetry, engine: EngineRecord) -> Diag
     server = telemetry.server
     if not _has_queue(telemetry) or server.batch is None:
         return None
-    waited = f"{server.queue:,.0f} requests waited on average"
+    waited = _waited(telemetry)
     slots = engine.settings.get("slots", "").replace(",", "")
     peak = max(server.peak_batch or 0.0, server.batch)
-    if "static" in engine.command or "--batching=static" in engine.command:
+    if re.search(r"--batching[= ]static\b", " ".join(engine.command)):
         return Diagnosis(
             bound="batch_limit",
             message=f"Bound by static batching: {waited} for a whole batch to end, "
@@ -237,6 +240,11 @@ def _unclear(cell: Cell, telemetry: Telemetry) -> Diagnosis:
 def _has_queue(telemetry: Telemetry) -> bool:
     server = telemetry.server
     return (server.queue or 0.0) >= max(LONG_QUEUE * (server.batch or 0.0), 1.0)
+
+
+def _waited(telemetry: Telemetry) -> str:
+    count = round(telemetry.server.queue or 0.0)
+    return f"{count:,} request{'' if count == 1 else 's'} waited on average"
 
 
 def _lightly_loaded(cell: Cell) -> bool:
