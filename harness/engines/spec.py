@@ -98,6 +98,8 @@ def _kind(given: str) -> str:
     kind = OTHER_SPELLINGS.get(given.lower(), given.lower())
     if kind in KINDS:
         return kind
+    if "," in given:
+        raise SpecError(f"There is no engine {given!r}. Give --engine once for each engine.")
     close = difflib.get_close_matches(kind, KINDS, n=1)
     hint = f" Did you mean {close[0]}?" if close else ""
     raise SpecError(

@@ -29,6 +29,7 @@ def test_a_spec_is_a_label_and_a_kind_with_flags_or_a_url(text, label, kind, fla
     ("text", "message"),
     [
         ("vlm", "Did you mean vllm"),
+        ("ref,vllm", "once for each engine"),
         ("a=", "An engine is ref"),
         ("ref 'unclosed", "No closing quotation"),
         ("ftp://127.0.0.1", "not a server's URL"),
