@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from reports.chart import Chart, Line, Lines, Spreads, Stacks
+from reports.chart import Chart, Line, Lines, Panel, Spreads, Stacks
 from reports.document import one_line
 from reports.figures import number
 
@@ -95,21 +95,26 @@ def _figure(chart: Chart) -> Figure:
             _lines(axes, panel, legend)
             height = max(height, 3.3 if panel.markers else 2.5)
             continue
-        labels = [_short(row.label) for row in panel.rows]
-        first = chart.panels[0]
-        repeated = panel is not first and labels == [
-            _short(row.label) for row in getattr(first, "rows", ())
-        ]
-        axes.set_yticks(range(len(labels)), [""] * len(labels) if repeated else labels)
+        labels, places = _rows(panel, chart.panels[0])
+        axes.set_yticks(range(len(labels)), labels)
         axes.set_ylim(len(labels) - 0.4, -0.6)
         axes.grid(axis="x")
         if isinstance(panel, Spreads):
-            _spreads(axes, panel, legend)
+            _spreads(axes, panel, places, legend)
         else:
-            _stacks(axes, panel, legend)
+            _stacks(axes, panel, places, legend)
         height = max(height, 0.8 + 0.3 * len(labels))
     figure.set_size_inches(WIDTH_INCHES, height + _add_legend(figure, legend))
     return figure
+
+
+def _rows(panel: Spreads | Stacks, first: Panel) -> tuple[list[str], Sequence[int]]:
+    """The axis' labels and each row's place. Rows that the first panel names line up with it."""
+    labels = [row.label for row in panel.rows]
+    named = [] if panel is first or isinstance(first, Lines) else [row.label for row in first.rows]
+    if len(set(labels) & set(named)) == len(labels):
+        return [""] * len(named), [named.index(label) for label in labels]
+    return [_short(label) for label in labels], range(len(labels))
 
 
 def _add_legend(figure: Figure, legend: Legend) -> float:
@@ -195,8 +200,8 @@ def _line(axes: Axes, line: Line, markers: bool, legend: Legend) -> None:
     legend.handles.setdefault(line.name, handle)
 
 
-def _spreads(axes: Axes, panel: Spreads, legend: Legend) -> None:
-    for y, row in enumerate(panel.rows):
+def _spreads(axes: Axes, panel: Spreads, places: Sequence[int], legend: Legend) -> None:
+    for y, row in zip(places, panel.rows, strict=True):
         style: dict[str, Any] = {"color": legend.colour(row.name), "solid_capstyle": "butt"}
         axes.plot([row.p50, row.p99], [y, y], linewidth=1.8, **style)
         axes.plot([row.p50, row.p90], [y, y], linewidth=7, alpha=0.55, **style)
@@ -213,8 +218,8 @@ def _spreads(axes: Axes, panel: Spreads, legend: Legend) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(_tick))
 
 
-def _stacks(axes: Axes, panel: Stacks, legend: Legend) -> None:
-    for y, row in enumerate(panel.rows):
+def _stacks(axes: Axes, panel: Stacks, places: Sequence[int], legend: Legend) -> None:
+    for y, row in zip(places, panel.rows, strict=True):
         left = 0.0
         for name, value in row.parts.items():
             muted = name == panel.muted
