@@ -81,10 +81,10 @@ def test_a_preflight_refusal_stops_the_run_only_if_nothing_else_can_run(
 ):
     real = station.preflight
 
-    async def refuse_a(engine, workload, endpoint):
+    async def refuse_a(engine, *work):
         if engine.spec.label == "a":
             raise PreflightError("Give it a longer context.")
-        return await real(engine, workload, endpoint)
+        return await real(engine, *work)
 
     monkeypatch.setattr(station, "preflight", refuse_a)
     with pytest.raises(PreflightError, match="longer context"):
