@@ -19,7 +19,7 @@ bench: install
 	@$(BIN)/tokendyno bench $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

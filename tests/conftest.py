@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # On a busy machine OpenMP's threads spin waiting for each other, which is ten times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("COLUMNS", None)  # It would wrap the lines that tests look for.
 # A background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
