@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from harness.analysis.conditions import conditions
 from harness.telemetry.devices import Gpu, visible
@@ -113,7 +114,8 @@ def test_reads_the_gpu_that_nvml_lists_the_engine_on(busy, server, monkeypatch):
     assert activities == {(0, 0, 0, 0), (0.9, 0.8, 0.1, 0.6)}
     assert (gpu.count, gpu.memory_bytes, gpu.others_activity) == (1, 30 * 10**9, 0)
     assert (gpu.sm_clock_mhz, gpu.power_capped_share) == pytest.approx((1980, 1))
-    assert {row.power_w for row in rows} == {500} and gpu.power_w
+    gauge_alone = replace(samples, rows=tuple(replace(row, energy_j=None) for row in rows))
+    assert summarise(gauge_alone, 100).gpu.power_w == pytest.approx(500)
     assert gpu.energy_j_per_token >= 500 * 0.5 / 100
     assert not gpu_findings(telemetry)
     assert not [name for name in telemetry.unavailable if name.startswith("gpu")]
