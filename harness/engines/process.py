@@ -21,6 +21,9 @@ PORTS = range(10_100, 16_000)
 GRACE_S = 10
 TAIL_LINES = 20
 TAIL_BYTES = 1 << 16
+# vLLM's last traceback says only that its core failed, and llama.cpp ends on a native backtrace.
+# The cause comes before either.
+CAUSE = re.compile(r"\w(Error|Exception): |GGML_ASSERT|CUDA error: |^ggml_\w+: not enough space")
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # The guard learns the group from its input, and acts when that input ends: which it does when the
 # harness dies, by kill -9 too. TERM comes first because `docker run` can pass only that on.
@@ -94,9 +97,8 @@ class ServerProcess:
     def log_tail(self) -> str:
         lines = [line[:300] for line in self.log(TAIL_BYTES).splitlines() if line.strip()]
         earlier, tail = lines[:-TAIL_LINES], lines[-TAIL_LINES:]
-        # vLLM's last traceback says only that its core failed. The cause comes before it.
-        causes = [line for line in earlier if re.search(r"\w(Error|Exception): ", line)]
-        return "\n".join([causes[0], "...", *tail] if causes else tail)
+        cause = next(filter(CAUSE.search, earlier), None)
+        return "\n".join([cause, "...", *tail] if cause else tail)
 
     async def stop(self) -> None:
         """Ask, then insist. It returns when the processes, and so their GPU memory, are gone."""

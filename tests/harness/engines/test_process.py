@@ -81,11 +81,19 @@ def test_kill_9_of_the_harness_leaves_no_engine(tmp_path):
     assert not alive(processes)
 
 
-def test_an_engine_that_exits_gives_the_cause_and_the_end_of_its_log(tmp_path):
-    script = 'echo "ValueError: $WHY"; seq 100; exit 3'
-    record = failure(shell(script, env={"WHY": "no room"}), tmp_path)
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "ValueError: no room",
+        "ggml/src/ggml.c:1702: GGML_ASSERT(obj_new) failed",
+        "ggml_new_object: not enough space in the context's memory pool",
+        "CUDA error: out of memory",
+    ],
+)
+def test_an_engine_that_exits_gives_the_cause_and_the_end_of_its_log(tmp_path, cause):
+    record = failure(shell('echo "$WHY"; seq 100; exit 3', env={"WHY": cause}), tmp_path)
     assert record.error.startswith("sh exited with code 3 before it was ready.")
-    assert "ValueError: no room\n...\n81\n" in record.error and record.error.endswith("100")
+    assert f"{cause}\n...\n81\n" in record.error and record.error.endswith("100")
 
 
 def test_an_engine_that_hangs_is_given_up_and_stopped(tmp_path):
