@@ -29,7 +29,9 @@ STUDY = Study(
     "llama.cpp gave 108 total tok/s at 1 stream and 490 at 60, against a reported 46 and 1,800 "
     "for vLLM. But it ran OpenLLaMA, with 32 KV heads, and vLLM ran Mistral, with 8.",
     method="Each stream sends two requests shaped like llama.cpp's own test: about 16 tokens in, "
-    "and up to 100 out. One load is then run again and profiled. Engines with openllama in their "
-    "label run that model's shapes, to show how much of the gap the model explains.",
+    "and up to 100 out. One load is then run again and profiled. On a GPU, llamacpp has one KV "
+    "cache for all its slots, which is its best setting here, and llamacpp-split has one for each "
+    "slot. llamacpp-openllama runs OpenLLaMA's shapes, to show how much of the gap the model "
+    "explains.",
     view=view,
 )

@@ -22,8 +22,7 @@ LIGHT_LOAD = 4  # With fewer requests in flight, an open loop often leaves the e
 HOST_ADVICE = {
     "vllm": "Leave CUDA graphs and asynchronous scheduling on, and try a faster CPU.",
     "llamacpp": "llama-server samples and streams each slot on the CPU between steps. "
-    "llama-batched-bench shows what its kernels alone can do. The server also splits a step that "
-    "holds a new prompt or an idle slot: compare 'llamacpp --kv-unified'.",
+    "llama-batched-bench shows what its kernels alone can do.",
     "ref": "Leave graphs and overlap on, and try a faster CPU.",
     "": "`tokendyno profile` shows the gaps between kernels.",
 }

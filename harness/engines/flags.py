@@ -14,6 +14,10 @@ class Flags:
         if not self.given(name) and not self.given(_negation(name)):
             self._ours += [name, *map(str, value)]
 
+    def drop(self, name: str) -> None:
+        """Remove a switch of the user's that the engine would refuse."""
+        self._theirs = tuple(word for word in self._theirs if self._find([word], name) is None)
+
     def given(self, name: str) -> bool:
         return self._find(self._theirs, name) is not None
 

@@ -17,6 +17,9 @@ from harness.sizes import GIB, MIB
 MAX_SLOTS = 256
 SPARE_HTTP_THREADS = 16  # A stream holds a thread to its end, and /metrics needs one too.
 GPU_BATCH_TOKENS = 2048
+# In a unified KV cache, each token's attention spans every slot's cells, so its cost grows with the
+# cache. This is the largest in which we have measured it to win.
+UNIFIED_MAX_TOKENS = 64 * 1280
 HOST_CACHE_BYTES = 8 * GIB  # Its own default.
 KV_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2}
 # For a build without code for this GPU: let the driver keep all that it compiles.
@@ -41,6 +44,8 @@ class LlamaCpp(Adapter):
         ("--ubatch-size", "-ub"),
         ("--cache-ram", "-cram"),
         ("--cache-type-k", "-ctk"),
+        ("--kv-unified", "-kvu"),
+        ("--no-kv-unified", "-no-kvu"),
         ("--fit", "-fit"),
         ("--timeout", "-to"),
         ("--hf-repo", "-hf", "-hfr"),
@@ -81,15 +86,17 @@ class LlamaCpp(Adapter):
         flags.offer("--alias", self.model.name)
         flags.offer("--parallel", slots)
         flags.offer("--ctx-size", slots * self._slot_tokens)
-        for flag in self._best_settings(usage):
+        for flag in self._best_settings(usage, slots):
             if not usage or re.search(rf"{flag[0]}[\s,]", usage):
                 flags.offer(*flag)
+        if usage and "--no-kv-unified" not in usage:
+            flags.drop("--no-kv-unified")  # Such a build splits its cache unless told otherwise.
         return Launch(
             command=(*(self.spec.command or self.program), *flags.words),
             port=flags.number("--port") or port,
             env={name: value for name, value in DEFAULT_ENV.items() if name not in os.environ},
             settings=self._settings(flags),
-            notes=self._notes(slots),
+            notes=(*self._notes(slots), *self._cache_notes(flags)),
         )
 
     def handicaps(self, log: str) -> tuple[str, ...]:
@@ -107,7 +114,7 @@ class LlamaCpp(Adapter):
             )
         return tuple(notes)
 
-    def _best_settings(self, usage: str) -> list[tuple[str, ...]]:
+    def _best_settings(self, usage: str, slots: int) -> list[tuple[str, ...]]:
         flags: list[tuple[str, ...]] = [
             ("--metrics",),
             ("--threads-http", str(super().slots + SPARE_HTTP_THREADS)),
@@ -125,6 +132,10 @@ class LlamaCpp(Adapter):
                 ("--flash-attn", *value),
                 ("--ubatch-size", str(GPU_BATCH_TOKENS)),
             ]
+            small = slots * self._slot_tokens <= UNIFIED_MAX_TOKENS
+            # A cache of the user's size might fill up, and a full unified one fails every stream.
+            if self.needs.uneven and small and not self.flags().given("--ctx-size"):
+                flags.append(("--kv-unified",))
         return flags
 
     def _usage(self) -> str:
@@ -176,6 +187,16 @@ class LlamaCpp(Adapter):
         if 0 < window < self.needs.context:
             notes.append(f"It ignores the model's sliding window of {window:,} tokens.")
         return tuple(notes)
+
+    def _cache_notes(self, flags: Flags) -> tuple[str, ...]:
+        if flags.has("--kv-unified"):
+            return ("Its slots share one KV cache (--kv-unified), so its context is all of that.",)
+        if self.on_gpu and self.needs.uneven and not self.flags().given("--no-kv-unified"):
+            return (
+                "Each slot has its own KV cache, so answers of different lengths split its steps. "
+                "Compare 'llamacpp --kv-unified', which may be faster.",
+            )
+        return ()
 
     @property
     def _host_cache_mib(self) -> int:

@@ -147,7 +147,13 @@ def _needs(plan: Plan, steps: Sequence[Step]) -> Needs:
         prefix_cache=plan.prefix_cache,
         cache_tokens=max(_distinct_tokens(step.workload) for step in steps),
         own_text=any(step.workload.has_own_text for step in steps),
+        uneven=any(map(_is_uneven, steps)),
     )
+
+
+def _is_uneven(step: Step) -> bool:
+    lengths = {request.output_tokens for request in step.workload.requests}
+    return len(lengths) > 1 and step.load.concurrency != 1
 
 
 def _distinct_tokens(workload: Workload) -> int:

@@ -112,6 +112,41 @@ def test_llamacpp_gets_only_the_flags_that_its_build_has():
     assert command[-4:] == ("--metrics", "--n-gpu-layers", "999", "--flash-attn")
 
 
+UNEVEN = replace(NEEDS, slots=64, uneven=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "needs", "unified", "told_to_compare"),
+    [
+        ("llamacpp", UNEVEN, True, False),
+        ("llamacpp", replace(UNEVEN, uneven=False), False, False),
+        ("llamacpp", replace(UNEVEN, context=2048), False, True),
+        ("llamacpp -c 8192", UNEVEN, False, True),
+        ("llamacpp -kvu", replace(UNEVEN, context=2048), True, False),
+        ("llamacpp --no-kv-unified", UNEVEN, False, False),
+    ],
+)
+def test_llamacpp_unifies_its_kv_cache_where_that_wins(text, needs, unified, told_to_compare):
+    started = launch(text, needs)
+    assert len({"--kv-unified", "-kvu"} & set(started.command)) == unified
+    assert any("share one KV cache" in note for note in started.notes) == unified
+    assert any("Compare" in note for note in started.notes) == told_to_compare
+
+
+def test_llamacpp_keeps_its_kv_cache_split_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(kinds, "gpus", lambda *_: [])
+    assert "--kv-unified" not in launch("llamacpp", UNEVEN).command
+
+
+@pytest.mark.parametrize("usage", ["-kvu, --kv-unified ", "--kv-unified, --no-kv-unified "])
+def test_any_llamacpp_build_can_be_kept_from_unifying(usage):
+    build = ("/bin/sh", "-c", f"echo '{usage}'")
+    assert "--kv-unified" in launch("llamacpp", UNEVEN, command=build).command
+    command = launch("llamacpp --no-kv-unified", UNEVEN, command=build).command
+    assert "--kv-unified" not in command
+    assert ("--no-kv-unified" in command) == ("--no-kv-unified" in usage)
+
+
 def test_llamacpp_says_when_it_cannot_hold_every_stream():
     started = launch("llamacpp", replace(NEEDS, kv_bytes=4 * GIB))
     assert started.settings["slots"] == "64" and "KV memory holds no more" in started.notes[0]

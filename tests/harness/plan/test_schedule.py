@@ -41,6 +41,14 @@ def test_the_limits_hold_the_heaviest_of_all_the_workloads():
 
 
 @pytest.mark.parametrize(
+    ("output_len", "concurrency", "uneven"), [("8-64", 4, True), ("8-64", 1, False), (64, 4, False)]
+)
+def test_engines_learn_whether_streams_end_apart(output_len, concurrency, uneven):
+    workload = {"input_len": "8-64", "output_len": output_len, "concurrency": concurrency}
+    assert schedule_of(workloads=[workload]).needs.uneven == uneven
+
+
+@pytest.mark.parametrize(
     ("flags", "requests"),
     [
         ({"input_len": 8, "concurrency": 5}, 20),
