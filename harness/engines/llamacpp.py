@@ -18,8 +18,9 @@ MAX_SLOTS = 256
 SPARE_HTTP_THREADS = 16  # A stream holds a thread to its end, and /metrics needs one too.
 GPU_BATCH_TOKENS = 2048
 # In a unified KV cache, each token's attention spans every slot's cells, so its cost grows with the
-# cache. This is the largest in which we have measured it to win.
-UNIFIED_MAX_TOKENS = 64 * 1280
+# cache. These are the longest context and the largest cache at which we have measured it to win.
+UNIFIED_MAX_CONTEXT = 1280
+UNIFIED_MAX_TOKENS = 64 * UNIFIED_MAX_CONTEXT
 HOST_CACHE_BYTES = 8 * GIB  # Its own default.
 KV_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2}
 # For a build without code for this GPU: let the driver keep all that it compiles.
@@ -132,11 +133,15 @@ class LlamaCpp(Adapter):
                 ("--flash-attn", *value),
                 ("--ubatch-size", str(GPU_BATCH_TOKENS)),
             ]
-            small = slots * self._slot_tokens <= UNIFIED_MAX_TOKENS
-            # A cache of the user's size might fill up, and a full unified one fails every stream.
-            if self.needs.uneven and small and not self.flags().given("--ctx-size"):
+            if self._unifying_wins(slots):
                 flags.append(("--kv-unified",))
         return flags
+
+    def _unifying_wins(self, slots: int) -> bool:
+        if self.flags().given("--ctx-size"):
+            return False  # That cache might fill up, and a full unified one fails every stream.
+        small = self._slot_tokens <= min(UNIFIED_MAX_CONTEXT, UNIFIED_MAX_TOKENS // slots)
+        return self.needs.uneven and small
 
     def _usage(self) -> str:
         """This build's --help, because its flags change by the month. Empty if it gives none."""

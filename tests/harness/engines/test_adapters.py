@@ -120,7 +120,9 @@ UNEVEN = replace(NEEDS, slots=64, uneven=True)
     [
         ("llamacpp", UNEVEN, True, False),
         ("llamacpp", replace(UNEVEN, uneven=False), False, False),
-        ("llamacpp", replace(UNEVEN, context=2048), False, True),
+        ("llamacpp", replace(UNEVEN, context=1280), True, False),
+        ("llamacpp", replace(UNEVEN, context=2048, slots=4), False, True),
+        ("llamacpp", replace(UNEVEN, context=1024, slots=128), False, True),
         ("llamacpp -c 8192", UNEVEN, False, True),
         ("llamacpp -kvu", replace(UNEVEN, context=2048), True, False),
         ("llamacpp --no-kv-unified", UNEVEN, False, False),
