@@ -1,4 +1,4 @@
-"""The diagnosis of real engines, from the raw telemetry of two cells on an H200.
+"""The diagnosis of real engines, from the raw telemetry of three cells on an H200.
 
 They are from the runs in docs/results/qwen3-0.6b (vLLM 0.26.0) and batch-scaling (llama.cpp b7700).
 """
@@ -17,8 +17,9 @@ from harness.telemetry.samples import read_samples
 RECORDED = Path(__file__).parent / "recorded"
 
 
-def recorded(kind, streams, in_flight):
-    samples = read_samples(RECORDED / f"{kind}-{streams}-streams")
+def recorded(label, streams, in_flight):
+    kind = label.partition("-")[0]
+    samples = read_samples(RECORDED / f"{label}-{streams}-streams")
     cell = Cell(
         engine=kind,
         workload="w",
@@ -41,7 +42,10 @@ def test_default_vllm_at_256_streams_is_bound_by_its_front_end():
     assert cell.telemetry.server.batch == pytest.approx(124, abs=1)
 
 
-def test_llama_server_at_64_streams_leaves_the_gpu_idle():
-    cell, (found,) = recorded("llamacpp", 64, in_flight=44.2)
+@pytest.mark.parametrize(
+    ("label", "in_flight", "idle"), [("llamacpp", 52.2, "63%"), ("llamacpp-split", 43.8, "30%")]
+)
+def test_llama_server_at_64_streams_leaves_the_gpu_idle(label, in_flight, idle):
+    cell, (found,) = recorded(label, 64, in_flight)
     assert (cell.verdict, found.bound) == ("valid", "host")
-    assert "the GPU idled 31% of the time" in found.message
+    assert f"the GPU idled {idle} of the time" in found.message
