@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from harness.plan import defaults
 from harness.plan.engines import labelled, locate, read_engines, with_settings
 from harness.plan.schema import Loads, Plan, PlanError, PlannedEngine, PlannedWorkload
-from harness.plan.tables import Table, build, check_keys, read_table, tidy
+from harness.plan.tables import Table, body_of, build, check_keys, read_table, tidy
 from workloads.spec import WorkloadSpec, parse_spec
 from workloads.text import suggest
 
@@ -106,8 +106,9 @@ def _over(under: Table, top: Table) -> Table:
     if top.get("rate") or top.get("replay"):
         aside.add("requests_per_stream")
     merged = {key: value for key, value in under.items() if key not in aside} | top
-    if isinstance(under.get("body"), dict) and isinstance(top.get("body"), dict):
-        merged["body"] = under["body"] | top["body"]
+    below, above = body_of(under.get("body")), body_of(top.get("body"))
+    if isinstance(below, dict) and isinstance(above, dict):
+        merged["body"] = below | above
     return merged
 
 

@@ -1,9 +1,11 @@
 """Tables of settings, as TOML or the flags give them, checked key by key against a struct."""
 
+import json
 import re
 import shlex
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -82,6 +84,16 @@ def build(struct: type[AnyStruct], table: Table, where: str, **ready: Any) -> An
     return struct(**values, **ready)
 
 
+def body_of(value: Any) -> Any:
+    """TOML has no null. So a table drops a field with "null", and a body may be JSON text."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, dict):
+        return {name: None if part == "null" else part for name, part in value.items()}
+    return value
+
+
 def _respell(key: str, value: Any, wanted: Any) -> Any:
     if key in NUMBERS and not isinstance(value, list | tuple):
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
@@ -89,8 +101,8 @@ def _respell(key: str, value: Any, wanted: Any) -> Any:
         return [str(word) if type(word) in (int, float) else word for word in value]
     if key in ("env", "headers") and isinstance(value, dict):
         return {name: str(part) if type(part) is int else part for name, part in value.items()}
-    if key == "body" and isinstance(value, dict):  # TOML has no null, and a null drops a field.
-        return {name: None if part == "null" else part for name, part in value.items()}
+    if key == "body":
+        return body_of(value)
     if not isinstance(value, str):
         return value
     if key in WORDS:

@@ -33,7 +33,14 @@ def _with_portable(table: Table, keys: tuple[str, ...], folder: Path) -> Table:
     return table | {key: portable(table[key], folder) for key in keys if table.get(key)}
 
 
+def _holds_null(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(part is None or _holds_null(part) for part in parts)
+
+
 def _pairs(table: Table) -> str:
+    if any(map(_holds_null, table.get("body", {}).values())):
+        table = table | {"body": json.dumps(table["body"], ensure_ascii=False)}
     return "".join(f"{_key(key)} = {_value(value)}\n" for key, value in table.items())
 
 

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from harness.plan import defaults
@@ -170,18 +170,25 @@ def test_a_resolved_plan_reads_back_the_same(read, tmp_path):
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"])).filter(lambda text: text != "null")
 VALUES = st.recursive(
-    TEXT | st.booleans() | st.integers(-(2**40), 2**40) | st.floats(allow_nan=False),
+    st.none() | TEXT | st.booleans() | st.integers(-(2**40), 2**40) | st.floats(allow_nan=False),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
     max_leaves=5,
 )
 
 
-@given(body=st.dictionaries(TEXT, VALUES | st.none(), max_size=3))
+@example(body={"top_k": None, "schema": {"type": "null", "enum": [None]}})
+@given(body=st.dictionaries(TEXT, VALUES, max_size=3))
 def test_any_body_survives_being_written(tmp_path_factory, body):
     file = tmp_path_factory.getbasetemp() / "body.toml"
     plan = make_plan(flags={"engines": ["http://127.0.0.1:1"], "body": body})
     file.write_bytes(plan_text(plan, file.parent).encode())
     assert make_plan(file) == plan
+
+
+def test_a_body_in_json_takes_more_fields_from_a_flag(tmp_path):
+    file = tmp_path / "plan.toml"
+    file.write_text("""engines = "http://127.0.0.1:1"\nbody = '{"a": [null]}'""")
+    assert make_plan(file, flags={"body": {"n": 2}}).workloads[0].body == {"a": [None], "n": 2}
 
 
 def test_a_stored_plan_names_no_home_folder(tmp_path, monkeypatch):
