@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from harness.folder import PLAN, load_results
 from harness.plan.schedule import Schedule
-from harness.plan.schema import PlanError
+from harness.plan.schema import PlanError, PlannedWorkload
 from harness.plan.tables import Table, read_table
 from harness.plan.writing import plan_text
 from harness.results.run import Cell, Point, Results
+from harness.run.cells import with_cost
 
 ENGINE_FAILED = "engine_failed"
 NOT_MEASURED = "not_measured"
@@ -24,7 +25,8 @@ def is_finished(cell: Cell) -> bool:
 
 def carry_over(folder: Path, schedule: Schedule, fresh: Results) -> Results:
     old = load_results(folder)
-    kept = tuple(filter(is_finished, old.cells))
+    price = schedule.plan.gpu_price
+    kept = tuple(with_cost(cell, price) for cell in old.cells if is_finished(cell))
     if not kept:
         return fresh
     moved = None if schedule.plan.placed else _changed_machine(old, fresh)
@@ -74,11 +76,20 @@ def _changed_plan(folder: Path, schedule: Schedule, kept: tuple[Cell, ...]) -> s
     for engine in now["engines"]:
         if engine["label"] in measured and was.get(engine["label"]) != _started_as(engine):
             return f"its engine {engine['label']} had other settings"
+    limits = {_named(workload): workload.get("slo") for workload in before.get("workloads", [])}
+    for workload in now["workloads"]:
+        if (slo := limits.get(_named(workload), workload.get("slo"))) != workload.get("slo"):
+            return f"its goodput was counted against {f'the SLO {slo}' if slo else 'no SLO'}"
     hashes = {step.point: step.hash for step in schedule.steps}
     for cell in kept:
         if hashes.get(cell.point, cell.workload_hash) != cell.workload_hash:
             return f"it sent other requests in {cell.point}"
     return None
+
+
+def _named(workload: Table) -> str:
+    """Which requests it is, however they are sent."""
+    return str({k: v for k, v in workload.items() if k not in PlannedWorkload.__struct_fields__})
 
 
 def _started_as(engine: Table) -> Table:

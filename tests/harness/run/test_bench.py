@@ -80,11 +80,22 @@ def test_a_resumed_run_measures_only_what_it_lacks(tmp_path, servers, engines):
         ({}, "already holds a run"),
         ({"resume": True, "requests": 5}, "sent other requests"),
         ({"resume": True, "dtype": "float16"}, "its dtype was auto"),
+        ({"resume": True, "slo": "e2e=1s"}, "counted against no SLO"),
         ({"resume": True, "headers": {"X-Team": "x"}}, "engine a had other settings"),
     ]:
         with pytest.raises(UsageError, match=message):
             bench(tmp_path, engines, **flags)
     assert (tmp_path / "results.json").read_bytes() == kept
+
+
+def test_a_resumed_run_has_one_slo_and_one_price(tmp_path, engines):
+    flags = {"warmup": 0, "slo": "e2e=600s"}
+    bench(tmp_path, engines[:1], gpu_price=1, **flags)
+    cells = bench(tmp_path, engines[:1], gpu_price=3.6, repeats=2, resume=True, **flags).cells
+    prices = [cell.cost_per_million_tokens * cell.output_tokens_per_s for cell in cells]
+    assert prices == pytest.approx([1000, 1000])
+    with pytest.raises(UsageError, match="against the SLO e2e=600s"):
+        bench(tmp_path, engines[:1], slo="e2e=1s", repeats=3, resume=True)
 
 
 def test_a_users_own_plan_is_not_overwritten(tmp_path, engines):
