@@ -1,5 +1,6 @@
 """The formats of `report` and `compare`, and where their output goes."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -40,6 +41,16 @@ def read_run(path: Path) -> Results:
             if vllm.recognises(start := file.read(SNIFFED_CHARACTERS)):
                 return vllm.read(path, start + file.read())
     return load_results(path)
+
+
+def refuse_vllm_result(path: Path) -> None:
+    if os.path.isfile(path):
+        with open_text(path) as file:
+            if vllm.recognises(file.read(SNIFFED_CHARACTERS)):
+                raise UsageError(
+                    f"{path} is in the format of `vllm bench serve`, which does not say what was "
+                    "sent, so a gate cannot judge it. `tokendyno compare` reads it."
+                )
 
 
 def restore_report(folder: Path) -> None:

@@ -126,6 +126,12 @@ def test_an_argument_of_the_wrong_kind_is_a_usage_error_that_names_it(cli, setti
         tokendyno.compare("run", "run", **setting)
 
 
+def test_a_vllm_result_file_is_refused_for_what_it_is(cli):
+    Path("theirs.json").write_text('{"output_throughput": 9}\n{"output_throughput": 8}\n')
+    ended = cli("gate", "--baseline", store("old", cells(STEADY)), "--candidate", "theirs.json")
+    assert ended.code == 2 and "format of `vllm bench serve`" in ended.err
+
+
 def test_stored_runs_whose_answers_differ_fail(cli):
     old, new = store("old", cells(STEADY), "right"), store("new", cells(STEADY, 2), "wrong")
     ended = cli("gate", "--baseline", old, "--candidate", new)

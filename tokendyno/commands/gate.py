@@ -98,7 +98,10 @@ def _decide(
     rules: "GateRules",
 ) -> tuple["Decision", Path | None]:
     from harness.run.stored import StoredRun, judge_runs, names_a_run, open_run
+    from reports.formats import refuse_vllm_result
 
+    for text in texts:
+        refuse_vllm_result(Path(text))
     old, new = (open_run(text) if names_a_run(text) else text for text in texts)
     if any(
         cmd and isinstance(side, StoredRun) for side, cmd in zip((old, new), commands, strict=True)
