@@ -8,9 +8,18 @@ import msgspec
 from msgspec.structs import replace
 
 from harness.analysis.agreement import Answers, agreement
+from harness.folder import write_atomically
 from harness.results.engines import Agreement
 
 SUFFIX = ".answers.json"
+
+
+def store_answers(path: Path, answers: Answers) -> None:
+    """Runs get shared, so a model in the home folder is named from ~."""
+    weights, home = answers.weights, os.path.join(Path.home(), "")
+    if weights and weights.startswith(home):
+        weights = os.path.join("~", weights.removeprefix(home))
+    write_atomically(path, msgspec.json.encode(replace(answers, weights=weights)))
 
 
 def stored_answers(folder: Path) -> dict[str, Answers]:

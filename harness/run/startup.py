@@ -5,18 +5,16 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from harness.engines.answers import sample_answers
 from harness.engines.engine import start
 from harness.engines.errors import PreflightError, StartError
-from harness.folder import write_atomically
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.profiling.capture import profiler_environment
 from harness.progress import Progress
 from harness.results.engines import EngineRecord
-from harness.run.answers import SUFFIX, agreements, stored_answers
+from harness.run.answers import SUFFIX, agreements, store_answers, stored_answers
 from harness.run.rig import Rig
 from harness.run.station import Station
 from harness.telemetry.sampler import Sampler
@@ -74,8 +72,8 @@ async def _get_ready(rig: Rig, station: Station) -> None:
     await station.check(rig.schedule.steps_of(spec))
     if plan.agreement and station.targets:
         with rig.aside("The agreement check"):
-            answers = msgspec.json.encode(await sample_answers(station.up))
-            write_atomically(rig.journal.engine_file(spec.label, SUFFIX), answers)
+            answers = await sample_answers(station.up)
+            store_answers(rig.journal.engine_file(spec.label, SUFFIX), answers)
     if plan.telemetry and spec.telemetry and station.targets:
         with rig.aside("Telemetry"):
             headers = next(iter(station.targets.values())).request_headers()

@@ -1,15 +1,14 @@
-import msgspec
 import pytest
 
 from harness.analysis.agreement import Answer, Answers, Step
-from harness.run.answers import SUFFIX, agreements, stored_answers
+from harness.run.answers import SUFFIX, agreements, store_answers, stored_answers
 
 
 def store(folder, label, weights, token):
     answer = Answer(token, (Step(token, {"cat": -9.0, "dog": -9.0, token: -0.1}),))
     answers = Answers(engine=label, weights=weights, answers=(answer,))
     (folder / "engines").mkdir(exist_ok=True)
-    (folder / "engines" / f"{label}{SUFFIX}").write_bytes(msgspec.json.encode(answers))
+    store_answers(folder / "engines" / f"{label}{SUFFIX}", answers)
 
 
 @pytest.mark.parametrize(
@@ -25,3 +24,4 @@ def test_wrong_answers_count_however_the_same_folder_is_spelt(
     store(tmp_path, "after", spelling, "dog")
     (found,) = agreements(list(stored_answers(tmp_path).values()))
     assert found.agrees is agrees
+    assert str(tmp_path) not in (tmp_path / f"engines/before{SUFFIX}").read_text()
