@@ -11,9 +11,8 @@ from harness.results.run import Results
 from reports import files, html, json, markdown, spreadsheet, terminal, vllm
 from reports.document import Document
 from workloads.errors import UsageError
-from workloads.text import open_text
+from workloads.text import open_text, read_head
 
-SNIFFED_CHARACTERS = 2**16
 RENDERERS: dict[str, Callable[[Document, Results], str]] = {
     "terminal": lambda document, _: terminal.render(document),
     "markdown": lambda document, _: markdown.render(document),
@@ -36,21 +35,22 @@ def read_run(path: Path) -> Results:
     """A run folder, its results.json, or a result file of `vllm bench serve`."""
     if path.name in (files.MARKDOWN, files.HTML, PLAN) and path.with_name(RESULTS).is_file():
         raise UsageError(f"{path} is only a part of a run. Give its folder, {path.parent}")
-    if path.is_file():
+    if _is_vllm_result(path):
         with open_text(path) as file:
-            if vllm.recognises(start := file.read(SNIFFED_CHARACTERS)):
-                return vllm.read(path, start + file.read())
+            return vllm.read(path, file.read())
     return load_results(path)
 
 
 def refuse_vllm_result(path: Path) -> None:
-    if os.path.isfile(path):
-        with open_text(path) as file:
-            if vllm.recognises(file.read(SNIFFED_CHARACTERS)):
-                raise UsageError(
-                    f"{path} is in the format of `vllm bench serve`, which does not say what was "
-                    "sent, so a gate cannot judge it. `tokendyno compare` reads it."
-                )
+    if _is_vllm_result(path):
+        raise UsageError(
+            f"{path} is in the format of `vllm bench serve`, which does not say what was "
+            "sent, so a gate cannot judge it. `tokendyno compare` reads it."
+        )
+
+
+def _is_vllm_result(path: Path) -> bool:
+    return os.path.isfile(path) and vllm.recognises(read_head(path))
 
 
 def restore_report(folder: Path) -> None:
