@@ -66,7 +66,8 @@ def details(summary: TraceSummary, top: int) -> list[Block]:
     return blocks
 
 
-def side_by_side(names: Sequence[str], summaries: Sequence[TraceSummary]) -> list[Block]:
+def class_times(summaries: Sequence[TraceSummary]) -> tuple[list[dict[str, float]], bool]:
+    """Each trace's time by class, and whether that is in µs a token. Otherwise it is in ms."""
     per_token = all(summary.output_tokens for summary in summaries)
     sides = [
         {
@@ -75,6 +76,11 @@ def side_by_side(names: Sequence[str], summaries: Sequence[TraceSummary]) -> lis
         }
         for summary in summaries
     ]
+    return sides, per_token
+
+
+def side_by_side(names: Sequence[str], summaries: Sequence[TraceSummary]) -> list[Block]:
+    sides, per_token = class_times(summaries)
     totals = {name: sum(side.get(name, 0) for side in sides) for side in sides for name in side}
     classes = sorted(totals, key=lambda name: (name == IDLE, -totals[name]))
     rows: list[list[Entry]] = [

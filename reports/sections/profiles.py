@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from harness.profiling.classes import CLASSES
-from harness.results.profile import Profile
+from harness.results.profile import Profile, TraceSummary
 from harness.results.run import Point
 from reports import trace
 from reports.chart import Chart, Stack, Stacks
@@ -22,13 +22,14 @@ def blocks(profiles: Sequence[Profile], folded: bool = True) -> list[Block]:
         loads.setdefault(load, []).append(profile)
     blocks: list[Block] = []
     for index, (load, rivals) in enumerate(loads.items(), start=1):
+        engines = [profile.engine for profile in rivals]
         summaries = [replace(each.summary, output_tokens=each.output_tokens) for each in rivals]
         overviews = [Note(f"{each.engine}: {trace.overview(each.summary).text}") for each in rivals]
         details = [block for profile in rivals for block in _details(profile)]
         blocks += [
             Heading(str(load), level=3),
-            *trace.side_by_side([profile.engine for profile in rivals], summaries),
-            _chart(rivals, f"kernel-classes-{index}"),
+            *trace.side_by_side(engines, summaries),
+            _chart(engines, summaries, f"kernel-classes-{index}"),
             Notes(overviews),
             *([Details("The longest kernels and gaps", details)] if folded else details),
         ]
@@ -42,15 +43,13 @@ def _details(profile: Profile) -> list[Block]:
     ]
 
 
-def _chart(profiles: Sequence[Profile], name: str) -> Chart:
-    per_token = all(profile.output_tokens for profile in profiles)
-    stacks = []
-    for profile in profiles:
-        summary, scale = profile.summary, (per_token and profile.output_tokens) or 1000
-        times_us = {label: summary.class_time_us.get(key, 0) for key, label in CLASSES.items()}
-        times_us[trace.IDLE] = summary.span_us - summary.busy_us
-        parts = {label: time_us / scale for label, time_us in times_us.items() if time_us > 0}
-        stacks.append(Stack(profile.engine, parts))
+def _chart(engines: Sequence[str], summaries: Sequence[TraceSummary], name: str) -> Chart:
+    sides, per_token = trace.class_times(summaries)
+    order = [*CLASSES.values(), trace.IDLE]
+    stacks = [
+        Stack(engine, {label: side[label] for label in order if side.get(label, 0) > 0})
+        for engine, side in zip(engines, sides, strict=True)
+    ]
     panel = Stacks("µs per generated token" if per_token else "ms", stacks, muted=trace.IDLE)
     caption = "From a pass of its own, because a profiler slows an engine down."
     return Chart(name, "Time by kernel class", [panel], caption, list(CLASSES.values()))
