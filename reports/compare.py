@@ -107,7 +107,7 @@ def comparison_document(runs: Runs) -> Document:
         if found.environment.command
     ]
     blocks = [
-        *_handicaps(runs),
+        *(block for name, run in runs.items() for block in findings.handicaps(run, f"In {name}, ")),
         *(doubts or [*answer.blocks(grid), *findings.caveat(results)]),
         *section("What differs", differences(runs)),
         *section("Capacity", capacity.blocks(results.capacity)),
@@ -117,15 +117,6 @@ def comparison_document(runs: Runs) -> Document:
     ]
     models = dict.fromkeys(title(found) for found in runs.values())
     return Document(" against ".join(runs), blocks, " · ".join(models))
-
-
-def _handicaps(runs: Runs) -> list[Block]:
-    return [
-        Paragraph(f"In {run}, {engine.label}: {handicap}", Tone.WARN)
-        for run, results in runs.items()
-        for engine in results.environment.engines
-        for handicap in engine.handicaps
-    ]
 
 
 def _doubts(runs: Runs, grid: Grid) -> list[Block]:

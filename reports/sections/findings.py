@@ -30,12 +30,16 @@ def warnings(results: Results) -> list[Block]:
         cells = counted(len(results.cells), "cell")
         verb = "is invalid (✗) and enters" if invalid == 1 else "are invalid (✗) and enter"
         sentences.append(f"{invalid} of {cells} {verb} no ratio.")
-    unfair = [
-        Paragraph(f"{engine.label}: {handicap}", Tone.WARN)
+    unfair = handicaps(results)
+    return [Paragraph(" ".join(sentences), Tone.BAD), *unfair] if sentences else unfair
+
+
+def handicaps(results: Results, prefix: str = "") -> list[Block]:
+    return [
+        Paragraph(f"{prefix}{engine.label}: {handicap}", Tone.WARN)
         for engine in results.environment.engines
         for handicap in engine.handicaps
     ]
-    return [Paragraph(" ".join(sentences), Tone.BAD), *unfair] if sentences else [*unfair]
 
 
 def caveat(results: Results) -> list[Block]:
