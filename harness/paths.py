@@ -28,7 +28,13 @@ def portable(name: str, folder: Path) -> str:
     if path.is_relative_to(here) and folder.resolve().is_relative_to(here):
         relative = os.path.relpath(path, folder.resolve())
         return relative if relative.startswith("../") else f"./{relative}"
-    return f"~/{path.relative_to(Path.home())}" if path.is_relative_to(Path.home()) else str(path)
+    return from_home(str(path))
+
+
+def from_home(name: str) -> str:
+    """With ~ for the home folder, if it lies there."""
+    path = Path(name)
+    return f"~/{path.relative_to(Path.home())}" if path.is_relative_to(Path.home()) else name
 
 
 def slug(text: str) -> str:

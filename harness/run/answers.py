@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from harness.analysis.agreement import Answers, agreement
 from harness.folder import write_atomically
+from harness.paths import from_home
 from harness.results.engines import Agreement
 
 SUFFIX = ".answers.json"
@@ -16,9 +17,7 @@ SUFFIX = ".answers.json"
 
 def store_answers(path: Path, answers: Answers) -> None:
     """Runs get shared, so a model in the home folder is named from ~."""
-    weights, home = answers.weights, os.path.join(Path.home(), "")
-    if weights and weights.startswith(home):
-        weights = os.path.join("~", weights.removeprefix(home))
+    weights = answers.weights and from_home(answers.weights)
     write_atomically(path, msgspec.json.encode(replace(answers, weights=weights)))
 
 
