@@ -13,6 +13,7 @@ POOR_FIT = {"tok/s": 0.1, "TPOT": 0.2, "TTFT": 0.4, "E2E": 0.25}  # Of a held-ou
 Routing = Literal["round-robin", "least-loaded", "prefix-aware"]
 Ms = Annotated[float, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class BatchingModel(Struct, frozen=True, kw_only=True, tag="batching", tag_field="kind"):
@@ -21,6 +22,7 @@ class BatchingModel(Struct, frozen=True, kw_only=True, tag="batching", tag_field
     # A step that only decodes, at each of these batch sizes. Straight lines join them.
     decode_ms: Annotated[tuple[tuple[Count, Ms], ...], Meta(min_length=1)]
     context_token_ms: Ms = 0.0  # For each token of context that the streams read.
+    shared_saving: Share = 0.0  # Of that, where another stream reads the same tokens.
     prompt_step_ms: Ms = 0.0  # More for a step that has any prompt in it,
     prompt_token_ms: Ms = 0.0  # for each of those tokens,
     prompt_pair_ms: Ms = 0.0  # and for each position that one of them sees.
@@ -36,6 +38,7 @@ class BatchingModel(Struct, frozen=True, kw_only=True, tag="batching", tag_field
     streams_per_prompt: Ms = 0.0  # That budget grows once prompts queue more thickly than this.
     kv_tokens: Count | None = None
     caches_prefixes: bool = False
+    copies_prefixes: bool = False  # Requests that run together each need a copy of their own.
 
 
 class SlotModel(Struct, frozen=True, kw_only=True, tag="slots", tag_field="kind"):

@@ -16,7 +16,7 @@ from harness.results.sizing import Calibration, Probed
 from harness.run.runner import Runner
 from harness.sizing.fitting import fit
 from harness.sizing.prediction import compare
-from harness.sizing.probes import Probe, Prober, Purpose, Reading, first_probe
+from harness.sizing.probes import Probe, Prober, Purpose, Reading, first_probe, most_held
 
 # Probes reach this far even for a shorter workload, so that `predict` can answer for others.
 PROBED_CONTEXT = 1024
@@ -43,7 +43,7 @@ async def calibrate(runner: Runner, engine: PlannedEngine, budget_s: float) -> C
             input_tokens=max(request.input_tokens for request in requests),
             context_tokens=max(request.total_tokens for request in requests),
             streams=max(reading.probe.load.concurrency or 1 for reading in readings),
-            kv_tokens=max(reading.most_at_once()[1] for reading in readings),
+            kv_tokens=most_held(readings),
         ),
         probing_s=sum(reading.duration_s for reading in readings),
         held_out=tuple(

@@ -15,7 +15,7 @@ import numpy as np
 
 from harness.analysis.timing import Floats
 from harness.results.sizing import BatchingModel
-from harness.sizing.jobs import BlockCache, Job
+from harness.sizing.jobs import BlockCache, CopiedBlocks, Job, SharedBlocks
 
 LEAST_STEP_MS = 1e-3
 LEAST_CHUNK = 16
@@ -39,6 +39,7 @@ class BatchingReplica:
         self._kv_free = model.kv_tokens or math.inf
         caching = shares_prefixes and model.caches_prefixes
         self._cache = BlockCache(self._kv_free) if caching else None
+        self._held = CopiedBlocks() if model.copies_prefixes else SharedBlocks()
         self._front_end_free_ms = 0.0
         self._waiting: deque[Job] = deque()
         self._prefilling: Job | None = None  # Begun, and not yet done.
@@ -110,7 +111,8 @@ class BatchingReplica:
             steps = int(min(streams[0][0] + 1 - self._step, max(self._kv_free / count, 1)))
             if self._waiting and self._waiting[0].ready_step > self._step:
                 steps = min(steps, self._waiting[0].ready_step - self._step)
-        reading_ms = self._context * model.context_token_ms + pairs * model.prompt_pair_ms
+        read = max(self._context - model.shared_saving * self._held.repeated_tokens, 0)
+        reading_ms = read * model.context_token_ms + pairs * model.prompt_pair_ms
         self._start_ms, self._step_ms = now_ms, max(step_ms + reading_ms, LEAST_STEP_MS)
         self._growth_ms = count * model.context_token_ms
         self._runs.extend((self._step, now_ms, self._step_ms, self._growth_ms))
@@ -147,14 +149,15 @@ class BatchingReplica:
             self.waited_for["a slot"] += 1
             return None
         job = self._waiting[0]
-        cached = self._cache.match(job) if self._cache else 0
-        needed = job.input_tokens + job.generated - cached
+        needed = job.input_tokens + job.generated - self._held.overlap(job)
         if running and needed + running > self._kv_free:
             self.waited_for["the KV cache"] += 1
             return None
         if self._cache:
+            job.cached_tokens = int(min(self._cache.match(job), self._held.usable(job)))
             self._cache.add(job)
-        job.computed = job.cached_tokens = cached
+            self._held.add(job)
+        job.computed = job.cached_tokens
         self._kv_free -= needed
         return self._waiting.popleft()
 
@@ -172,7 +175,8 @@ class BatchingReplica:
     def _release(self, job: Job) -> None:
         context = job.computed + self._step - job.first_step - 1
         self._context -= context
-        self._kv_free += context - job.cached_tokens
+        self._held.remove(job)
+        self._kv_free += context - self._held.overlap(job)
 
     def _end_run_after(self, steps: int) -> None:
         self._run_steps = steps

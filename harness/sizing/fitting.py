@@ -4,20 +4,23 @@ Costs are fitted by least squares, and limits are chosen among candidates, turn 
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from harness.analysis.timing import NS_PER_MS, Floats, answered_ns
 from harness.load.records import Records
 from harness.results.sizing import BatchingModel, ServerModel, SlotModel
-from harness.sizing.probes import SHORT, Purpose, Reading
+from harness.sizing.probes import SHORT, Purpose, Reading, most_held
 from harness.sizing.recording import records_of
 from harness.sizing.simulation import Simulation
 
 Model = TypeVar("Model", BatchingModel, SlotModel)
 Changes = dict[str, Any]
+Scales = dict[str | int, float]  # By a cost's field, or by the batch size of a decoding step.
 
 WEIGHTS = np.array([0.6, 0.4, 1.0, 1.0, 1.0, 0.3])  # Of the figures in `_signature`.
 JITTER_MS = 1.0  # Added to each latency, so that those too short to time well count for little.
@@ -27,14 +30,22 @@ CLEAR_GAIN = 0.97  # A limit is taken on only for a loss this much lower,
 STRONG_GAIN = 0.85  # or this much, where a false one would mislead far from the probes.
 SLOTS_FAVOUR = 1.3  # Batching has more costs to fit to noise.
 NUDGE = 0.05
+STEPS = 4  # On one set of slopes.
+SLOT_ROUNDS = 5  # Their first guess can be far off.
+DAMPINGS = (3e-4, 0.02, 1.0)
 ROOMY_TOKENS = 8192
+BOUNDS: dict[str | int, tuple[float, float]] = {"overlap": (1.0, 8.0), "shared_saving": (0.0, 1.0)}
+PREFIX_HANDLING: list[Changes] = [
+    {"copies_prefixes": False},
+    {"copies_prefixes": True, "shared_saving": 0.0},
+]
 TOKEN_BUDGETS = [{"token_budget": count} for count in (None, *(2**k for k in range(14, 5, -1)))]
 
 
 def fit(readings: Sequence[Reading], slots: int | None = None) -> ServerModel:
     """`slots` is the batch limit, if the server tells it."""
     fitter = Fitter(readings, slots)
-    independent = fitter.improve_slots(fitter.improve_slots(fitter.slots_guess()))
+    independent = fitter.slots()
     if (loss := fitter.loss(independent)) < CLOSE_FIT:
         return independent
     # Costs bend to make up for a wrong limit, so each kind of budget gets costs of its own.
@@ -52,7 +63,8 @@ class Fitter:
         self._fitted = whole or self._all[:1]
         self._measured = np.array([_signature(each.records) for each in self._fitted])
         self._slots = slots
-        self._most_held = max(each.most_at_once()[1] for each in self._all)
+        self._most_held = most_held(self._all)
+        self._errors = cache(self._simulate_errors)
         self._idle, self._long = self._of(Purpose.ALONE)[0], self._of(Purpose.ALONE)[-1]
         self._idle_ttft_ms = float(np.median(self._idle.ttft_ms))
         self._longest = self._long.probe.workload.requests[0].input_tokens
@@ -61,17 +73,21 @@ class Fitter:
     def _of(self, purpose: Purpose) -> list[Reading]:
         return [each for each in self._all if each.probe.purpose is purpose]
 
-    def slots_guess(self) -> SlotModel:
-        return SlotModel(
+    def slots(self) -> SlotModel:
+        model = SlotModel(
             batch_limit=self._batch_limits()[0],
             first_ms=self._idle_ttft_ms,
             token_ms=float(_gaps_ms(self._idle.records).mean()),
             caches_prefixes=self._caches_prefixes(),
         )
+        for _ in range(SLOT_ROUNDS):
+            model = self.fit_costs(self._choose(model, self._batch_candidates()))
+        return model
 
     def batching(self, timed: bool) -> BatchingModel:
         """With a step's budget in time, or only in tokens."""
         model = self._choose(self._plain_batching(), self._batch_candidates())
+        model = self._choose(model, PREFIX_HANDLING)
         model = self._choose(model, self._kv_candidates(), STRONG_GAIN)
         model = self._choose(model, _time_budgets(model) if timed else TOKEN_BUDGETS)
         planning = (replace(model, lookahead_steps=steps) for steps in (0, 1))
@@ -114,12 +130,10 @@ class Fitter:
             return bool(saved_ms > max(cold_ms - self._idle_ttft_ms, cold_ms / 2) / 2)
         return False
 
-    def improve_slots(self, model: SlotModel) -> SlotModel:
-        return self.fit_costs(self._choose(model, self._batch_candidates()))
-
     def improve_batching(self, model: BatchingModel) -> BatchingModel:
         model = self._choose(model, self._batch_candidates())
         model = self._choose(model, self._kv_candidates(), STRONG_GAIN)
+        model = self._choose(model, PREFIX_HANDLING)
         model = self._choose(model, [{"lookahead_steps": steps} for steps in (0, 1, 2)])
         model = self._choose(model, TOKEN_BUDGETS)
         if model.stall_ms:
@@ -129,14 +143,14 @@ class Fitter:
         return self.fit_costs(model)
 
     def loss(self, model: ServerModel) -> float:
-        return float(np.mean(self._errors(model) ** 2))
+        errors = self._errors(model)
+        return float(np.mean(_weights(errors) * errors**2))
 
-    def _errors(self, model: ServerModel) -> Floats:
+    def _simulate_errors(self, model: ServerModel) -> Floats:
         simulations = (Simulation(model, e.probe.workload, e.probe.load) for e in self._fitted)
         simulated = [_signature(records_of(each, each.jobs)) for each in simulations]
-        errors = ((np.array(simulated) - self._measured) * WEIGHTS).ravel()
-        softened: Floats = errors / (1 + (errors / OUTLIER) ** 2) ** 0.25
-        return softened
+        errors: Floats = ((np.array(simulated) - self._measured) * WEIGHTS).ravel()
+        return errors
 
     def _choose(
         self, model: Model, candidates: Sequence[Changes], gain: float = CLEAR_GAIN
@@ -156,36 +170,44 @@ class Fitter:
         held = self._most_held
         return [{"kv_tokens": tokens} for tokens in (None, held + SHORT, round(held * 1.05))]
 
-    def fit_costs(self, model: Model, steps: int = 3) -> Model:
-        """Levenberg and Marquardt's method, with no cost below zero."""
-        scales: dict[str, float] = self._scales(model)
-        costs: Floats = _costs(model, scales)
-        errors = self._errors(model)
-        for _ in range(steps):
-            units = np.maximum(costs, [*scales.values(), *[0.01] * (len(costs) - len(scales))])
-            nudged = [_with_costs(model, scales, costs + each) for each in np.diag(NUDGE * units)]
-            slopes = np.array([self._errors(each) - errors for each in nudged]) / NUDGE
-            slopes[(costs == 0) & (slopes @ errors > 0)] = 0  # Those that can go no lower.
-            trials = []
-            for damping in (1e-4, 3e-3, 0.1, 3.0):
-                normal = slopes @ slopes.T + damping * np.eye(len(costs))
-                moved = (costs - units * np.linalg.solve(normal, slopes @ errors)).clip(min=0)
-                trials.append((moved, self._errors(_with_costs(model, scales, moved))))
-            moved, fewer = min(trials, key=lambda trial: trial[1] @ trial[1])
-            if fewer @ fewer >= errors @ errors:
-                break
-            costs, errors = moved, fewer
-        return _with_costs(model, scales, costs)
+    def fit_costs(self, model: Model) -> Model:
+        """Levenberg and Marquardt's method, with no cost below zero.
 
-    def _scales(self, model: ServerModel) -> dict[str, float]:
+        The slopes take most of the simulations and change little, so they are found only once.
+        """
+        scales: Scales = self._scales(model)
+        costs: Floats = _costs(model, scales)
+        units = np.maximum(costs, list(scales.values()))
+        least, most = np.transpose([BOUNDS.get(name, (0, np.inf)) for name in scales])
+        nudged = [_with_costs(model, scales, costs + each) for each in np.diag(NUDGE * units)]
+        slopes = np.array([self._errors(each) - self._errors(model) for each in nudged]) / NUDGE
+        for _ in range(STEPS):
+            costs = _costs(model, scales)
+            moves = _moves(slopes, self._errors(model), at_least=costs == least)
+            trials = [(costs + units * each).clip(least, most) for each in moves]
+            best = min((_with_costs(model, scales, each) for each in trials), key=self.loss)
+            if self.loss(best) >= self.loss(model):
+                break
+            model = best
+        return model
+
+    def _scales(self, model: ServerModel) -> Scales:
         """The costs to fit, each with a size at which it would begin to matter."""
         request_ms = self._idle.duration_s * 1e3 / len(self._idle.records.requests)
         prompt_token_ms = self._long_ttft_ms / self._longest
         if isinstance(model, SlotModel):
-            fixed = dict.fromkeys(("first_ms", "span_ms", "closing_ms"), request_ms / 10)
-            by_token = dict.fromkeys(("token_ms", "held_token_ms"), request_ms / 300)
-            return fixed | by_token | {"latency_ms": JITTER_MS, "prompt_token_ms": prompt_token_ms}
-        return {
+            return {
+                **dict.fromkeys(("first_ms", "span_ms", "closing_ms"), request_ms / 10),
+                **dict.fromkeys(("token_ms", "held_token_ms"), request_ms / 300),
+                "latency_ms": JITTER_MS,
+                "prompt_token_ms": prompt_token_ms,
+            }
+        scales: Scales = {batch: 0.01 for batch, _ in model.decode_ms}
+        if model.stall_ms:
+            scales |= {"stall_ms": model.stall_ms, "streams_per_prompt": 8.0}
+        if model.caches_prefixes and not model.copies_prefixes:
+            scales["shared_saving"] = 1.0
+        return scales | {
             "context_token_ms": model.decode_ms[-1][1] / max(self._most_held, 1),
             "prompt_step_ms": self._idle_ttft_ms,
             "prompt_token_ms": prompt_token_ms / 4,
@@ -194,7 +216,20 @@ class Fitter:
             "latency_ms": self._idle_ttft_ms,
             "intake_ms": self._idle_ttft_ms / 4,
             "intake_token_ms": prompt_token_ms / 4,
-        } | ({"stall_ms": model.stall_ms} if model.stall_ms else {})
+        }
+
+
+def _weights(errors: Floats) -> Floats:
+    weights: Floats = (1 + (errors / OUTLIER) ** 2) ** -0.5
+    return weights
+
+
+def _moves(slopes: Floats, errors: Floats, at_least: NDArray[np.bool_]) -> list[NDArray[Any]]:
+    """From a bold one to a timid one."""
+    weighted = slopes * _weights(errors)
+    free = ~(at_least & (weighted @ errors > 0))[:, None]  # The others can go no lower.
+    normal, downhill = (weighted * free) @ (slopes * free).T, -(weighted * free) @ errors
+    return [np.linalg.solve(normal + each * np.eye(len(normal)), downhill) for each in DAMPINGS]
 
 
 def _time_budgets(model: BatchingModel) -> list[Changes]:
@@ -203,22 +238,20 @@ def _time_budgets(model: BatchingModel) -> list[Changes]:
     return [
         roomy | {"stall_ms": model.prompt_token_ms * tokens, "streams_per_prompt": streams}
         for tokens in (320, 800, 1400, 2500)
-        for streams in (0.0, 8.0)
+        for streams in (0.0, 12.0)
     ]
 
 
-def _costs(model: ServerModel, scales: dict[str, float]) -> Floats:
-    """Those that have a scale, then the decoding steps."""
-    knots = model.decode_ms if isinstance(model, BatchingModel) else ()
-    return np.array([*(getattr(model, name) for name in scales), *(ms for _, ms in knots)])
+def _costs(model: ServerModel, scales: Scales) -> Floats:
+    steps_ms = dict(model.decode_ms) if isinstance(model, BatchingModel) else {}
+    return np.array([steps_ms[n] if isinstance(n, int) else getattr(model, n) for n in scales])
 
 
-def _with_costs(model: Model, scales: dict[str, float], costs: Floats) -> Model:
-    changes: Changes = dict(zip(scales, costs.tolist(), strict=False))
-    if isinstance(model, BatchingModel):
-        batches = (batch for batch, _ in model.decode_ms)
-        changes["decode_ms"] = tuple(zip(batches, costs[len(scales) :].tolist(), strict=True))
-        changes["overlap"] = min(max(changes["overlap"], 1.0), 8.0)
+def _with_costs(model: Model, scales: Scales, costs: Floats) -> Model:
+    named = list(zip(scales, costs.tolist(), strict=True))
+    changes: Changes = {name: cost for name, cost in named if isinstance(name, str)}
+    if steps_ms := tuple((batch, cost) for batch, cost in named if isinstance(batch, int)):
+        changes["decode_ms"] = steps_ms
     return replace(model, **changes)
 
 

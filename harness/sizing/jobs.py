@@ -1,6 +1,6 @@
-"""A request inside the simulator, and the prefix cache that a replica keeps of them."""
+"""A request inside the simulator, and the prefixes that a replica keeps of them."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -56,3 +56,54 @@ class BlockCache:
             self._room -= blocks[node] - known
         while self._room < 0 and blocks:
             self._room += blocks.popitem(last=False)[1]
+
+
+class SharedBlocks:
+    """The blocks of the running requests, each held once however many of them have it."""
+
+    def __init__(self) -> None:
+        self._tokens: dict[int, float] = {}
+        self._holders: Counter[int] = Counter()
+        self.repeated_tokens = 0.0  # What holding them once saves.
+
+    def usable(self, job: Job) -> float:
+        """How much of its prompt it may take from the cache."""
+        return job.input_tokens
+
+    def overlap(self, job: Job) -> float:
+        return sum(self._tokens.get(node, 0.0) for node, _ in job.blocks)
+
+    def add(self, job: Job) -> None:
+        self.repeated_tokens += self.overlap(job)
+        for node, tokens in job.blocks:
+            self._holders[node] += 1
+            self._tokens.setdefault(node, tokens)
+
+    def remove(self, job: Job) -> None:
+        for node, _ in job.blocks:
+            self._holders[node] -= 1
+            if not self._holders[node]:
+                del self._holders[node], self._tokens[node]
+        self.repeated_tokens -= self.overlap(job)
+
+
+class CopiedBlocks:
+    """Each running request has a copy, and leaves it for a later one, as in llama-server."""
+
+    repeated_tokens = 0.0
+
+    def __init__(self) -> None:
+        self._spare_copies: Counter[int] = Counter()
+
+    def usable(self, job: Job) -> float:
+        return sum(tokens for node, tokens in job.blocks if self._spare_copies[node])
+
+    def overlap(self, job: Job) -> float:
+        return 0.0
+
+    def add(self, job: Job) -> None:
+        for node, _ in job.blocks:
+            self._spare_copies[node] = max(self._spare_copies[node] - 1, 0)
+
+    def remove(self, job: Job) -> None:
+        self._spare_copies.update(node for node, _ in job.blocks)

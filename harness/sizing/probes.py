@@ -30,7 +30,8 @@ class Purpose(Enum):
     ALONE = auto()  # One request at a time: what a prompt costs.
     WAVE = auto()  # Many at once: what a batch costs, and its limit.
     FILL = auto()  # Long prompts at once: what context costs, and the KV capacity.
-    PREFIX = auto()
+    PREFIX = auto()  # One request after another with the same prefix: whether it is cached.
+    SHARERS = auto()  # Many at once: whether they share its memory, and the reading of it.
     MIXED = auto()  # Prompts come while others decode: the budgets of a step.
     HELD_OUT = auto()
 
@@ -70,6 +71,12 @@ class Reading:
         return int(live.sum(axis=1).max()), int(tokens.sum(axis=1).max())
 
 
+def most_held(readings: Sequence[Reading]) -> int:
+    """The most tokens that the KV cache is known to have held. Sharers may have needed fewer."""
+    own = (each for each in readings if each.probe.purpose is not Purpose.SHARERS)
+    return max(each.most_at_once()[1] for each in own)
+
+
 Probing = Generator[Probe, Reading | None, None]  # It is sent None for a probe with no answers.
 
 
@@ -97,6 +104,7 @@ class Prober:
         yield from self._prompts()
         yield from self._waves()
         yield from self._prefix()
+        yield from self._sharers()
         yield from self._fill()
         yield from self._interruption()
         yield from self._mixes()
@@ -127,15 +135,22 @@ class Prober:
             if self._batch < FULL_SHARE * streams:
                 return
             affordable = streams * 4 * self._unit_s / reading.duration_s
-            streams, last = int(min(4 * streams, affordable, most)), streams
+            growth = 4 if streams < 16 else 2  # A wide step's time rises in stairs, tile by tile.
+            streams, last = int(min(growth * streams, affordable, most)), streams
 
     def _prefix(self) -> Probing:
         shared = self._mixed_input
-        request = Request(
-            input_tokens=shared + 2, output_tokens=BRIEF, blocks=(1,), block_tokens=(shared,)
+        name, requests = f"probe: prefix of {shared}", [_sharer(shared, BRIEF)] * 4
+        yield _probe(Purpose.PREFIX, name, requests, Load(concurrency=1, requests=4))
+
+    def _sharers(self) -> Probing:
+        """As many as there would be time for, if each had to compute the prefix."""
+        shared = self._mixed_input
+        streams = _clamp(
+            2 * self._unit_s / self._prompt_token_s / shared, 2, max(self._batch / 4, 2)
         )
-        name = f"probe: prefix of {shared}"
-        yield _probe(Purpose.PREFIX, name, [request] * 4, Load(concurrency=1, requests=4))
+        name, requests = f"probe: sharing {shared}", [_sharer(shared, self._output)] * streams
+        yield _probe(Purpose.SHARERS, name, requests, Load(concurrency=streams, requests=streams))
 
     def _fill(self) -> Probing:
         tokens = 4 * self._unit_s / self._prompt_token_s
@@ -207,6 +222,12 @@ def _uniform(purpose: Purpose, inputs: int, outputs: int, streams: int, count: i
     requests = [Request(input_tokens=inputs, output_tokens=outputs)] * count
     load = Load(concurrency=streams, requests=count)
     return _probe(purpose, f"probe: {inputs} in / {outputs} out", requests, load)
+
+
+def _sharer(shared: int, outputs: int) -> Request:
+    return Request(
+        input_tokens=shared + 2, output_tokens=outputs, blocks=(1,), block_tokens=(shared,)
+    )
 
 
 def _probe(purpose: Purpose, name: str, requests: Sequence[Request], load: Load) -> Probe:

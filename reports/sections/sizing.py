@@ -235,7 +235,14 @@ def _steps(server: BatchingModel, held_tokens: int) -> dict[str, str]:
         "the fullest step probed": f"{number(step_ms)} for {streams:,}",
         "a prompt of 1,000 tokens": number(prompt_ms),
         "1,000 tokens of context": number(1000 * server.context_token_ms),
+        "streams with one prefix": _sharing(server),
     }
+
+
+def _sharing(server: BatchingModel) -> str:
+    if server.copies_prefixes or not server.caches_prefixes:
+        return "each hold a copy"
+    return f"share it, and read {server.shared_saving:.0%} less"
 
 
 def _slot(server: SlotModel) -> dict[str, str]:

@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 from engine_ref import LLM, SamplingParams
 from engine_ref.errors import ConfigError, RequestError
@@ -176,6 +177,16 @@ def test_closing_frees_the_weights_and_the_cache_until_the_next_prompt(tiny):
     assert [each() for each in held] == [None] * 3
     llm.close()
     assert llm.generate(PROMPT, GREEDY)[0].outputs == before.outputs
+
+
+@pytest.mark.gpu
+def test_closing_gives_the_memory_back_to_the_card(tiny):
+    with LLM(tiny, device="cuda", max_num_seqs=2, kv_cache_bytes=1 << 30) as llm:
+        [before] = llm.generate(PROMPT, GREEDY)
+        held = torch.cuda.memory_reserved()
+    assert held - torch.cuda.memory_reserved() >= 1 << 30
+    with llm:
+        assert llm.generate(PROMPT, GREEDY)[0].outputs == before.outputs
 
 
 def test_a_pool_larger_than_the_machine_is_refused(tiny):

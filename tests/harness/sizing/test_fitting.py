@@ -63,6 +63,15 @@ def test_a_budget_in_time_is_told_from_one_in_tokens():
     assert_predicts(fitted, server, [(1500, 30), (100, 200)], Load(rate=15, requests=100))
 
 
+@pytest.mark.parametrize("sharing", [{"shared_saving": 0.8}, {}, {"copies_prefixes": True}])
+def test_what_streams_with_one_prefix_share_is_found(sharing):
+    server = replace(GPU, batch_limit=16, context_token_ms=3e-4, **sharing)
+    fitted = fit(readings(server, budget_s=45))
+    assert fitted.copies_prefixes == server.copies_prefixes
+    assert fitted.shared_saving == pytest.approx(server.shared_saving, abs=0.05)
+    assert fitted.kv_tokens is None
+
+
 @pytest.mark.parametrize(
     "server", [CPU, GPU, replace(GPU, batch_limit=None), SlotModel(batch_limit=1, first_ms=1000)]
 )

@@ -104,6 +104,42 @@ def test_a_prefix_is_reused_as_far_as_it_is_still_cached(kv_tokens, cached):
     assert [job.cached_tokens for job in simulation.jobs] == cached
 
 
+def sharers(count, streams, **changes):
+    """Requests with one prefix of 100 tokens, in the order in which they were sent."""
+    request = Request(input_tokens=101, output_tokens=10, blocks=(1,), block_tokens=(100,))
+    server = replace(STEPS_OF_10_MS, caches_prefixes=True, **changes)
+    simulation = Simulation(server, workload([request] * count), Load(concurrency=streams))
+    return sorted(simulation.jobs, key=lambda job: job.index)
+
+
+def test_streams_with_one_prefix_hold_it_once():
+    together = sharers(4, 4, kv_tokens=160)
+    assert max(job.first_ms for job in together) < min(job.end_ms for job in together)
+
+
+def test_a_cached_prefix_takes_room_when_no_other_stream_holds_it():
+    def request(block):
+        return Request(input_tokens=101, output_tokens=60, blocks=(block,), block_tokens=(100,))
+
+    server = replace(STEPS_OF_10_MS, caches_prefixes=True, kv_tokens=300)
+    due = zip((0.0, 1.0, 2.0, 2.01), map(request, (1, 2, 1, 2)), strict=True)
+    trace = workload(replace(each, arrival_s=second) for second, each in due)
+    jobs = Simulation(server, trace, Load(requests=4)).jobs
+    assert [job.index for job in jobs if job.stretches] == [3]  # It was preempted.
+
+
+@pytest.mark.parametrize(("saving", "read_tokens"), [(0, 400), (0.5, 250), (1, 100)])
+def test_a_shared_prefix_costs_less_to_read_by_the_saving(saving, read_tokens):
+    last = sharers(4, 4, context_token_ms=1.0, shared_saving=saving)[-1]
+    step_ms = (last.last_ms - last.first_ms) / 9
+    assert step_ms == pytest.approx(10 + read_tokens + 4 * 5, rel=0.05)
+
+
+def test_where_each_stream_needs_a_copy_only_one_that_is_left_over_is_reused():
+    assert [job.cached_tokens for job in sharers(4, 2)] == [0, 100, 100, 100]
+    assert [job.cached_tokens for job in sharers(4, 2, copies_prefixes=True)] == [0, 0, 100, 100]
+
+
 def test_sub_agents_run_side_by_side_and_the_main_agent_waits_for_both():
     turns = [
         Request(input_tokens=1, output_tokens=1),
