@@ -112,10 +112,11 @@ class Fitter:
     def _batch_limits(self) -> list[int | None]:
         """The likeliest first."""
         for wave in self._of(Purpose.WAVE)[-1:]:
-            seen = wave.most_at_once(self._idle_ttft_ms / 2)[0]
-            if seen < len(wave.records.requests):
+            seen, surely = wave.most_at_once(self._idle_ttft_ms / 2)[0], wave.most_at_once()[0]
+            # What the server tells and a wave bears out is not given up for a closer fit.
+            if seen < len(wave.records.requests) and surely != self._slots:
                 told = [self._slots] if self._slots else []
-                near = (seen, wave.most_at_once()[0], seen - 1, seen - 2)
+                near = (seen, surely, seen - 1, seen - 2)
                 queued = len(wave.records.ok) == len(wave.records.requests)
                 return [*told, *(count for count in near if count > 0), *[None] * queued]
         return [self._slots]

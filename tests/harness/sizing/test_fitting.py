@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from harness.load.spec import Load
 from harness.results.sizing import BatchingModel, SlotModel
 from harness.sizing.fitting import fit
+from harness.sizing.probes import Purpose
 from harness.sizing.recording import metrics_of
 from harness.sizing.simulation import Simulation
 from tests.harness.sizing.simulated import GPU, readings, workload
@@ -53,6 +54,13 @@ def test_a_slow_engine_shows_its_limits():
     assert fitted.kv_tokens == pytest.approx(1500, rel=0.2)
     assert not fitted.caches_prefixes
     assert_predicts(fitted, CPU, [(40, 60), (200, 10)], Load(concurrency=6, requests=40))
+
+
+def test_a_batch_limit_that_is_told_and_seen_outweighs_a_closer_fit():
+    *_, full_wave = (each for each in readings(CPU) if each.probe.purpose is Purpose.WAVE)
+    mixed = [*readings(replace(CPU, batch_limit=10)) * 2, full_wave]
+    assert fit(mixed).batch_limit < 12
+    assert fit(mixed, slots=12).batch_limit == 12
 
 
 def test_a_budget_in_time_is_told_from_one_in_tokens():
