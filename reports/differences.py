@@ -110,6 +110,8 @@ def _flags(command: Sequence[str]) -> Facts:
 
 
 def _program_words(command: Sequence[str]) -> int:
-    """`python -P -m package` names one program, and none of its flags."""
-    runs_module = PurePath(command[0]).name.startswith("python") and "-m" in command[1:3]
-    return command.index("-m") + 2 if runs_module else 1
+    """`python -P -m package` names one program and none of its flags, behind `env` or not."""
+    for at, word in enumerate(command):
+        if PurePath(word).name.startswith("python") and "-m" in command[at + 1 : at + 3]:
+            return command.index("-m", at) + 2
+    return 1

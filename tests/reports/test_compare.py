@@ -50,16 +50,17 @@ def test_what_differs_is_listed_and_what_does_not_is_left_out():
     assert "torch" not in text
 
 
-def test_the_module_that_python_runs_is_part_of_the_command_and_no_flag():
-    def started(*command):
+@pytest.mark.parametrize("wrapper", ["", "env PYTHONPATH=old ", "taskset -c 0 "])
+def test_the_module_that_python_runs_is_part_of_the_command_and_no_flag(wrapper):
+    def started(program, model):
+        command = (*program.split(), "-m", model)
         return results([cell("a", 8, 100)], [engine("a", command=command)])
 
-    text = shown(
-        before=started("old/python3", "-P", "-m", "pkg", "serve", "-m", "small"),
-        after=started("new/python3", "-P", "-m", "pkg", "serve", "-m", "large"),
-    )
-    assert "engine command old/python3 -P -m pkg serve new/python3 -P -m pkg serve" in text
+    old, new = f"{wrapper}old/python3 -P -m pkg serve", "new/python3 -P -m pkg serve"
+    text = shown(before=started(old, "small"), after=started(new, "large"))
+    assert f"engine command {old} {new}" in text
     assert "engine -m small large" in text
+    assert "engine -P" not in text
 
 
 def test_an_engines_handicap_is_told_before_the_answer():
