@@ -1,6 +1,6 @@
 """The diagnosis of real engines, from the raw telemetry of three cells on an H200.
 
-They are from the runs in docs/results/qwen3-0.6b (vLLM 0.26.0) and batch-scaling (llama.cpp b7700).
+They are of vLLM 0.26.0 on synthetic:qwen3-0.6b, and of llama.cpp b7700 in the batch-scaling study.
 """
 
 from pathlib import Path
