@@ -130,9 +130,10 @@ class Journal:
             self.change(environment=replace(environment, engines=(*environment.engines, *new)))
 
     def add_workload(self, step: Step) -> None:
-        """Or loads of its own design."""
-        if all(record.name != step.workload.name for record in self.results.workloads):
+        """Or loads of its own design, of which several may have one name."""
+        if not step.cut_from and not frozen_file(self.folder, step.workload.hash).exists():
             _freeze(step.workload, self.folder)
+        if all(record.name != step.workload.name for record in self.results.workloads):
             self.change(workloads=(*self.results.workloads, _described(step)))
 
     def set_engine(self, record: EngineRecord) -> None:

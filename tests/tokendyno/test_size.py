@@ -11,6 +11,7 @@ import tokendyno
 from harness.folder import save_results
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
+from workloads.frozen import thaw
 
 CALIBRATION_1 = Path(__file__).parent / "calibration-1"
 SIX_SLOTS = Behaviour(ttft_ms=170, itl_ms=2, slots=6)  # 0.2 s for an answer of 16 tokens.
@@ -40,6 +41,9 @@ def test_six_slots_need_four_replicas_and_a_measurement_overrules_a_stale_model(
     assert "m needs 4 replicas for 100 req/s" in report
     assert ">SLO<" in Path("run/charts/replicas-1.svg").read_text()
     calibration = tokendyno.load("run").results.calibration
+    probes = [cell for cell in tokendyno.load("run").results.cells if "probe" in cell.workload]
+    frozen = {(w.name, len(w.requests)) for w in map(thaw, Path("run/workloads").iterdir())}
+    assert {(cell.workload, cell.requests_ok) for cell in probes} <= frozen
 
     mock.behave(replace(SIX_SLOTS, slots=1))  # It now serves 5 a second.
     sizing, report = sized(cli, mock, "--rate", 9.5, "--resume")
