@@ -27,8 +27,9 @@ JITTER_MS = 1.0  # Added to each latency, so that those too short to time well c
 OUTLIER = 0.05  # An error past this counts by its size, and no longer by its square.
 CLOSE_FIT = 1e-3  # Slots that fit this well leave nothing for batching to explain.
 CLEAR_GAIN = 0.97  # A limit is taken on only for a loss this much lower,
-STRONG_GAIN = 0.85  # or this much, where a false one would mislead far from the probes.
+STRONG_GAIN = 0.7  # or this much, where a false one would mislead far from the probes.
 SLOTS_FAVOUR = 1.3  # Batching has more costs to fit to noise.
+UNMOVED = 1e-6  # A figure that changes by less has not changed.
 NUDGE = 0.05
 STEPS = 4  # On one set of slopes.
 SLOT_ROUNDS = 5  # Their first guess can be far off.
@@ -39,6 +40,7 @@ PREFIX_HANDLING: list[Changes] = [
     {"copies_prefixes": False},
     {"copies_prefixes": True, "shared_saving": 0.0},
 ]
+UNTIMED: Changes = {"stall_ms": None, "streams_per_prompt": 0.0}
 TOKEN_BUDGETS = [{"token_budget": count} for count in (None, *(2**k for k in range(14, 5, -1)))]
 
 
@@ -48,10 +50,7 @@ def fit(readings: Sequence[Reading], slots: int | None = None) -> ServerModel:
     independent = fitter.slots()
     if (loss := fitter.loss(independent)) < CLOSE_FIT:
         return independent
-    # Costs bend to make up for a wrong limit, so each kind of budget gets costs of its own.
-    in_tokens, in_time = fitter.batching(timed=False), fitter.batching(timed=True)
-    timed = fitter.loss(in_time) < STRONG_GAIN * fitter.loss(in_tokens)
-    batching = fitter.improve_batching(in_time if timed else in_tokens)
+    batching = fitter.batching()
     return batching if fitter.loss(batching) * SLOTS_FAVOUR < loss else independent
 
 
@@ -84,14 +83,24 @@ class Fitter:
             model = self.fit_costs(self._choose(model, self._batch_candidates()))
         return model
 
-    def batching(self, timed: bool) -> BatchingModel:
-        """With a step's budget in time, or only in tokens."""
-        model = self._choose(self._plain_batching(), self._batch_candidates())
-        model = self._choose(model, PREFIX_HANDLING)
-        model = self._choose(model, self._kv_candidates(), STRONG_GAIN)
-        model = self._choose(model, _time_budgets(model) if timed else TOKEN_BUDGETS)
+    def batching(self) -> BatchingModel:
+        """Costs bend to make up for a wrong budget, so each kind gets costs of its own."""
+        start = self._choose(self._plain_batching(), self._batch_candidates())
+        start = self._choose(start, PREFIX_HANDLING)
+        # A false KV limit of the size that was seen does little harm, and a missed one bends
+        # every cost. So one is assumed, and must earn its place at the end.
+        start = self._choose(start, self._kv_candidates())
+        timed = self._improve(self._settle(self._choose(start, _time_budgets(start))))
+        chunked = self._settle(self._choose(start, TOKEN_BUDGETS))
+        roomy = self.fit_costs(replace(timed, **UNTIMED, token_budget=ROOMY_TOKENS))
+        untimed = self._improve(min(chunked, roomy, key=self.loss))
+        is_timed = self._crowded_loss(timed) < STRONG_GAIN * self._crowded_loss(untimed)
+        model = timed if is_timed else untimed
+        return self.fit_costs(self._choose(model, [{"kv_tokens": None}, {}], STRONG_GAIN))
+
+    def _settle(self, model: BatchingModel) -> BatchingModel:
         planning = (replace(model, lookahead_steps=steps) for steps in (0, 1))
-        return self.improve_batching(min(map(self.fit_costs, planning), key=self.loss))
+        return self._improve(min(map(self.fit_costs, planning), key=self.loss))
 
     def _plain_batching(self) -> BatchingModel:
         waves = [self._idle, *self._of(Purpose.WAVE)]
@@ -131,21 +140,25 @@ class Fitter:
             return bool(saved_ms > max(cold_ms - self._idle_ttft_ms, cold_ms / 2) / 2)
         return False
 
-    def improve_batching(self, model: BatchingModel) -> BatchingModel:
+    def _improve(self, model: BatchingModel) -> BatchingModel:
         model = self._choose(model, self._batch_candidates())
-        model = self._choose(model, self._kv_candidates(), STRONG_GAIN)
+        model = self._choose(model, self._kv_candidates())
         model = self._choose(model, PREFIX_HANDLING)
         model = self._choose(model, [{"lookahead_steps": steps} for steps in (0, 1, 2)])
         model = self._choose(model, TOKEN_BUDGETS)
         if model.stall_ms:
             model = self._choose(model, [{}, *_time_budgets(model)])
-            untimed = self._choose(replace(model, stall_ms=None), TOKEN_BUDGETS)
+            untimed = self._choose(replace(model, **UNTIMED), TOKEN_BUDGETS)
             model = model if self.loss(model) < CLEAR_GAIN * self.loss(untimed) else untimed
         return self.fit_costs(model)
 
     def loss(self, model: ServerModel) -> float:
-        errors = self._errors(model)
-        return float(np.mean(_weights(errors) * errors**2))
+        return float(np.mean(_losses(self._errors(model))))
+
+    def _crowded_loss(self, model: BatchingModel) -> float:
+        """On the probes in which long prompts meet streams. Only those show a step's budget."""
+        crowded = [each.probe.purpose in (Purpose.FILL, Purpose.MIXED) for each in self._fitted]
+        return float(_losses(self._errors(model))[np.repeat(crowded, len(WEIGHTS))].sum())
 
     def _simulate_errors(self, model: ServerModel) -> Floats:
         simulations = (Simulation(model, e.probe.workload, e.probe.load) for e in self._fitted)
@@ -160,7 +173,9 @@ class Fitter:
         models = list(dict.fromkeys(replace(model, **changes) for changes in candidates))
         if len(models) == 1:
             return models[0]
-        losses = [self.loss(each) for each in models]
+        errors = np.array([self._errors(each) for each in models])
+        # A limit may show in one probe of twenty, so those that it leaves alone have no say.
+        losses = _losses(errors[:, np.ptp(errors, axis=0) > UNMOVED]).sum(axis=1)
         losses[0] *= gain
         return models[np.argmin(losses)]
 
@@ -168,8 +183,10 @@ class Fitter:
         return [{"batch_limit": limit} for limit in self._batch_limits()]
 
     def _kv_candidates(self) -> list[Changes]:
-        held = self._most_held
-        return [{"kv_tokens": tokens} for tokens in (None, held + SHORT, round(held * 1.05))]
+        """A preempted stream still counts as held. Long prompts are preempted the least."""
+        seen = [self._most_held, *(each.most_at_once()[1] for each in self._of(Purpose.FILL))]
+        near = [tokens for held in seen for tokens in (held + SHORT, round(held * 1.05))]
+        return [{"kv_tokens": tokens} for tokens in near]
 
     def fit_costs(self, model: Model) -> Model:
         """Levenberg and Marquardt's method, with no cost below zero.
@@ -223,6 +240,10 @@ class Fitter:
 def _weights(errors: Floats) -> Floats:
     weights: Floats = (1 + (errors / OUTLIER) ** 2) ** -0.5
     return weights
+
+
+def _losses(errors: Floats) -> Floats:
+    return _weights(errors) * errors**2
 
 
 def _moves(slopes: Floats, errors: Floats, at_least: NDArray[np.bool_]) -> list[NDArray[Any]]:

@@ -63,6 +63,22 @@ def test_a_batch_limit_that_is_told_and_seen_outweighs_a_closer_fit():
     assert fit(mixed, slots=12).batch_limit == 12
 
 
+def test_a_full_kv_cache_is_found_though_other_probes_fit_badly():
+    costs = {"prompt_step_ms": 5.0, "intake_ms": 1.4, "lookahead_steps": 1}
+    server = replace(GPU, batch_limit=32, token_budget=8192, kv_tokens=30_000, **costs)
+    slow_in_bursts = replace(server, latency_ms=40, intake_ms=3)
+    waves = [each for each in readings(slow_in_bursts, 90) if each.probe.purpose is Purpose.WAVE]
+    others = [each for each in readings(server, 90) if each.probe.purpose is not Purpose.WAVE]
+    fitted = fit([*others, *waves])
+    assert fitted.kv_tokens == pytest.approx(30_000, rel=0.05)
+    assert fitted.context_token_ms == pytest.approx(server.context_token_ms, rel=0.2)
+
+
+def test_preempted_streams_do_not_swell_the_kv_cache():
+    fitted = fit(readings(replace(GPU, kv_tokens=8000), budget_s=90))
+    assert fitted.kv_tokens == pytest.approx(8000, rel=0.03)
+
+
 def test_a_budget_in_time_is_told_from_one_in_tokens():
     server = replace(GPU, batch_limit=16, token_budget=8192, stall_ms=15.0, lookahead_steps=1)
     fitted = fit(readings(server, budget_s=45))
