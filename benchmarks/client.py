@@ -92,11 +92,11 @@ def _trial(metrics: dict[str, Any], cost: tuple[float, float, float]) -> Trial:
 def load_once(url: str, folder: Path, streams: int, requests: int) -> None:
     from msgspec.json import encode
 
-    from harness.analysis.metrics import measure
-    from harness.analysis.verdict import judge
     from harness.load.run import run_load
     from harness.load.spec import Load
     from harness.load.target import Target
+    from harness.metrics.compute import measure
+    from harness.verdict.judge import judge
     from workloads.request import Request
     from workloads.workload import Workload
 

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from harness.analysis.decision import Check, Decision, Outcome
-from harness.analysis.gate import ALPHA
-from harness.analysis.pacing import Effort, Pacer
-from harness.analysis.slices import Round, turns
-from harness.analysis.slowdown import Contrast, compare_rounds, rule_on_all
+from harness.gate.decide import ALPHA
+from harness.gate.decision import Check, Decision, Outcome
+from harness.gate.rounds import Round, turns
+from harness.gate.slowdown import Contrast, compare_rounds, rule_on_all
+from harness.gate.stopping import Effort, Pacer
 from harness.results.findings import Verdict
 from harness.results.run import Cell, Point
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from harness.analysis.history import Digest, Reading, trace_history
+from harness.history.decide import Digest, Reading, trace_history
+from harness.history.series import History, PastRun
 from harness.results.engines import Conditions
-from harness.results.history import History, PastRun
 from harness.results.run import Point
 
 POINT = Point("w", 8, None)

@@ -16,7 +16,7 @@ import numpy as np
 from harness.plan.reading import make_plan
 from harness.plan.steps import StepMaker
 from harness.results.sizing import BatchingModel, Calibration, Probed
-from harness.sizing.prediction import predict
+from harness.size.prediction import predict
 
 RATE = 100
 REPLICAS = 8

@@ -8,16 +8,16 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-from harness.analysis.metrics import measure
-from harness.analysis.statistics import mean, ratio
 from harness.engines.engine import Engine, start
 from harness.engines.limits import Limits
+from harness.engines.memory_budget import share_device
 from harness.engines.preflight import preflight
-from harness.engines.sharing import share_device
 from harness.engines.spec import parse_spec
 from harness.load.pool import Pool
 from harness.load.run import run_load
 from harness.load.spec import Load
+from harness.metrics.compute import measure
+from harness.metrics.statistics import mean, ratio
 from harness.telemetry.sampler import Sampler
 from workloads.build import build
 from workloads.spec import WorkloadSpec

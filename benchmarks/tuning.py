@@ -21,7 +21,7 @@ from harness.budget import Budget, parse_budget
 from harness.results.tuning import Tuning
 from harness.run.journal import Setup
 from harness.run.runner import run
-from harness.run.tune import plan_tuner
+from harness.tune.run import plan_tuner
 
 SEARCHES = ("tune", "random")
 LOAD = {"input_len": 16, "output_len": 50, "concurrency": 2, "requests": 2, "warmup": 0}

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks.tuning_mock import GRID, Flags, Landscape
-from harness.plan.tuning import grid_space
+from harness.engines.search_space import Space
 from harness.results.tuning import Ending, Setting, Stage, Trial
-from harness.tuning.conclusion import Conclusion, conclude
-from harness.tuning.objective import Objective
-from harness.tuning.search import Move, Search, patience_s
-from harness.tuning.space import Space
+from harness.tune.decide import Conclusion, conclude
+from harness.tune.objective import Objective
+from harness.tune.options import grid_space
+from harness.tune.search import Move, Search, patience_s
 
 BUDGET_S = 180.0
 LOOK_S = 0.25  # How often a load tells of its progress.

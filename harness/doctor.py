@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psutil
 
-from harness.devices import driver_version, gpus
+from harness.devices.host import binary_size
+from harness.devices.nvidia import driver_version, gpus
 from harness.engines.engine import StartError, start
 from harness.engines.limits import Limits
 from harness.engines.registry import adapter_of, broken_plugins, startable_kinds
 from harness.engines.spec import EngineSpec
 from harness.environment import describe
-from harness.host import binary_size
 from harness.load.selftest import client_capacity
 from harness.paths import cache_dir
 from harness.profiling.injection import find_cupti

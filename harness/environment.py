@@ -9,8 +9,8 @@ from importlib import metadata
 from pathlib import Path
 
 from harness import __version__
-from harness.devices import driver_version, gpus
-from harness.host import usable_cores
+from harness.devices.host import usable_cores
+from harness.devices.nvidia import driver_version, gpus
 from harness.paths import private
 from harness.results.run import Environment
 

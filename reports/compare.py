@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.analysis import conditions
-from harness.analysis.conditions import OF_THE_SERVER, Aspect, Difference, conditions_of
-from harness.folder import RESULTS
+from harness import conditions
+from harness.conditions import OF_THE_SERVER, Aspect, Difference, conditions_of
+from harness.results.folder import RESULTS
 from harness.results.run import Cell, Environment, Results
 from reports.differences import differences, rows_that_differ
 from reports.document import (

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import PurePath
 
-from harness.analysis import conditions
-from harness.analysis.conditions import Aspect, conditions_of
+from harness import conditions
+from harness.conditions import Aspect, conditions_of
 from harness.results.engines import Conditions, EngineRecord
 from harness.results.run import Results
 from reports.document import Block, Paragraph, Table

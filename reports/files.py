@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
-from harness.folder import load_results, write_atomically
+from harness.results.folder import load_results, write_atomically
 from reports import markdown
 from reports.document import Document, charts_in
 from reports.run import run_document

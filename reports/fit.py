@@ -1,6 +1,6 @@
 """The view of `tokendyno fit`."""
 
-from harness.host import binary_size
+from harness.devices.host import binary_size
 from harness.results.fit import BATCHES, USABLE_SHARE, CardFit, Fit
 from reports.document import Block, Document, Note, Notes, Paragraph, Table, Tone
 from reports.figures import MISSING, number, size, whole

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from harness.folder import PLAN, RESULTS, is_vllm_result, load_results
+from harness.results.folder import PLAN, RESULTS, is_vllm_result, load_results
 from harness.results.run import Results
 from reports import digest, files, markdown, spreadsheet, terminal, vllm
 from reports.document import Document

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from harness.analysis.decision import Breakdown, Check, Decision, Figure, Outcome
+from harness.gate.decision import Breakdown, Check, Decision, Figure, Outcome
 from reports import junit, markdown
 from reports.document import (
     Block,

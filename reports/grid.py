@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TypeVar
 
-from harness.analysis import statistics
+from harness.metrics import statistics
 from harness.results.findings import Verdict
 from harness.results.metrics import Estimate
 from harness.results.run import Cell, Results

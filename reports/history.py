@@ -7,9 +7,9 @@ from statistics import fmean, geometric_mean
 
 from msgspec.structs import asdict
 
-from harness.analysis.changes import MIN_RUNS
+from harness.history.change_points import MIN_RUNS
+from harness.history.series import Change, Drift, History, Series, SeriesKey
 from harness.paths import private
-from harness.results.history import Change, Drift, History, Series, SeriesKey
 from harness.results.run import Point
 from reports import digest, spreadsheet
 from reports.chart import Chart, Line, Mark, Trend

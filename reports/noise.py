@@ -2,7 +2,7 @@
 
 import math
 
-from harness.analysis import statistics
+from harness.metrics import statistics
 from harness.results.metrics import Estimate
 from reports import columns
 from reports.grid import Grid

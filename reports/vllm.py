@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from harness.analysis.thresholds import MAX_FAILED_SHARE
-from harness.analysis.verdict import verdict_of
-from harness.folder import ResultsError
 from harness.results.engines import EngineRecord
 from harness.results.findings import Finding, Severity, Verdict
+from harness.results.folder import ResultsError
 from harness.results.run import Cell, Environment, Results, WorkloadRecord
+from harness.thresholds import MAX_FAILED_SHARE
+from harness.verdict.judge import verdict_of
 
 DATE = "%Y%m%d-%H%M%S"
 # Their name for each of our figures.

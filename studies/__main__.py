@@ -7,8 +7,8 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
-from harness.devices import gpus
-from harness.folder import RESULTS, load_results
+from harness.devices.nvidia import gpus
+from harness.results.folder import RESULTS, load_results
 from reports import files, terminal
 from studies.pages import STUDIES, study_document, write_page
 from studies.publishing import CHECKOUT, publish

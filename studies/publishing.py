@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from harness.folder import PLAN, load_results, save_results
+from harness.results.folder import PLAN, load_results, save_results
 from harness.results.profile import Profile
 from harness.results.run import Results
 from reports import files

@@ -74,7 +74,7 @@ def pytest_runtest_setup(item):
 
 def remember_cpu_rates():
     """A busy machine's rates are not kept, so each benchmark would spend seconds on them again."""
-    from harness.devices import gpus
+    from harness.devices.nvidia import gpus
     from harness.results.telemetry import DeviceRates
     from harness.telemetry.rates import _cache_file
 

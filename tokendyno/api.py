@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from tokendyno_errors import UsageError
 
 if TYPE_CHECKING:
-    from harness.analysis.decision import Decision
-    from harness.analysis.gate_rules import GateRules
+    from harness.gate.decision import Decision
+    from harness.gate.options import GateRules
+    from harness.history.series import History
     from harness.plan.schedule import Schedule
-    from harness.results.history import History
     from harness.results.run import Results
     from harness.results.sizing import Prediction
     from harness.run.runner import Chooser
@@ -61,7 +61,7 @@ def tune(
     """As `tokendyno tune`, but silent. Its answers are in `results.tuning`."""
     from harness.budget import Budget
     from harness.run.destination import folder_and_plan
-    from harness.run.tune import plan_tuner
+    from harness.tune.run import plan_tuner
 
     _check_max_kl(max_kl)
     if not isinstance(objective, str | None):
@@ -84,7 +84,7 @@ def size(
 ) -> Run:
     """As `tokendyno size`, but silent. Its answers are in `results.sizing`."""
     from harness.run.destination import folder_and_plan
-    from harness.run.size import plan_sizing
+    from harness.size.run import plan_sizing
 
     folder, file = folder_and_plan(_path(out), _path(plan), settings, resume)
     return _measure("size", *plan_sizing(file, settings, budget, routing, check), folder, resume)
@@ -94,7 +94,7 @@ def predict(
     run: Run | Location, *, replicas: int = 1, routing: str = "round-robin", **settings: Any
 ) -> "list[Prediction]":
     """As `tokendyno predict`. `settings` are keys of a plan, and override the run's own."""
-    from harness.run.predict import predictions
+    from harness.size.predict import predictions
 
     return predictions(
         run.folder if isinstance(run, Run) else Path(run), settings, replicas, routing
@@ -103,7 +103,7 @@ def predict(
 
 def load(path: Location) -> Run:
     """Read a run, given its folder or its results.json."""
-    from harness.folder import load_results
+    from harness.results.folder import load_results
 
     path = Path(path)
     return Run(path if path.is_dir() else path.parent, load_results(path))
@@ -121,7 +121,7 @@ def compare(
     max_kl: float | None = None,
 ) -> "Decision":
     """As `tokendyno gate` on stored runs. `engines` picks one label from each."""
-    from harness.run.stored import StoredRun, judge_runs
+    from harness.gate.inputs import StoredRun, judge_runs
 
     if engines and (isinstance(engines, str) or len(engines) != 2):
         raise UsageError('engines must be a label from each run, such as ("ref", "static").')
@@ -153,11 +153,11 @@ def gate(
 ) -> "Decision":
     """As `tokendyno gate` with a live side, but silent. `commands` start the two sides."""
     from harness.budget import Budget
+    from harness.gate.inputs import open_sides, plan_gate
+    from harness.gate.run import decide_live
     from harness.run import runner
     from harness.run.destination import folder_and_plan
-    from harness.run.gate import decide_live
     from harness.run.journal import Setup
-    from harness.run.sides import open_sides, plan_gate
 
     clock = Budget.of(budget)
     rules = _rules(margin, metrics, floors, allow_different, max_kl)
@@ -172,7 +172,7 @@ def gate(
 
 def history(folder: Location, *, metrics: Sequence[str] = ()) -> "History":
     """As `tokendyno history`: the changes, drift and breaks in the runs under a folder."""
-    from harness.run.history import read_history
+    from harness.history.run import read_history
 
     return read_history(Path(folder), [metrics] if isinstance(metrics, str) else metrics)
 
@@ -222,8 +222,8 @@ def _rules(
     allow_different: str | Sequence[str],
     max_kl: float | None,
 ) -> "GateRules":
-    from harness.analysis.conditions import parse_aspects
-    from harness.analysis.gate_rules import GateRules
+    from harness.conditions import parse_aspects
+    from harness.gate.options import GateRules
 
     if not isinstance(margin, Real):
         raise UsageError("margin must be a number, such as 0.05 for 5%.")

@@ -1,13 +1,13 @@
 """What a plug-in needs in order to add a kind of engine. See docs/engines.md."""
 
-from harness.analysis.diagnosis import Advice
 from harness.engines.adapter import HOST, Adapter, Launch, settings
 from harness.engines.client import Client
-from harness.engines.dialect import Dialect
 from harness.engines.engine import Engine
 from harness.engines.identity import Identity
+from harness.engines.prometheus_names import Dialect
+from harness.engines.search_space import Dimension, either, numbers
 from harness.load.target import Target
-from harness.tuning.space import Dimension, either, numbers
+from harness.verdict.diagnosis import Advice
 
 __all__ = [
     "HOST",

@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, ClassVar
 
 from msgspec import Struct, field
 
-from harness.analysis.diagnosis import Advice
+from harness.devices.host import GIB, MIB, usable_cores
 from harness.engines.client import Client
-from harness.engines.dialect import Dialect
 from harness.engines.flags import Flags
 from harness.engines.identity import Identity, Json
 from harness.engines.installation import package_version
 from harness.engines.limits import Limits, round_up, settle
 from harness.engines.logprobs import Predictor
-from harness.host import GIB, MIB, usable_cores
+from harness.engines.prometheus_names import Dialect
+from harness.engines.search_space import BATCH_LIMIT, Dimension, numbers
 from harness.load.target import Target
-from harness.models.gguf_header import is_gguf
+from harness.models.gguf.header import is_gguf
 from harness.models.loaded import LoadedModel, as_loaded
 from harness.models.resolve import Model, resolve
 from harness.precision import Precision, choose_dtype
 from harness.results.doctor import Check, State
-from harness.tuning.space import BATCH_LIMIT, Dimension, numbers
+from harness.verdict.diagnosis import Advice
 from workloads.workload import Workload
 
 if TYPE_CHECKING:

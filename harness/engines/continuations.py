@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
-from harness.analysis.fidelity import Continuation, Pair
+from harness.answers.fidelity import Continuation, Pair
 from harness.engines.engine import Engine
 from harness.engines.logprobs import NoAnswer, Predictor, Prompt
 from harness.engines.probe import Match, compare_tokenizers

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from harness.devices import NVML_ORDER
+from harness.devices.nvidia import NVML_ORDER
 from harness.engines.adapter import HOST, Adapter, Launch
 from harness.engines.client import Client
 from harness.engines.discovery import NotUp, connect, identify, listed_as

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.devices import gpus
+from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter
 from harness.engines.limits import Limits
 from harness.engines.registry import adapter_of, adapters, broken_plugins

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import msgspec
 from msgspec import Struct
 
-from harness.analysis.fidelity import Prediction
+from harness.answers.fidelity import Prediction
 from harness.engines.identity import Json
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from harness.devices.host import module_command
 from harness.engines.adapter import HOST
-from harness.host import module_command
 from harness.keys import redact_file, redacted
 
 PORTS = range(10_100, 16_000)

@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 from harness.engines import adapters as built_in
 from harness.engines.adapter import Adapter
-from harness.engines.dialect import Dialect
+from harness.engines.prometheus_names import Dialect
 from tokendyno_errors import SpecError
 
 GROUP = "tokendyno.engines"

@@ -4,8 +4,8 @@ import re
 
 from msgspec import Struct
 
-from harness.devices import gpus
-from harness.host import GIB, MIB
+from harness.devices.host import GIB, MIB
+from harness.devices.nvidia import gpus
 from harness.results.fit import Card
 from harness.results.telemetry import DeviceRates
 from harness.telemetry.rates import cached_rates

@@ -6,7 +6,7 @@ import socket
 import subprocess
 from contextlib import suppress
 
-from harness.host import module_command, usable_cores
+from harness.devices.host import module_command, usable_cores
 from harness.load.frames import framed, read_frame
 from harness.load.handle import WorkerHandle, WorkerLost
 from tokendyno_errors import WRITE_FAILURES

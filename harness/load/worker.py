@@ -17,7 +17,7 @@ import msgspec
 import uvloop
 
 from harness import __version__
-from harness.host import allow_many_sockets
+from harness.devices.host import allow_many_sockets
 from harness.load.driver import Driver
 from harness.load.frames import framed, read_frame
 from harness.load.messages import Batch, Clock, Collect, Command, Feed, Prepare, Start, Time, Totals

@@ -8,7 +8,7 @@ import sys
 import uvloop
 from aiohttp import web
 
-from harness.host import allow_many_sockets
+from harness.devices.host import allow_many_sockets
 from harness.mock.behaviour import Behaviour, Fault
 from harness.mock.server import Mock
 

@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 
 import msgspec
 
-from harness.host import module_command
+from harness.devices.host import module_command
 from harness.mock.behaviour import Behaviour, Served
 
 

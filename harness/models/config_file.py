@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from harness.models.config import Config, Json
-from harness.models.spellings import NESTED_SIZES, SYNONYMS, family_defaults
+from harness.models.config_keys import NESTED_SIZES, SYNONYMS, family_defaults
 from tokendyno_errors import CheckpointError
 
 BAD_VALUE = (TypeError, ValueError, AttributeError, KeyError, ArithmeticError)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from harness.models import mixers
+from harness.models import attention
 from harness.models.architecture import Architecture, Attention, NotUnderstood, Role, State, Tensor
+from harness.models.attention import Mixer, linear, norm, require
 from harness.models.config import Config
-from harness.models.mixers import Mixer, linear, norm, require
-from harness.models.spellings import CACHE_WORDS, HARMLESS_WORDS, WEIGHT_WORDS
+from harness.models.config_keys import CACHE_WORDS, HARMLESS_WORDS, WEIGHT_WORDS
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 KINDS = {
@@ -124,9 +124,9 @@ def _slides(config: Config, index: int) -> bool:
 def _mixers(config: Config, index: int, kind: str) -> Iterator[Mixer]:
     if kind in ("full", "sliding", "both"):
         binds = kind == "sliding" and config.sliding_window < (config.context or 2**40)
-        yield mixers.attention(config, index, config.sliding_window if binds else 0)
+        yield attention.attention(config, index, config.sliding_window if binds else 0)
     if kind in ("recurrent", "both"):
-        yield mixers.recurrence(config)
+        yield attention.recurrence(config)
 
 
 def _has_experts(config: Config) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.devices import gpus
+from harness.devices.nvidia import gpus
 from harness.engines.kinds import installed_kinds
 from harness.engines.registry import adapter_of
 from harness.plan.schema import PlannedEngine

@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from harness.engines.search_space import words
 from harness.engines.spec import parse_spec
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.plan.tables import Table, build, check_keys, tidy
 from harness.results.tuning import Choice
-from harness.tuning.space import words
 
 KEYS = PlannedEngine.__struct_fields__
 MAX_GRID = 1000

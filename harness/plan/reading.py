@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from harness.folder import PLAN, RESULTS
 from harness.models.resolve import at_revision
 from harness.plan import defaults
 from harness.plan.engines import labelled, locate, read_engines, with_settings
@@ -14,6 +13,7 @@ from harness.plan.recorded import with_recorded_requests
 from harness.plan.schema import Loads, Plan, PlanError, PlannedEngine, PlannedWorkload
 from harness.plan.tables import Table, body_of, build, check_keys, read_table, tidy
 from harness.plan.variants import with_variants
+from harness.results.folder import PLAN, RESULTS
 from workloads.spec import WorkloadSpec, parse_spec
 from workloads.text import suggest
 

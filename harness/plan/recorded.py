@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.folder import frozen_file, is_of_first_release, load_results
 from harness.plan.schedule import step_maker
 from harness.plan.schema import Plan
+from harness.results.folder import frozen_file, is_of_first_release, load_results
 from workloads.build import build
 from workloads.errors import WorkloadError
 from workloads.frozen import thaw

@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, json
 
-from harness.analysis.slo import parse_slo
 from harness.engines.spec import EngineSpec
 from harness.keys import secret_in
 from harness.load.spec import Arrival, Load
 from harness.load.target import Endpoint
+from harness.metrics.slo import parse_slo
 from tokendyno_errors import UsageError
 from workloads.spec import WorkloadSpec
 

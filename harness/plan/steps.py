@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from harness.analysis.slo import Slo, parse_slo
 from harness.load.spec import Load
 from harness.load.target import Endpoint
+from harness.metrics.slo import Slo, parse_slo
 from harness.plan.schema import Plan, PlanError, PlannedEngine, PlannedWorkload
 from harness.results.run import Point
 from workloads.build import build

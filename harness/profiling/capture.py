@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.devices import gpus
+from harness.devices.nvidia import gpus
 from harness.engines.engine import Engine
 from harness.engines.registry import adapter_of
 from harness.engines.spec import EngineSpec

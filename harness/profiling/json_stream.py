@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
-from harness.host import MIB
+from harness.devices.host import MIB
 from tokendyno_errors import ProfileError
 from workloads.text import open_watched
 

@@ -1,1 +1,1 @@
-"""Carrying out a plan. runner.py measures cells; bench.py, capacity.py and gate.py choose them."""
+"""Carries out a plan: starts the engines, measures cells and writes the run folder."""

@@ -3,7 +3,7 @@
 from harness.plan.schedule import PlannedCell
 from harness.results.findings import Verdict
 from harness.results.run import Results
-from harness.run.placement import run_on_nodes
+from harness.run.ray.placement import run_on_nodes
 from harness.run.runner import Runner
 
 PROFILE_REPEAT = -1  # Its warm-up must share no prompt with a timed cell's.

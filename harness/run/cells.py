@@ -4,10 +4,6 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.analysis.machine import machine_findings
-from harness.analysis.rules.client import FELL_BEHIND
-from harness.analysis.rules.replies import speculation_on_random
-from harness.analysis.verdict import verdict_of
 from harness.engines.engine import Engine
 from harness.load.outcome import Outcome
 from harness.models.synthetic import PREFIX
@@ -16,6 +12,10 @@ from harness.results.findings import Finding, Severity, Verdict
 from harness.results.run import Cell
 from harness.telemetry.samples import Samples
 from harness.telemetry.summary import cost_per_million_tokens, summarise, timeline
+from harness.verdict.judge import verdict_of
+from harness.verdict.rules.client import FELL_BEHIND
+from harness.verdict.rules.machine import machine_findings
+from harness.verdict.rules.replies import speculation_on_random
 from workloads.workload import Workload
 
 ENGINE_FAILED = "engine_failed"

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from harness.folder import PLAN, RESULTS, load_results
 from harness.plan.schema import PlanError
 from harness.plan.tables import Table
+from harness.results.folder import PLAN, RESULTS, load_results
 from harness.run.cells import is_finished
 
 RUNS = Path("runs")

@@ -10,9 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness.analysis.conditions import conditions_of
+from harness.conditions import conditions_of
 from harness.environment import describe
-from harness.folder import PLAN, RESULTS, frozen_file, save_results, write_atomically, writing_to
 from harness.paths import private, slug
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.schema import PlannedEngine
@@ -20,6 +19,14 @@ from harness.plan.steps import Step
 from harness.plan.writing import plan_text
 from harness.progress import Progress, Watcher
 from harness.results.engines import NONE, EngineRecord
+from harness.results.folder import (
+    PLAN,
+    RESULTS,
+    frozen_file,
+    save_results,
+    write_atomically,
+    writing_to,
+)
 from harness.results.run import Cell, Results, WorkloadRecord
 from harness.run.cells import is_finished
 from harness.run.destination import locked, refuse_to_overwrite

@@ -7,11 +7,11 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from harness import __version__
-from harness.analysis.conditions import Aspect, Difference, conditions_of, differences
-from harness.folder import PLAN, load_results
+from harness.conditions import Aspect, Difference, conditions_of, differences
 from harness.plan.schedule import Schedule
 from harness.plan.tables import Table, read_table
 from harness.plan.writing import plan_text
+from harness.results.folder import PLAN, load_results
 from harness.results.run import Cell, Point, Results
 from harness.run.cells import is_spoiled, with_cost
 from tokendyno_errors import ResumeError

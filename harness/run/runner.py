@@ -10,24 +10,21 @@ from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
-from harness.analysis.conditions import ran_here
-from harness.analysis.diagnosis import diagnose
-from harness.analysis.metrics import measure
-from harness.analysis.rules.work import uncleared_cache
-from harness.analysis.slices import sustained_rate
-from harness.analysis.verdict import judge
+from harness.conditions import ran_here
 from harness.engines.kinds import check_specs
-from harness.folder import writing_to
 from harness.load.outcome import Outcome
 from harness.load.pool import Pool
 from harness.load.records import Records
 from harness.load.run import run_load
+from harness.metrics.compute import measure
+from harness.metrics.timing import sustained_rate
 from harness.models.ceilings import ceiling
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.precision import BYTES_PER_VALUE
 from harness.profiling.capture import capture, refuse_running_servers
 from harness.progress import Progress
 from harness.results.findings import Verdict
+from harness.results.folder import writing_to
 from harness.results.run import Cell, Results
 from harness.results.telemetry import Ceiling, DeviceRates
 from harness.run import cells
@@ -37,6 +34,9 @@ from harness.run.server import Server, Watchdog
 from harness.run.servers import Servers
 from harness.telemetry.rates import device_rates
 from harness.telemetry.samples import write_samples
+from harness.verdict.diagnosis import diagnose
+from harness.verdict.judge import judge
+from harness.verdict.rules.work import uncleared_cache
 from tokendyno_errors import UsageError, WriteError
 
 Answer = TypeVar("Answer")

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.engines.answers import sample_answers
 from harness.engines.engine import StartError, start
-from harness.folder import writing_to
+from harness.engines.greedy_answers import sample_answers
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.profiling.capture import profiler_environment
 from harness.progress import Progress
 from harness.results.engines import LOG_ENDS, EngineRecord
-from harness.run.answers import SUFFIX, judge_agreement, store_answers
-from harness.run.fidelity import FidelityCheck
+from harness.results.folder import writing_to
+from harness.run.agreement_check import SUFFIX, judge_agreement, store_answers
+from harness.run.fidelity_check import FidelityCheck
 from harness.run.journal import Journal
 from harness.run.server import Server
 from harness.telemetry.sampler import Sampler

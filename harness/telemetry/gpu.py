@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from harness.devices import installed_gpus, within_reach
+from harness.devices.nvidia import installed_gpus, within_reach
 from harness.telemetry.processes import NOT_LOCAL, environment_of, family
 from harness.telemetry.samples import GpuSample, GpuTenancy, Missing, Row
 from harness.telemetry.series import ACTIVITY_LAG_S

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from harness.host import usable_cores
+from harness.devices.host import usable_cores
 from harness.telemetry.samples import HostSample, ProcessSample, Profiler, Row
 from harness.telemetry.source import SamplingTarget, UnavailableError
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from harness.devices import NVML_ORDER, gpus
-from harness.folder import write_atomically
-from harness.host import module_command, usable_cores
+from harness.devices.host import module_command, usable_cores
+from harness.devices.nvidia import NVML_ORDER, gpus
 from harness.paths import cache_dir
 from harness.precision import BYTES_PER_VALUE
+from harness.results.folder import write_atomically
 from harness.results.telemetry import DeviceRates
 from tokendyno_errors import UsageError
 

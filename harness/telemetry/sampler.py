@@ -9,8 +9,8 @@ from typing import Self
 
 import msgspec
 
+from harness.devices.host import module_command
 from harness.engines.registry import dialects
-from harness.host import module_command
 from harness.telemetry.samples import GpuSample, Missing, Row, Samples, Turn, decode_row
 from harness.telemetry.source import SamplingTarget
 

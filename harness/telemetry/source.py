@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from harness.engines.dialect import Dialect
+from harness.engines.prometheus_names import Dialect
 from harness.telemetry.samples import Row
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from harness.analysis.fidelity import LEAST_KL, differ, precision_of, precision_rank
+from harness.answers.fidelity import LEAST_KL, differ, precision_of, precision_rank
 from harness.results.engines import EngineRecord
 from harness.results.fidelity import Fidelity
 from harness.results.metrics import Estimate

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from harness.analysis.diagnosis import UNCLEAR, up_to_date
 from harness.results.findings import Diagnosis
+from harness.verdict.diagnosis import UNCLEAR, up_to_date
 from reports.document import Block, Details, Note, Notes, advising_once
 from reports.figures import listed
 from reports.grid import Grid, Point, grouped

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from harness.folder import PLAN
 from harness.paths import private
 from harness.results.findings import Verdict
+from harness.results.folder import PLAN
 from harness.results.run import Results
 from reports.document import Step
 from reports.grid import Grid

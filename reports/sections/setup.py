@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from harness.analysis.metrics import DEFINITIONS
+from harness.metrics.compute import DEFINITIONS
 from harness.results.engines import NONE, EngineRecord
 from harness.results.run import Environment, Results
 from reports.document import Block, Code, Details, Note, Table, one_line

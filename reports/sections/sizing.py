@@ -5,13 +5,13 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from harness.analysis.slo import Limit, parse_slo
+from harness.metrics.slo import Limit, parse_slo
 from harness.results.findings import Verdict
 from harness.results.run import Results
 from harness.results.sizing import BatchingModel, Calibration, Routing, Sizing, SlotModel
-from harness.sizing.batching import decode_step_ms
-from harness.sizing.fleets import figure_ms
-from harness.sizing.probes import DESCRIPTION
+from harness.size.fleets import figure_ms
+from harness.size.probes import DESCRIPTION
+from harness.size.simulator.batching import decode_step_ms
 from reports.chart import Chart, Line, Lines
 from reports.document import Block, Entry, Notes, Paragraph, Summary, Table, Text, Tone, section
 from reports.figures import MISSING, clock, counted, number, percent, whole

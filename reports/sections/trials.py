@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from harness.engines.search_space import named
 from harness.results.run import Results
 from harness.results.tuning import Ending, Stage, Trial, Tuning
-from harness.tuning.space import named
 from reports.chart import Chart, Line, Lines
 from reports.document import Block, Details, Entry, Paragraph, Table, Text, Tone
 from reports.figures import clock, counted, listed, number

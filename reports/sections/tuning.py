@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.analysis import statistics
-from harness.analysis.gate_rules import higher_is_better
-from harness.analysis.slo import parse_slo
+from harness.engines.search_space import named
+from harness.gate.options import higher_is_better
+from harness.metrics import statistics
+from harness.metrics.slo import parse_slo
 from harness.results.metrics import Estimate
 from harness.results.run import Cell, Results
 from harness.results.tuning import Contribution, Stage, Trial, Tuning
-from harness.tuning.objective import CAPACITY, GOODPUT, THROUGHPUT
-from harness.tuning.space import named
+from harness.tune.objective import CAPACITY, GOODPUT, THROUGHPUT
 from reports.document import Block, Code, Entry, Note, Paragraph, Summary, Table, Text, Tone
 from reports.figures import MISSING, counted, number, with_interval
 from reports.sections.setup import shell_line

@@ -1,8 +1,8 @@
 import pytest
 
 from harness.engines.spec import EngineSpec
-from harness.folder import write_atomically
 from harness.keys import redacted, without_keys
+from harness.results.folder import write_atomically
 from tokendyno_errors import SpecError
 
 URL = {"url": "http://127.0.0.1"}

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from harness.folder import load_results, save_results
+from harness.history.run import read_history
+from harness.results.folder import load_results, save_results
 from harness.results.metrics import Estimate
 from harness.results.tuning import Ending, Stage, Trial, Tuning
-from harness.run.history import read_history
 from reports.document import Code, Document, Table
 from reports.formats import RENDERERS
 from reports.history import history_document

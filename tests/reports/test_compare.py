@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from harness.folder import ResultsError, save_results
 from harness.results.findings import Verdict
+from harness.results.folder import ResultsError, save_results
 from reports import terminal, vllm
 from reports.compare import comparison_document, merged, run_names
 from reports.formats import read_run

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from harness.folder import load_results, save_results
+from harness.results.folder import load_results, save_results
 from harness.results.metrics import Failure
 from reports import files, junit, markdown, spreadsheet, terminal
 from reports.document import Code, Document, Note, Notes, Paragraph, charts_in

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from harness.analysis import statistics
-from harness.analysis.decision import Check, Decision, Outcome
-from harness.folder import load_results
+from harness.gate.decision import Check, Decision, Outcome
+from harness.metrics import statistics
 from harness.results.engines import Agreement
 from harness.results.fidelity import Fidelity
 from harness.results.findings import Finding, Severity, Verdict
+from harness.results.folder import load_results
 from harness.results.metrics import Estimate
 from harness.results.run import Capacity, Point, Probe
 from harness.results.telemetry import ProcessUse, Telemetry

@@ -125,7 +125,7 @@ def test_a_command_that_measures_nothing_names_its_waits_too(monkeypatch, capsys
 
     (tmp_path / "results.json").touch()
     monkeypatch.setattr("reports.waits.UNNOTICED_S", 0.01)
-    monkeypatch.setattr("harness.run.history.load_results", read_slowly)
+    monkeypatch.setattr("harness.history.run.load_results", read_slowly)
     with pytest.raises(SystemExit):
         main(["history", str(tmp_path)])
     assert "It was named." in capsys.readouterr().err

@@ -9,10 +9,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from harness.folder import load_results, save_results
 from harness.models.architecture import Architecture
 from harness.plan.reading import make_plan
 from harness.plan.writing import plan_text
+from harness.results.folder import load_results, save_results
 from reports import columns, markdown
 from studies.__main__ import publish_run
 from studies.pages import CLOSE, OPEN, STUDIES, study_document

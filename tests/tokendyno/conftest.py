@@ -18,8 +18,8 @@ def cli(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     # On a busy machine the client's delays rival requests this short, and would spoil the cells.
-    monkeypatch.setattr("harness.analysis.thresholds.LAG_FLOOR_MS", 1e9)
-    monkeypatch.setattr("harness.analysis.thresholds.MIN_HELD_MS", 1e9)
+    monkeypatch.setattr("harness.thresholds.LAG_FLOOR_MS", 1e9)
+    monkeypatch.setattr("harness.thresholds.MIN_HELD_MS", 1e9)
     monkeypatch.setattr("reports.waits.UNNOTICED_S", 600)  # There, anything may be a wait.
 
     def run(*words):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from harness.folder import save_results
-from tests.harness.analysis.speeds import STEADY, cells, side
+from harness.results.folder import save_results
+from tests.harness.gate.speeds import STEADY, cells, side
 
 ROOT = Path(__file__).parents[2]
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())

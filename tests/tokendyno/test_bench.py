@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import tokendyno
-from harness.folder import load_results
+from harness.results.folder import load_results
 
 MOCK = f"openai {sys.executable} -m harness.mock --port {{port}} --ttft-ms 2 --itl-ms 1"
 SMALL = ["--input-len", "8", "--output-len", "4", "--concurrency", "2", "--workers", "1"]
@@ -73,7 +73,7 @@ def test_a_mistake_gets_one_message_and_exit_code_two(cli, arguments, message):
 
 
 def test_a_crash_cannot_pass_for_a_regression(cli, monkeypatch):
-    monkeypatch.setattr("harness.run.sides.names_a_run", lambda text: 1 / 0)
+    monkeypatch.setattr("harness.gate.inputs.names_a_run", lambda text: 1 / 0)
     assert cli("gate", "--baseline", "a", "--candidate", "b").code == 70
 
 

@@ -15,20 +15,20 @@ from urllib.parse import unquote
 import pytest
 
 from engine_ref.config import EngineConfig
-from harness.analysis.gate_rules import parse_rules
 from harness.budget import parse_budget
+from harness.capacity.run import capacity_schedule
 from harness.engines.spec import parse_spec
-from harness.folder import load_results, save_results
+from harness.gate.inputs import names_a_run
+from harness.gate.options import parse_rules
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
-from harness.models.gguf_export import export_gguf
+from harness.models.gguf.export import export_gguf
 from harness.models.resolve import resolve
 from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
-from harness.run.capacity import capacity_schedule
-from harness.run.size import plan_sizing
-from harness.run.stored import names_a_run
-from harness.tuning.objective import parse_objective
+from harness.results.folder import load_results, save_results
+from harness.size.run import plan_sizing
+from harness.tune.objective import parse_objective
 from studies.__main__ import build_parser
 from tests.harness.profiling.traces import write
 from tests.reports.samples import full_run

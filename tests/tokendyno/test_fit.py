@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from harness.devices import Gpu
+from harness.devices.nvidia import Gpu
 from harness.fit import cards
 from tests.harness.models.configs import MAMBA_HYBRID, SMALL, described
 from tokendyno.cli import main

@@ -7,11 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 import tokendyno
-from harness.analysis.agreement import Answer, Answers, Step
-from harness.folder import load_results, save_results
+from harness.answers.agreement import Answer, Answers, Step
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
-from tests.harness.analysis.speeds import NOISY, STEADY, cells, side
+from harness.results.folder import load_results, save_results
+from tests.harness.gate.speeds import NOISY, STEADY, cells, side
 
 MOCK = f"openai {sys.executable} -m harness.mock --port {{port}} --ttft-ms 1"
 SMALL = ["--input-len", "8", "--output-len", "4", "--concurrency", "2", "--requests", "2"]
@@ -74,15 +74,15 @@ def test_doubt_restarts_the_sides_and_a_gate_that_ran_out_goes_on_when_resumed(c
             (p for p, e in pacer.efforts.items() if e.rounds < rounds), None
         )
 
-    monkeypatch.setattr("harness.run.gate.RESTART_AFTER_S", 0)
-    monkeypatch.setattr("harness.run.gate.RESTART_AFTER_STARTS", 0)
-    monkeypatch.setattr("harness.run.gate.Pacer.next_load", stop_at(4))
+    monkeypatch.setattr("harness.gate.run.RESTART_AFTER_S", 0)
+    monkeypatch.setattr("harness.gate.run.RESTART_AFTER_STARTS", 0)
+    monkeypatch.setattr("harness.gate.run.Pacer.next_load", stop_at(4))
     words = ["gate", "--baseline", f"{MOCK} --itl-ms 1", "--candidate", f"{MOCK} --itl-ms 1"]
     words += [*SMALL, "--requests", 50, "--margin", "90%", "--no-agreement", "--out", "run"]
     assert "these 2 starts of each side" in " ".join(cli(*words).out.split())
     before = load_results("run").cells
 
-    monkeypatch.setattr("harness.run.gate.Pacer.next_load", stop_at(5))
+    monkeypatch.setattr("harness.gate.run.Pacer.next_load", stop_at(5))
     cli(*words, "--resume")
     after = load_results("run").cells
     assert (after[:16], len(after)) == (before, 20)

@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 import tokendyno
-from harness.folder import save_results
 from harness.results.findings import Verdict
-from tests.harness.analysis.speeds import STEADY, cells, side
+from harness.results.folder import save_results
+from tests.harness.gate.speeds import STEADY, cells, side
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 

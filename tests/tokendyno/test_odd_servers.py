@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from harness.folder import load_results
+from harness.results.folder import load_results
 from tests.tokendyno.odd_server import event, odd_server, stream
 
 KEY = "sk-SECRETabc/DEF0123456789+xyzXYZ0123456789abcdefghij"

@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 import tokendyno
-from harness.folder import save_results
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
+from harness.results.folder import save_results
 from workloads.frozen import thaw
 
 CALIBRATION_1 = Path(__file__).parent / "calibration-1"
@@ -20,7 +20,7 @@ QUICK = "--input-len 32 --output-len 16 --warmup 0 --no-telemetry --no-agreement
 
 @pytest.fixture
 def mock(monkeypatch):
-    monkeypatch.setattr("harness.sizing.fleets.REQUESTS", (500, 500))
+    monkeypatch.setattr("harness.size.fleets.REQUESTS", (500, 500))
     with mock_server(SIX_SLOTS) as server:
         yield server
 

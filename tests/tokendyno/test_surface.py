@@ -16,7 +16,7 @@ import typer.main
 import engine_ref
 import tokendyno
 import tokendyno.engines
-from harness.analysis.decision import Decision
+from harness.gate.decision import Decision
 from harness.plan import engines, reading
 from harness.plan.schedule import make_schedule
 from harness.results.run import Results

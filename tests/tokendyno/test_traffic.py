@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from harness.engines.client import Response
-from harness.engines.support import check_support
-from harness.folder import load_results
+from harness.engines.feature_check import check_support
 from harness.load.target import Target
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
 from harness.models.vocabulary import EOS_ID
+from harness.results.folder import load_results
 from tests.workloads.logs import EMBEDDING, IMAGE, PLAIN, RESPONSE, SCHEMA, TOOLS, write_log
 from tests.workloads.samples import load
 

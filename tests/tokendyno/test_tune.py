@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 import tokendyno
-from harness.folder import load_results
 from harness.plan.reading import make_plan
 from harness.results.fidelity import Fidelity
+from harness.results.folder import load_results
 from harness.results.metrics import Estimate
 from harness.results.tuning import Ending, Stage
 from harness.run.journal import Journal
@@ -47,15 +47,15 @@ def engines_left():
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     """The fewest starts that give an answer, and no trial lost to a busy machine."""
-    monkeypatch.setattr("harness.tuning.search.MAX_PAIRS", 3)
-    monkeypatch.setattr("harness.tuning.search.FINALISTS", 0)
-    monkeypatch.setattr("harness.tuning.search.PATIENCE_S", 120)
+    monkeypatch.setattr("harness.tune.search.MAX_PAIRS", 3)
+    monkeypatch.setattr("harness.tune.search.FINALISTS", 0)
+    monkeypatch.setattr("harness.tune.search.PATIENCE_S", 120)
 
 
 def test_it_is_interrupted_resumed_and_confirms_a_gain(cli, monkeypatch):
     plan = plan_with('{ itl_ms = [2, "broken"] }')
     # Three pairs are enough for so large a gain only if the machine is quiet.
-    monkeypatch.setattr("harness.analysis.statistics.CONFIDENCE", 0.5)
+    monkeypatch.setattr("harness.metrics.statistics.CONFIDENCE", 0.5)
     tell = Journal.tell
 
     def interrupt_the_first_pair(journal, progress):
@@ -104,13 +104,13 @@ def test_a_setting_whose_cell_is_invalid_never_wins_though_it_ends_sooner(cli):
 
 
 def test_a_setting_that_hangs_is_stopped(cli, monkeypatch):
-    monkeypatch.setattr("harness.tuning.search.PATIENCE_S", 0)
-    monkeypatch.setattr("harness.tuning.search.START_PATIENCE", 1.5)
+    monkeypatch.setattr("harness.tune.search.PATIENCE_S", 0)
+    monkeypatch.setattr("harness.tune.search.START_PATIENCE", 1.5)
     assert " after " in lost_because('{ fault = ["hang"] }')
 
 
 def test_a_faster_setting_with_other_answers_never_wins(cli, monkeypatch):
-    monkeypatch.setattr("harness.analysis.agreement._judge_text", lambda share: (False, "No."))
+    monkeypatch.setattr("harness.answers.agreement._judge_text", lambda share: (False, "No."))
     assert "mock's answers" in lost_because("{ itl_ms = [2] }", agreement=True)
 
 
@@ -120,7 +120,7 @@ def test_a_faster_setting_over_the_kl_limit_never_wins(cli, monkeypatch):
         found = Fidelity(**sides, kl=Estimate(0.5), top1_share=Estimate(0.7), tokens=600)
         check._journal.change(fidelity=(found,))
 
-    monkeypatch.setattr("harness.run.fidelity.FidelityCheck.compare", far_apart)
+    monkeypatch.setattr("harness.run.fidelity_check.FidelityCheck.compare", far_apart)
     assert "0.5, over the limit of 0.1" in lost_because("{ itl_ms = [2] }", max_kl=0.1)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from harness.engines.adapters.llamacpp import Llamacpp
-from harness.folder import load_results
-from harness.tuning.space import either
+from harness.engines.search_space import either
+from harness.results.folder import load_results
 from tests.tokendyno import manual
 
 SMALL = ["--model", "synthetic:tiny", "--no-telemetry", "--warmup", "0"]
@@ -35,9 +35,9 @@ def test_the_readme_shows_the_tutorials_own_steps():
 def test_each_step_runs_and_leaves_its_answer(cli, monkeypatch):
     # A search ends early once it has tried everything.
     monkeypatch.setattr(Llamacpp, "space", lambda self: [either("--kv-unified")])
-    monkeypatch.setattr("harness.tuning.search.MAX_PAIRS", 3)
-    monkeypatch.setattr("harness.tuning.search.PATIENCE_S", 120)
-    monkeypatch.setattr("harness.sizing.fleets.REQUESTS", (200, 200))
+    monkeypatch.setattr("harness.tune.search.MAX_PAIRS", 3)
+    monkeypatch.setattr("harness.tune.search.PATIENCE_S", 120)
+    monkeypatch.setattr("harness.size.fleets.REQUESTS", (200, 200))
     monkeypatch.setattr("harness.engines.continuations.PROMPT_TOKENS", [16] * 8)
     for name, *arguments in commands("docs/tutorial.md"):
         if name != "doctor":  # test_docs.py runs it.

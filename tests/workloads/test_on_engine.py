@@ -1,6 +1,6 @@
 import pytest
 
-from harness.folder import load_results
+from harness.results.folder import load_results
 from tests.workloads.samples import FILES
 from tokendyno.cli import main
 

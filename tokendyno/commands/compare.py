@@ -30,7 +30,7 @@ def compare(
       tokendyno compare runs/h100 runs/h200 --allow-different hardware --output cards.md
       tokendyno compare runs/NAME vllm-result.json
     """
-    from harness.analysis.conditions import parse_aspects
+    from harness.conditions import parse_aspects
     from reports.compare import comparison_document, merged, run_names
     from reports.formats import emit, read_run, refuse_to_overwrite
 

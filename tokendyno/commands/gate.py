@@ -14,8 +14,8 @@ from tokendyno.exits import ExitCode
 from tokendyno_errors import UsageError
 
 if TYPE_CHECKING:
-    from harness.analysis.decision import Decision
-    from harness.analysis.gate_rules import GateRules
+    from harness.gate.decision import Decision
+    from harness.gate.options import GateRules
 
 EXIT_CODES = {
     "pass": ExitCode.GOOD,
@@ -77,7 +77,7 @@ def gate(
     """
     clock = Budget.of(budget)
 
-    from harness.analysis.gate_rules import parse_rules
+    from harness.gate.options import parse_rules
     from reports.formats import show
     from reports.gate import gate_document, gate_junit, write_gate_files
     from reports.screen import one_screen
@@ -115,8 +115,7 @@ def _decide(
     budget: Budget,
 ) -> tuple["Decision", Path | None, list[Path]]:
     """With the folder for the gate's own files, and the runs that hold the two sides' figures."""
-    from harness.run.sides import open_sides, plan_gate
-    from harness.run.stored import StoredRun, judge_runs
+    from harness.gate.inputs import StoredRun, judge_runs, open_sides, plan_gate
 
     old, new = open_sides(texts, commands)
     if isinstance(old, StoredRun) and isinstance(new, StoredRun):
@@ -126,7 +125,7 @@ def _decide(
             )
         return judge_runs(old, new, rules), options.out, [old.folder, new.folder]
 
-    from harness.run.gate import decide_live
+    from harness.gate.run import decide_live
     from tokendyno.commands.running import run_watched, save_report
 
     options = options.located()

@@ -35,7 +35,7 @@ def history(
       tokendyno history runs
       tokendyno history runs --metric ttft_ms.p99 --output history.html
     """
-    from harness.run.history import read_history
+    from harness.history.run import read_history
     from reports.formats import deliver, refuse_to_overwrite
     from reports.history import history_document, history_exports
 

@@ -40,7 +40,7 @@ def predict(
       tokendyno predict runs/sized --workload chat --rate 50,100,200 --replicas 4 --json
       tokendyno predict runs/sized --workload trace.csv --replay --replicas 8 --routing prefix-aware
     """
-    from harness.run.predict import predictions
+    from harness.size.predict import predictions
     from reports.formats import render_json
     from reports.predictions import predictions_document
     from reports.terminal import show

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import typer
 
-from harness.folder import RESULTS, load_results
 from harness.plan.schedule import Schedule
+from harness.results.folder import RESULTS, load_results
 from harness.results.run import Results
 from harness.run.journal import Setup
 from harness.run.runner import Answer, Chooser, run

@@ -39,7 +39,7 @@ def size(
       tokendyno size --engine http://127.0.0.1:8000 --workload trace.csv --slo e2e.p90=8s
       tokendyno size --engine ref --workload shared-prefix --concurrency 8,64 --check
     """
-    from harness.run.size import is_answered, plan_sizing
+    from harness.size.run import is_answered, plan_sizing
     from tokendyno.commands.running import run_watched, show_run
 
     options = options.located()

@@ -45,8 +45,8 @@ def tune(
     """
     clock = Budget.of(budget)
 
-    from harness.folder import RESULTS, load_results
-    from harness.run.tune import has_answer, plan_tuner
+    from harness.results.folder import RESULTS, load_results
+    from harness.tune.run import has_answer, plan_tuner
     from tokendyno.commands.running import run_watched, show_run
 
     options = options.located()

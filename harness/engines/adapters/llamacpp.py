@@ -9,23 +9,23 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.analysis.diagnosis import Advice
-from harness.analysis.fidelity import Prediction
+from harness.answers.fidelity import Prediction
+from harness.devices.host import GIB, MIB, cpu_has_avx, usable_cores
 from harness.engines.adapter import HOST, Launch, settings
-from harness.engines.bans import tokens_to_ban
+from harness.engines.banned_tokens import tokens_to_ban
 from harness.engines.client import Client
-from harness.engines.dialect import Dialect
 from harness.engines.engine import Engine
 from harness.engines.flags import Flags
 from harness.engines.gguf_adapter import GPU_BATCH_TOKENS, GgufAdapter
 from harness.engines.identity import Identity, Json, as_count, as_object, as_text
 from harness.engines.installation import output_of, unless_set
 from harness.engines.logprobs import TOP_TOKENS, PrefixPredictor, Prompt, Tokens, likeliest, parse
+from harness.engines.prometheus_names import Dialect
+from harness.engines.search_space import Dimension, either, numbers
 from harness.engines.spec import EngineSpec, expand
-from harness.host import GIB, MIB, cpu_has_avx, usable_cores
 from harness.load.target import Target
 from harness.models.resolve import Model, resolve
-from harness.tuning.space import Dimension, either, numbers
+from harness.verdict.diagnosis import Advice
 from workloads.workload import Workload
 
 SPARE_HTTP_THREADS = 16  # A stream holds a thread to its end, and /metrics needs one too.

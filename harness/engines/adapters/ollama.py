@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from harness.analysis.diagnosis import Advice
-from harness.analysis.fidelity import Prediction
+from harness.answers.fidelity import Prediction
 from harness.engines.adapter import HOST, Launch, settings
 from harness.engines.client import Client
 from harness.engines.discovery import NotUp
@@ -18,11 +17,12 @@ from harness.engines.engine import Engine
 from harness.engines.gguf_adapter import GPU_BATCH_TOKENS, GgufAdapter
 from harness.engines.identity import Identity, Json, as_count, as_object, as_objects, as_text
 from harness.engines.logprobs import Choice, PrefixPredictor, Prompt, Tokens, parse
+from harness.engines.search_space import Dimension, either
 from harness.engines.spec import expand
 from harness.load.target import Target
-from harness.models.gguf_endless import disguised, endless_copy
+from harness.models.gguf.no_eos import disguised, endless_copy
 from harness.paths import cache_dir
-from harness.tuning.space import Dimension, either
+from harness.verdict.diagnosis import Advice
 from workloads.workload import Workload
 
 # Its /v1/completions applies the model's template. So we give it the same file under two tags.

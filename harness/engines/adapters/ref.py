@@ -10,18 +10,18 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 import harness
-from harness.analysis.diagnosis import Advice
-from harness.devices import gpus
+from harness.devices.host import GIB
+from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter, Launch, settings
 from harness.engines.client import Client
-from harness.engines.dialect import Dialect
 from harness.engines.identity import Identity, Json, as_count, as_text
 from harness.engines.installation import output_of
 from harness.engines.logprobs import PromptLogprobs
-from harness.host import GIB
+from harness.engines.prometheus_names import Dialect
+from harness.engines.search_space import Dimension, either, numbers
 from harness.models.loaded import LoadedModel, as_loaded
 from harness.results.doctor import Check, State
-from harness.tuning.space import Dimension, either, numbers
+from harness.verdict.diagnosis import Advice
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 ASK_TORCH = "import torch; print(torch.__version__, torch.cuda.is_available())"

@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import ClassVar
 
-from harness.analysis.diagnosis import Advice
-from harness.analysis.fidelity import Prediction
+from harness.answers.fidelity import Prediction
 from harness.engines.adapter import HOST, Adapter, Launch, settings
 from harness.engines.client import Client
-from harness.engines.dialect import Dialect
 from harness.engines.identity import Identity, Json, as_count, as_object, as_text
 from harness.engines.installation import unless_set
 from harness.engines.logprobs import (
@@ -20,7 +18,9 @@ from harness.engines.logprobs import (
     likeliest,
     parse,
 )
-from harness.tuning.space import Dimension, either, numbers
+from harness.engines.prometheus_names import Dialect
+from harness.engines.search_space import Dimension, either, numbers
+from harness.verdict.diagnosis import Advice
 
 RESERVED_TOKENS = 8  # It cuts short a request that comes within a few tokens of its context.
 DEFAULT_ENV = {

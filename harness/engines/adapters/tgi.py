@@ -2,8 +2,8 @@
 
 from harness.engines.adapters.openai import Openai
 from harness.engines.client import Client
-from harness.engines.dialect import Dialect
 from harness.engines.identity import Identity, Json, as_count, as_text
+from harness.engines.prometheus_names import Dialect
 
 
 class Tgi(Openai):

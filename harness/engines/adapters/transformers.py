@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness.analysis.diagnosis import Advice
 from harness.engines.adapter import HOST, Adapter, Launch, settings
 from harness.engines.client import Client
 from harness.engines.engine import Engine
@@ -15,6 +14,7 @@ from harness.engines.identity import Identity, Json, as_object
 from harness.engines.installation import package_version
 from harness.engines.limits import round_up
 from harness.load.target import Target
+from harness.verdict.diagnosis import Advice
 from workloads.workload import Workload
 
 BLOCK_TOKENS = 256  # Its default, and the least that its flash attention reads in place.

@@ -8,16 +8,16 @@ import zlib
 from pathlib import Path
 from typing import ClassVar
 
-from harness.analysis.diagnosis import Advice
 from harness.engines.adapter import HOST, Adapter, Launch, settings
 from harness.engines.client import Client
-from harness.engines.dialect import Dialect
 from harness.engines.identity import Identity, Json, as_count, as_text
 from harness.engines.installation import output_of, unless_set
 from harness.engines.logprobs import PromptLogprobs
+from harness.engines.prometheus_names import Dialect
+from harness.engines.search_space import Dimension, either, numbers
 from harness.paths import cache_dir
 from harness.results.doctor import Check, State
-from harness.tuning.space import Dimension, either, numbers
+from harness.verdict.diagnosis import Advice
 
 # With a KV size in bytes vLLM skips its memory profiling, which a neighbour that loads at the same
 # moment would upset. This share is then only what it wants to see free before it starts.

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from harness.devices import Gpu
-from harness.engines import kinds, sharing
+from harness.devices.nvidia import Gpu
+from harness.engines import kinds, memory_budget
 from harness.engines.adapters import llamacpp
 from harness.engines.engine import command_line
 from harness.engines.flags import Flags
 from harness.engines.kinds import adapter_for
 from harness.engines.limits import Limits
-from harness.engines.sharing import share_device
+from harness.engines.memory_budget import share_device
 from harness.engines.spec import EngineSpec, parse_spec
 from harness.paths import cache_dir
 
@@ -26,7 +26,7 @@ FOUR = [parse_spec(text) for text in ("ref", "vllm", "tuned=vllm -O3", "llamacpp
 def card(monkeypatch):
     def install(gib):
         gpu = Gpu(index=0, name="card", uuid="", total_bytes=gib * GIB, free_bytes=gib * GIB)
-        for module in (kinds, sharing):
+        for module in (kinds, memory_budget):
             monkeypatch.setattr(module, "gpus", lambda *_: [gpu])
 
     install(139)

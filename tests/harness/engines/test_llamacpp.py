@@ -8,15 +8,15 @@ import sys
 import pytest
 from tokenizers import Tokenizer
 
-from harness.analysis.agreement import agreement
-from harness.engines.answers import PROMPTS, sample_answers
+from harness.answers.agreement import agreement
+from harness.engines.greedy_answers import PROMPTS, sample_answers
 from harness.engines.limits import Limits
 from harness.engines.preflight import preflight
 from harness.engines.probe import Match, compare_tokenizers, probe
 from harness.engines.spec import EngineSpec
 from harness.load.run import run_load
 from harness.load.spec import Load
-from harness.models import gguf_export, gguf_vocabulary
+from harness.models.gguf import export, vocabulary
 from harness.models.resolve import resolve
 from harness.models.shapes import LLAMA3_ROPE, SHAPES
 from harness.models.synthetic import write_checkpoint
@@ -63,7 +63,7 @@ async def greedy(engine, prompts, count):
 
 
 def own_file(path):
-    gguf_export.write_gguf(resolve("synthetic:tiny"), "F32", path)
+    export.write_gguf(resolve("synthetic:tiny"), "F32", path)
     return EngineSpec(label="own", kind="llamacpp", model=str(path))
 
 
@@ -94,7 +94,7 @@ def test_16_bit_files_agree_and_a_file_without_the_reordering_does_not(tmp_path,
     for dtype in ("float16", "bfloat16"):
         narrow = using(sample_answers, "synthetic:tiny", tmp_path, dtype=dtype)
         assert agreement(narrow, right).agrees is True
-    monkeypatch.setattr(gguf_export, "interleave", lambda rows, head_dim: rows)
+    monkeypatch.setattr(export, "interleave", lambda rows, head_dim: rows)
     wrong = using(sample_answers, "synthetic:tiny", tmp_path, own_file(tmp_path / "wrong.gguf"))
     assert agreement(wrong, right).agrees is False
 
@@ -104,7 +104,7 @@ def test_neither_half_a_character_nor_eos_cuts_a_request_short(ours, tmp_path, m
     """Each is forced by a bias, on top of whatever preflight found that it has to ban."""
     spec = LLAMACPP
     if not ours:  # As llama.cpp's own converter writes it.
-        monkeypatch.setattr(gguf_vocabulary, "partial_tokens", lambda raw: [])
+        monkeypatch.setattr(vocabulary, "partial_tokens", lambda raw: [])
         spec = own_file(tmp_path / "theirs.gguf")
     half = Tokenizer.from_file(str(resolve("synthetic:tiny").tokenizer)).token_to_id("¡")
 

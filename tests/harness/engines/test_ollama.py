@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from harness.analysis.agreement import UNSPELLED, agreement
-from harness.engines.answers import sample_answers
+from harness.answers.agreement import UNSPELLED, agreement
 from harness.engines.engine import start
+from harness.engines.greedy_answers import sample_answers
 from harness.engines.limits import Limits
 from harness.engines.preflight import preflight
 from harness.engines.probe import probe

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from harness.analysis.fidelity import Prediction
+from harness.answers.fidelity import Prediction
 from harness.engines.adapters.sglang import DEFAULT_ENV, Sglang
 from harness.engines.kinds import adapter_for
 from harness.engines.limits import Limits

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from harness.engines.limits import Limits
-from harness.engines.sharing import share_device
+from harness.engines.memory_budget import share_device
 from harness.engines.spec import EngineSpec
 from tests.harness.engines.fakes import running, transformers_greedy
 

@@ -3,8 +3,6 @@
 import json
 from dataclasses import dataclass, field, replace
 
-from harness.analysis.metrics import measure
-from harness.analysis.verdict import judge, verdict_of
 from harness.load.bodies import Bodies
 from harness.load.client import MARK
 from harness.load.messages import Expected
@@ -14,6 +12,8 @@ from harness.load.schedule import Schedule
 from harness.load.spec import Load
 from harness.load.target import Target
 from harness.load.trace import Trace
+from harness.metrics.compute import measure
+from harness.verdict.judge import judge, verdict_of
 from tests.harness.load.loadgen import fixed
 
 MS = 1_000_000

@@ -3,12 +3,12 @@
 import asyncio
 import itertools
 
-from harness.analysis.metrics import measure
-from harness.analysis.verdict import judge
 from harness.load.run import run_load
 from harness.load.spec import Load
 from harness.load.target import Target
+from harness.metrics.compute import measure
 from harness.mock.behaviour import Behaviour
+from harness.verdict.judge import judge
 from workloads.request import Request
 from workloads.workload import Workload
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.analysis.verdict import verdict_of
 from harness.load.outcome import Outcome
 from harness.load.spec import Load
 from harness.mock.behaviour import Behaviour, Fault
+from harness.verdict.judge import verdict_of
 from tests.harness.load.loadgen import fixed
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.analysis.metrics import measure
-from harness.analysis.slo import parse_slo
+from harness.metrics.compute import measure
+from harness.metrics.slo import parse_slo
 from tests.harness.load import gateways
 from tests.harness.load.gateways import Seen, generated, reads_of
 from tests.harness.load.loadgen import fixed

@@ -7,8 +7,8 @@ import pytest
 from harness.load import driver
 from harness.load.records import WorkerHealth
 from harness.load.spec import Load
-from tests.harness.analysis.made_records import closed_loop, request
-from tests.harness.analysis.test_verdict import found
+from tests.harness.metrics.made_records import closed_loop, request
+from tests.harness.verdict.test_verdict import found
 
 
 @pytest.mark.parametrize(

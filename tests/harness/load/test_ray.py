@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from harness.folder import load_results
 from harness.load.cluster import join
 from harness.load.records import read_records
 from harness.load.spec import LoadError
 from harness.plan.reading import make_plan
 from harness.plan.schema import PlanError
+from harness.results.folder import load_results
 from tests.harness.load.ray_cluster import CLOCK_AHEAD_S, HEAD
 
 ISOLATED = "unshare --user --map-root-user --net --pid --mount-proc --fork --kill-child"

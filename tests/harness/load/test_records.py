@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.analysis.metrics import measure
-from harness.analysis.verdict import judge
 from harness.load.records import read_records
+from harness.metrics.compute import measure
+from harness.verdict.judge import judge
 from tokendyno_errors import UsageError
 
 # 120 requests of 16 tokens in and 8 out, 8 at a time, against the mock at 50 ms and 10 ms a token.

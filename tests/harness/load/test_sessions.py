@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.analysis.gate_rules import parse_rules, read_metric
+from harness.gate.options import parse_rules, read_metric
 from harness.load.spec import Load
 from harness.results.metrics import Metrics
 from tests.harness.load.loadgen import fixed

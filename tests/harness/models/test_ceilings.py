@@ -8,7 +8,7 @@ from harness.models.resolve import resolve
 from harness.models.shapes import SHAPES
 from harness.precision import Precision
 from harness.results.telemetry import DeviceRates, GpuUse, ServerUse, Telemetry
-from tests.harness.analysis.made_records import records_of, request
+from tests.harness.metrics.made_records import records_of, request
 from tests.harness.models.configs import MAMBA_HYBRID, described
 
 H200 = DeviceRates(device="H200", is_gpu=True, bytes_per_s=4.25e12, flops_per_s=700e12)

@@ -9,7 +9,7 @@ import torch
 from gguf import GGUFReader, dequantize
 from safetensors.torch import load_file
 
-from harness.models.gguf_export import export_gguf
+from harness.models.gguf.export import export_gguf
 from harness.models.resolve import resolve
 from harness.models.tensors import convert
 from tokendyno_errors import CheckpointError

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.folder import load_results
 from harness.profiling import injection
 from harness.profiling.summary import summarise_trace
+from harness.results.folder import load_results
 from tests.harness.telemetry.fakes import build_driver, build_library
 from tokendyno_errors import ProfileError
 

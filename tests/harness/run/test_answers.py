@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from harness.analysis.agreement import Answer, Answers, Step
-from harness.run.answers import SUFFIX, agreements, store_answers, stored_answers
+from harness.answers.agreement import Answer, Answers, Step
+from harness.run.agreement_check import SUFFIX, agreements, store_answers, stored_answers
 
 
 def store(folder, label, weights, token):

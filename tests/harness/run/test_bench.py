@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
-from harness.analysis.metrics import measure
-from harness.folder import load_results
 from harness.load.records import read_records
+from harness.metrics.compute import measure
+from harness.results.folder import load_results
 from harness.run.bench import is_sound
 from tests.harness.run.runs import bench, workload_requests
 from tokendyno_errors import UsageError

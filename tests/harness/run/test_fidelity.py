@@ -7,18 +7,17 @@ import pytest
 from msgspec.structs import replace
 
 import tokendyno
-from harness.analysis.fidelity import fidelity
-from harness.analysis.gate_rules import GateRules
+from harness.answers.fidelity import fidelity
 from harness.engines import continuations
 from harness.engines.adapters.openai import Openai
 from harness.engines.limits import Limits
 from harness.engines.logprobs import Predictor
-from harness.engines.sharing import Sharing
+from harness.engines.memory_budget import Sharing
 from harness.engines.spec import EngineSpec
+from harness.gate.inputs import StoredRun, plan_gate
+from harness.gate.options import GateRules
 from harness.plan.schema import PlanError
-from harness.run.fidelity import stored_continuations
-from harness.run.sides import plan_gate
-from harness.run.stored import StoredRun
+from harness.run.fidelity_check import stored_continuations
 from tests.harness.engines.fakes import running
 from tests.harness.run.runs import bench, started_mock
 from tests.reports.samples import cell, results

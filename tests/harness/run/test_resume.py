@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.analysis.conditions import conditions_of, differences
-from harness.folder import load_results, save_results
+from harness.conditions import conditions_of, differences
 from harness.mock.behaviour import Behaviour
 from harness.results.findings import Finding, Severity, Verdict
+from harness.results.folder import load_results, save_results
 from harness.run import cells
 from harness.run.resume import refuse_to_mix
 from reports import markdown

@@ -1,0 +1,1 @@
+"""Finds the highest request rate at which an engine meets an SLO."""

@@ -1,0 +1,105 @@
+"""The chooser of `capacity`: it bisects the rate. Every probe is an open-loop cell."""
+
+import math
+
+from msgspec.structs import replace
+
+from harness.capacity.search import QUEUE_S, bracket, next_rate, objections, queue_shows_s
+from harness.metrics.slo import Slo
+from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
+from harness.plan.schema import Plan, PlanError, PlannedEngine
+from harness.plan.steps import Step
+from harness.results.findings import Verdict
+from harness.results.run import Capacity, Cell, Probe, Results
+from harness.run.cells import is_finished
+from harness.run.runner import Runner
+
+PILOT_STREAMS = 16
+SOLO_REQUESTS = 8
+LEAST_BUSY = 1 / 8  # Below this share of the time in use, requests hardly ever meet.
+
+
+def capacity_schedule(plan: Plan) -> Schedule:
+    """One open-loop step, which sizes the engines, and from which the probes are cut."""
+    planned, *others = plan.workloads
+    if others:
+        raise PlanError("A capacity is for one workload. Pick one of the plan's with --workload.")
+    if not planned.slo:
+        raise PlanError("A capacity needs limits to meet: --slo ttft.p99=500ms,tpot.p99=50ms.")
+    if len(planned.rate) > 1:
+        raise PlanError("The search picks its own rates. Give one to start from, or none.")
+    load = planned.at(rate=(*planned.rate, 1.0)[0])
+    if not load.requests:
+        load = replace(load, duration_s=load.duration_s or QUEUE_S)
+    maker = step_maker(replace(plan, repeats=1))
+    return arrange(maker, [maker.make(planned, load)])
+
+
+async def bisect_rates(runner: Runner) -> None:
+    found = []
+    for group in runner.schedule.groups:
+        for engine in group:
+            found.append(await find_capacity(runner, engine))
+            runner.journal.change(capacity=tuple(found))
+
+
+def is_answered(results: Results) -> bool:
+    """Overload may spoil a probe. An engine that failed, or had only spoilt ones, has no answer."""
+    measured = {cell.engine for cell in results.cells if cell.verdict is not Verdict.INVALID}
+    return (
+        all(each.label in measured for each in results.environment.engines)
+        and all(map(is_finished, results.cells))
+        and not results.has_faulty_engine
+    )
+
+
+async def find_capacity(
+    runner: Runner, engine: PlannedEngine, repeat: int = 0, at_least: float | None = None
+) -> Capacity:
+    """With `at_least`, it starts at that rate, and looks no lower."""
+    (step,) = runner.schedule.steps
+    slo = step.slo
+    assert slo is not None
+    first = _closed(step, PILOT_STREAMS, PILOT_STREAMS)
+    pilot = await runner.measure(PlannedCell(engine, first, repeat))
+    start = at_least or (step.load.rate if step.planned.rate else pilot.requests_per_s)
+    cell, lowest, probes = pilot, at_least or 0.0, list[Probe]()
+    while start and is_finished(cell) and (rate := next_rate(probes, start, lowest)):
+        cell = await runner.measure(PlannedCell(engine, _open(step, rate, pilot), repeat))
+        against = objections(cell, slo)
+        probes.append(Probe(rate=rate, passed=not against, reason="; ".join(against) or "met"))
+        if against and len(probes) == 1 and not at_least:
+            lowest = await _lowest_worth_trying(runner, engine, step, slo)
+    rate, failed_rate = bracket(probes)
+    return Capacity(
+        engine=engine.label,
+        rate=rate,
+        failed_rate=failed_rate,
+        slo=str(slo),
+        probes=tuple(probes),
+    )
+
+
+async def _lowest_worth_trying(
+    runner: Runner, engine: PlannedEngine, step: Step, slo: Slo
+) -> float:
+    """Slow probes take long, so first see whether requests meet the SLO one at a time."""
+    solo = await runner.measure(PlannedCell(engine, _closed(step, 1, SOLO_REQUESTS)))
+    if against := objections(solo, slo):
+        note = f"{engine.label} misses the SLO with one request at a time: {against[0]}"
+        runner.journal.note(note)
+        return math.inf
+    return (solo.requests_per_s or math.inf) * LEAST_BUSY
+
+
+def _closed(step: Step, streams: int, requests: int) -> Step:
+    load = replace(step.load, concurrency=streams, rate=None, requests=requests, duration_s=None)
+    return Step(step.planned, step.workload.take(requests), load)
+
+
+def _open(step: Step, rate: float, pilot: Cell) -> Step:
+    duration_s = step.load.duration_s
+    if not step.planned.requests and not step.planned.duration:
+        life_s = (pilot.e2e_ms.mean or 0) / 1000
+        duration_s = round(queue_shows_s(rate, life_s), 1)
+    return Step(step.planned, step.workload, replace(step.load, rate=rate, duration_s=duration_s))

@@ -1,0 +1,1 @@
+"""Describes the hardware: the host's cores and memory, and its GPUs."""

@@ -1,0 +1,44 @@
+"""What the machine gives the harness's processes: cores, memory, open files and children."""
+
+import os
+import re
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+MIB, GIB = 1 << 20, 1 << 30
+WANTED_FILES = 1 << 18
+_ROOT = Path(__file__).parents[2]
+
+
+def usable_cores() -> set[int]:
+    """taskset or a container can make them fewer than all."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def cpu_has_avx() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and re.search(r"\bavx\b", info.read_text()) is not None
+
+
+def binary_size(size_bytes: int) -> str:
+    """In the units that engines and drivers use."""
+    return f"{size_bytes / GIB:,.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:,.1f} MiB"
+
+
+def allow_many_sockets() -> None:
+    """The usual limit on open files would cap a load at about a thousand streams."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+
+
+def module_command(module: str) -> list[str]:
+    """Runs one of our own modules in a new process, whether or not we are installed."""
+    # -P keeps the working directory off the path: a harness/ there is not ours.
+    start = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", start, str(_ROOT)]

@@ -1,0 +1,165 @@
+"""How engines share one device: the same KV budget for each, and which of them load together."""
+
+import sys
+from collections.abc import Iterator, Sequence
+
+import psutil
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness.devices.host import binary_size
+from harness.devices.nvidia import gpus
+from harness.engines.adapter import Adapter
+from harness.engines.kinds import adapter_for
+from harness.engines.limits import Limits
+from harness.engines.registry import broken_plugins
+from harness.engines.spec import EngineSpec
+
+USABLE_GPU_SHARE = 0.97
+USABLE_HOST_SHARE = 0.85
+STATE_COPIES = 2  # An engine that caches prefixes keeps a recurrent state beside the running one.
+SPLITTING_FLAGS = (
+    ("--tensor-parallel", "--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel", "--pipeline-parallel-size", "-pp"),
+)
+
+
+class Footprint(Struct, frozen=True, kw_only=True):
+    spec: EngineSpec
+    fixed_bytes: int | None = 0  # Weights and overhead. None: unknown, or it takes what it likes.
+    kv_bytes: int = 0  # What the workload needs of it.
+    shared_bytes: int = 0  # How much less that is, if it holds a shared prefix once.
+    cache_bytes: int = 0  # What would also keep every prompt that comes back.
+
+
+class Sharing(Struct, frozen=True, kw_only=True):
+    limits: Limits  # With the KV budget: start every engine with these.
+    # The engines of a group start at the same time and stay loaded. Groups run in turn.
+    groups: tuple[tuple[EngineSpec, ...], ...]
+    notes: tuple[str, ...] = ()
+
+
+def share_device(specs: Sequence[EngineSpec], limits: Limits) -> Sharing:
+    if not (devices := gpus()):
+        free_bytes = psutil.virtual_memory().available * USABLE_HOST_SHARE
+    elif devices[0].free_bytes is None:
+        free_bytes = sys.maxsize  # An engine that finds no room will say so.
+    else:
+        free_bytes = devices[0].free_bytes * USABLE_GPU_SHARE
+    footprints = [_footprint(spec, limits) for spec in specs]
+    return divide(footprints, limits, int(free_bytes))
+
+
+def divide(footprints: Sequence[Footprint], limits: Limits, free_bytes: int) -> Sharing:
+    """The budget is what the neediest engine needs, or as much as the largest has room for."""
+    wanted = max((each.kv_bytes for each in footprints), default=0)
+    sharing = max((each.kv_bytes - each.shared_bytes for each in footprints), default=0)
+    sizes = [each.fixed_bytes or free_bytes // 2 for each in footprints if each.kv_bytes]
+    room = free_bytes - max(sizes, default=0)
+    budget = limits.kv_bytes or max(0, min(wanted, room))
+    groups = _pack(footprints, budget, free_bytes)
+    # A larger cache is worth having, but not at the price of running in turn.
+    cached = max((each.cache_bytes for each in footprints), default=0)
+    if cached > budget > 0 and not limits.kv_bytes:
+        budget = max(budget, min(cached, room, *(_room_each(g, free_bytes) for g in groups)))
+    return Sharing(
+        limits=replace(limits, kv_bytes=budget or None),
+        groups=tuple(tuple(each.spec for each in group) for group in groups),
+        notes=(
+            *_note_on_weights(footprints, free_bytes),
+            *_note_on_budget(budget, wanted, sharing, cached),
+            *_note_on_turns(groups),
+        ),
+    )
+
+
+def _pack(footprints: Sequence[Footprint], budget: int, free_bytes: int) -> list[list[Footprint]]:
+    """Each joins the first group that has room for it."""
+    groups: list[list[Footprint]] = []
+    for each in footprints:
+        fitting = (group for group in groups if _fits(each, group, budget, free_bytes))
+        if (group := next(fitting, None)) is None:
+            groups.append([each])
+        else:
+            group.append(each)
+    return groups
+
+
+def _fits(new: Footprint, group: Sequence[Footprint], budget: int, free_bytes: int) -> bool:
+    loaded = [each for each in (*group, new) if each.fixed_bytes != 0]
+    if new.fixed_bytes == 0 or len(loaded) == 1:
+        return True
+    return all(each.fixed_bytes for each in loaded) and _room_each(loaded, free_bytes) >= budget
+
+
+def _room_each(group: Sequence[Footprint], free_bytes: int) -> int:
+    sizes = [each.fixed_bytes for each in group if each.fixed_bytes]
+    return (free_bytes - sum(sizes)) // max(1, len(sizes))
+
+
+def _note_on_weights(footprints: Sequence[Footprint], free_bytes: int) -> Iterator[str]:
+    """Not a refusal: an engine may offload layers, or spread over more devices."""
+    largest = max((each.fixed_bytes or 0 for each in footprints), default=0)
+    if largest > free_bytes:
+        yield (
+            f"The model needs about {binary_size(largest)} before any KV memory, and "
+            f"{binary_size(free_bytes)} is free. If an engine fails to start, try a smaller model "
+            "or a 16-bit --dtype."
+        )
+
+
+def _note_on_budget(budget: int, wanted: int, sharing: int, cached: int) -> Iterator[str]:
+    has = f"Each engine has {binary_size(budget)} of KV memory"
+    if 0 < budget < wanted and sharing < wanted:
+        waits = "for it" if budget < sharing else "only in an engine that does not share them"
+        yield (
+            f"{has}, where the heaviest load could use up to {binary_size(sharing)} with its "
+            f"prefixes shared, and {binary_size(wanted)} without: requests may wait {waits}."
+        )
+    elif 0 < budget < wanted:
+        most = binary_size(wanted)
+        yield f"{has}, where the heaviest load could use up to {most}: requests may wait for it."
+    elif 0 < budget < cached:
+        yield f"{has}, where keeping every prompt takes {binary_size(cached)}: some may be evicted."
+
+
+def _note_on_turns(groups: Sequence[Sequence[Footprint]]) -> Iterator[str]:
+    if len(groups) > 1:
+        order = ", then ".join(" and ".join(each.spec.label for each in group) for group in groups)
+        yield (
+            f"The engines cannot all stay loaded, so they ran in turn: {order}. Drift between "
+            "those turns does not cancel."
+        )
+
+
+def _footprint(spec: EngineSpec, limits: Limits) -> Footprint:
+    if spec.url or spec.kind in broken_plugins():
+        return Footprint(spec=spec)
+    adapter = adapter_for(spec, limits)
+    if adapter.refusal() or (spec.own_command and not adapter.sizes_itself):
+        return Footprint(spec=spec)
+    architecture, token_bytes = adapter.model.architecture, adapter.kv_bytes_per_token
+    if adapter.sizes_itself or architecture is None or token_bytes is None:
+        return Footprint(spec=spec, fixed_bytes=None)
+    weight_bytes = _weight_bytes(adapter)
+    state_bytes = STATE_COPIES * adapter.slots * architecture.state_bytes(adapter.dtype)
+    # On a CPU there are no graphs and no CUDA context.
+    overhead_bytes = adapter.overhead_bytes // (1 if adapter.on_gpu else 2)
+    return Footprint(
+        spec=spec,
+        fixed_bytes=None if weight_bytes is None else weight_bytes + overhead_bytes,
+        kv_bytes=adapter.kv_tokens * token_bytes + state_bytes,
+        shared_bytes=limits.shared_tokens * token_bytes,
+        cache_bytes=adapter.cache_tokens * token_bytes,
+    )
+
+
+def _weight_bytes(adapter: Adapter) -> int | None:
+    """On the first device."""
+    loaded, flags = adapter.loaded(), adapter.flags()
+    if loaded is None:
+        return adapter.model.gguf.stat().st_size if adapter.model.gguf else None
+    size_bytes = loaded.weights.size_bytes
+    for spellings in SPLITTING_FLAGS if adapter.on_gpu else ():
+        size_bytes //= max(flags.number(name) or 1 for name in spellings)
+    return size_bytes

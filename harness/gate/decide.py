@@ -1,0 +1,220 @@
+"""Whether a candidate is slower than a baseline: the gate's whole decision, from results alone."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from harness.conditions import (
+    OF_THE_SERVER,
+    Aspect,
+    Difference,
+    conditions_of,
+    differences,
+    in_words,
+    unknown_aspects,
+)
+from harness.gate.breakdown import break_down
+from harness.gate.decision import Check, Decision, Outcome, Side
+from harness.gate.options import GateRules, higher_is_better
+from harness.gate.rounds import on_time, unspoiled, whole_rounds
+from harness.gate.slowdown import (
+    NO_ROUND,
+    Contrast,
+    compare_cells,
+    compare_rounds,
+    rule_on_all,
+    samples_of,
+)
+from harness.metrics.statistics import mean
+from harness.results.engines import Agreement
+from harness.results.fidelity import Fidelity
+from harness.results.findings import Severity, Verdict
+from harness.results.run import Cell, Point
+from harness.verdict.judge import spoiled_by
+
+ALPHA = 0.05
+PAIRS = 5
+GOODPUT = "goodput_per_s"  # The only metric that an SLO bears on.
+LOOKS = 2  # Sides that cannot alternate may double their repeats once, at half of alpha a look.
+
+
+def decide(
+    pairs: Sequence[tuple[Side, Side]],
+    rules: GateRules,
+    agreement: Sequence[Agreement] = (),
+    looks: int = 1,
+    fidelity: Sequence[Fidelity] = (),
+) -> Decision:
+    """Judge each (baseline, candidate). The data will be looked at `looks` times in all."""
+    found = [(pair, item) for pair in pairs for item in _examine(*pair, rules)]
+    ruled = rule_on_all([item for _, item in found], rules.margin, ALPHA / looks)
+    checks = [_explained(check, *pair) for (pair, _), check in zip(found, ruled, strict=True)]
+    if rules.max_kl:  # It tells a coarser precision from a fault, which agreement cannot.
+        measured = {each.engine: each for each in fidelity}
+        checks += [
+            _limit_kl(new.engine, measured.get(new.engine), rules.max_kl) for _, new in pairs
+        ]
+        agreement = [each for each in agreement if each.engine not in measured]
+    checks += [
+        Check(
+            subject="agreement",
+            engine=result.engine,
+            outcome=Outcome.PASS if result.agrees else Outcome.FAIL,
+            reason=result.message,
+        )
+        for result in agreement
+        if result.agrees is not None
+    ]
+    notes = [result.message for result in agreement if result.agrees is None]
+    notes += [f"{_far(each)} --max-kl would gate that." for each in fidelity if not rules.max_kl]
+    notes += [note for pair in pairs for note in _caveats(*pair, rules)]
+    return Decision(checks=tuple(checks), margin=rules.margin, notes=tuple(dict.fromkeys(notes)))
+
+
+def _explained(check: Check, baseline: Side, candidate: Side) -> Check:
+    if check.outcome is not Outcome.FAIL or not (check.point and check.candidate):
+        return check
+    return replace(check, breakdown=break_down(baseline, candidate, check.point))
+
+
+def _examine(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[Check | Contrast]:
+    refusal = Check(
+        subject="runs", outcome=Outcome.NOT_COMPARABLE, reason="", engine=candidate.engine
+    )
+    for name, side in (("baseline", baseline), ("candidate", candidate)):
+        if shortfall := side.results.shortfall:
+            yield replace(refusal, reason=f"The {name}'s run is incomplete: {shortfall}.")
+        if not side.cells():
+            yield replace(refusal, reason=f"The {name} has no cells of engine {side.engine}.")
+            return
+    found = _differences(baseline, candidate)
+    unlike = [each for each in found if each.certain and each.aspect not in rules.allow_different]
+    if servers := [each for each in unlike if each.aspect in OF_THE_SERVER]:
+        yield replace(refusal, reason=f"The sides differ in {in_words(servers)}")
+        return
+    before, after, sliced = baseline.cells(), candidate.cells(), baseline.sliced_with(candidate)
+    for point in {**before, **after}:
+        old, new = before.get(point, []), after.get(point, [])
+        blank = replace(refusal, subject="cells", point=point)
+        rounds = on_time(list(whole_rounds(old, new).values())) if sliced else []
+        if sliced and not rounds:
+            yield replace(blank, outcome=Outcome.INCONCLUSIVE, reason=NO_ROUND)
+            continue
+        if rounds:
+            old = [cell for each in rounds for cell in each.baseline]
+            new = [cell for each in rounds for cell in each.candidate]
+        if fault := _fault(old, new, blank) or _other_requests(unlike, point, blank):
+            yield fault
+            continue
+        slos = [each for each in unlike if (each.aspect, each.part) == (Aspect.SLO, point.workload)]
+        for metric in rules.metrics_for(old[0]):
+            check = replace(blank, subject=metric)
+            if metric == GOODPUT and slos:
+                yield replace(check, reason=f"The sides differ in {in_words(slos)}")
+            elif rounds:
+                yield compare_rounds(rounds, check)
+            else:
+                yield compare_cells(old, new, check, baseline.alternated_with(candidate))
+        for metric, floor in rules.floors.items():
+            yield _floor(new, floor, replace(blank, subject=metric))
+
+
+def _other_requests(unlike: Sequence[Difference], point: Point, blank: Check) -> Check | None:
+    if any((each.aspect, each.part) == (Aspect.REQUESTS, str(point)) for each in unlike):
+        return replace(blank, reason="The two sides were sent different requests.")
+    return None
+
+
+def _differences(baseline: Side, candidate: Side) -> list[Difference]:
+    return differences(*(conditions_of(s.results, s.engine) for s in (baseline, candidate)))
+
+
+def _fault(old: list[Cell], new: list[Cell], blank: Check) -> Check | None:
+    """What keeps these cells from a comparison of speed."""
+    if not old or not new:
+        return replace(blank, reason=f"The {'candidate' if old else 'baseline'} lacks this cell.")
+    if reason := _why_invalid(old):
+        return replace(blank, reason=f"The baseline is invalid. {reason}")
+    failed = sum(cell.requests_failed for cell in new)
+    if failed and not any(cell.requests_failed for cell in old):
+        causes = sorted({failure.cause for cell in new for failure in cell.failures})
+        reason = f"{failed} of the candidate's requests failed, and none of the baseline's."
+        cause = f" Causes: {', '.join(causes)}." if causes else ""
+        return replace(blank, subject="requests", outcome=Outcome.FAIL, reason=reason + cause)
+    if reason := _why_invalid(new):
+        return replace(blank, reason=f"The candidate is invalid. {reason}")
+    return None
+
+
+def _why_invalid(cells: list[Cell]) -> str | None:
+    for cell in cells:
+        if cell.verdict is Verdict.INVALID:
+            return cell.faults[0].message if cell.faults else "Its results give no cause."
+    return None
+
+
+def _floor(cells: list[Cell], floor: float, blank: Check) -> Check:
+    check = replace(blank, subject=f"{blank.subject} floor")
+    if spoiler := spoiled_by(cells, blank.subject):
+        return replace(check, reason=f"It is spoiled. {spoiler.message}")
+    if (values := samples_of(cells, blank.subject)) is None:
+        return replace(check, reason="It was not measured in some of the cells.")
+    found = mean(values)
+    met = found.value >= floor if higher_is_better(blank.subject) else found.value <= floor
+    reason = f"{found.value:,.5g} {'meets' if met else 'misses'} the floor of {floor:,g}."
+    outcome = Outcome.PASS if met else Outcome.FAIL
+    return replace(check, outcome=outcome, reason=reason, candidate=found)
+
+
+def _limit_kl(engine: str, found: Fidelity | None, limit: float) -> Check:
+    """By the figure itself, as for a floor: the text is fixed, so repeats would add nothing."""
+    check = Check(subject="fidelity", outcome=Outcome.NOT_COMPARABLE, reason="", engine=engine)
+    if found is None or found.kl is None:
+        reason = "There is no KL. Both sides must give logprobs, and a stored run needs --fidelity."
+        return replace(check, reason=f"{reason} {_far(found)}" if found else reason)
+    met = found.kl.value <= limit
+    reason = f"{_far(found)} That is {'within' if met else 'over'} the limit of {limit:g}."
+    return replace(check, outcome=Outcome.PASS if met else Outcome.FAIL, reason=reason)
+
+
+def _far(found: Fidelity) -> str:
+    same = f"The candidate picks the baseline's token {found.top1_share.value:.1%} of the time"
+    if (kl := found.kl) is None:
+        return f"{same}."
+    return f"{same}, and its KL is {kl.value:.2g} nats a token ({kl.low:.2g} to {kl.high:.2g})."
+
+
+def _caveats(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[str]:
+    found = _differences(baseline, candidate)
+    tolerated = {Aspect.SETTINGS, *rules.allow_different}  # Settings are what a gate is for.
+    if GOODPUT not in rules.metrics:
+        tolerated.add(Aspect.SLO)
+    several = len(candidate.results.environment.engines) > 1 and baseline.engine == candidate.engine
+    whose = f"{candidate.engine}: " if several else ""
+    for each in found:
+        if each.certain and each.aspect in tolerated:
+            yield f"{whose}The sides differ in {each}."
+    if untold := unknown_aspects(found):
+        yield f"{whose}Unknown for one side or both, and so not compared: {', '.join(untold)}."
+    if not baseline.alternated_with(candidate):
+        yield "The two sides did not run in alternation, so drift of the machine is not cancelled."
+    if baseline.sliced_with(candidate):
+        yield from _rounds_left_out(baseline, candidate, rules)
+    for name, side in (("baseline", baseline), ("candidate", candidate)):
+        cells = [cell for group in side.cells().values() for cell in group]
+        codes = {f.code for cell in cells for f in cell.findings if f.severity is Severity.SUSPECT}
+        if codes:
+            yield f"Some of the {name}'s cells are suspect: {', '.join(sorted(codes))}."
+
+
+def _rounds_left_out(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[str]:
+    after = candidate.cells()
+    for point, old in baseline.cells().items():
+        rounds = list(whole_rounds(old, after.get(point, [])).values())
+        usable = on_time(rounds)
+        kept = min(map(len, (usable, *(unspoiled(usable, m) for m in rules.metrics_for(old[0])))))
+        if kept < len(rounds):
+            yield (
+                f"{point}: {len(rounds) - kept} of {len(rounds)} rounds are left out, because the "
+                "client fell behind or the stream hid a figure."
+            )

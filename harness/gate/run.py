@@ -1,0 +1,206 @@
+"""The chooser of `gate`: short slices in alternation until it knows, within its budget."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from harness.budget import Budget, in_words
+from harness.gate.decide import LOOKS
+from harness.gate.decision import Decision, Outcome
+from harness.gate.inputs import LiveGate, StoredRun, judge_runs
+from harness.gate.options import GateRules
+from harness.gate.rounds import PAIRS_IN_ROUND, turns, whole_rounds
+from harness.gate.slices import cut, slice_size
+from harness.gate.stopping import Effort, Pacer, time_needed, with_loads_not_reached
+from harness.plan.schedule import PlannedCell
+from harness.plan.steps import Step
+from harness.progress import Bounds, Progress
+from harness.results.run import Cell, Point
+from harness.run.bench import PROFILE_REPEAT
+from harness.run.runner import Runner
+
+# Kept back from the budget, for stopping the engines and writing the report.
+WRAP_UP_S = 5.0
+WRAP_UP_SHARE = 0.02
+# Sides that are still in doubt are started afresh, once they have run for this long,
+RESTART_AFTER_S = 30.0
+RESTART_AFTER_STARTS = 4  # and for this many times what starting them takes.
+SLICES = "This is a gate's run: each cell is a short slice of its load, with ramps of its own."
+
+
+async def decide_live(
+    runner: Runner, sides: LiveGate, rules: GateRules, budget: Budget
+) -> Decision:
+    gate = Gate(runner, sides, rules, budget)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(gate.left_s if budget.total_s < math.inf else None):
+            await (gate.take_slices() if gate.alternates else gate.take_cells())
+            await gate.profile_failures()
+    runner.servers.forgo_fidelity()  # If it is still to do, there is no time for it.
+    return gate.conclude()
+
+
+class Gate:
+    def __init__(self, runner: Runner, sides: LiveGate, rules: GateRules, budget: Budget) -> None:
+        self._runner, self._sides, self._rules, self._budget = runner, sides, rules, budget
+        self._schedule, self._journal = runner.schedule, runner.journal
+        first, last = (self._schedule.steps_of(self._schedule.engines[at]) for at in (0, -1))
+        self._steps = {step.point: step for step in first + last}
+        efforts = {point: Effort() for point in self._steps}
+        self._pacer = Pacer(self._schedule.plan.repeats, efforts)
+        self._starts = 0
+        self._start_s = self._started_at_s = 0.0
+        self.alternates = len(self._schedule.groups[0]) == 2 and first == last
+
+    @property
+    def left_s(self) -> float:
+        total_s = self._budget.total_s
+        if total_s == math.inf:
+            return total_s
+        return self._budget.left_s - min(WRAP_UP_S + WRAP_UP_SHARE * total_s, total_s / 2)
+
+    async def take_slices(self) -> None:
+        self._journal.note(SLICES)
+        self._count_stored_rounds()
+        decision = None
+        if self._journal.results.cells:
+            await self._runner.servers.judge_fidelity()
+            decision = self._judge()
+        while point := self._pacer.next_load(decision, self._budget.spent_s, self.left_s):
+            if not self._starts or self._is_time_to_restart(point):
+                await self._start()
+            began_s = self._budget.spent_s
+            await self._take_round(self._steps[point])
+            self._count(point, 1, began_s)
+            decision = self._judge()
+            self._show(decision, point)
+
+    async def _take_round(self, step: Step) -> None:
+        old, new = self._cells_at(step.point)
+        done = whole_rounds(old, new)
+        number = min(set(range(len(done) + 1)) - done.keys())
+        size = slice_size(step, self._rules, done[0].baseline[0] if number else None)
+        piece = cut(step, size, number)
+        for side, repeat in turns(step.point, number, self._schedule.plan.seed):
+            await self._runner.measure(PlannedCell(self._schedule.engines[side], piece, repeat))
+
+    async def _start(self) -> None:
+        began_s = self._budget.spent_s
+        await self._runner.servers.load(self._schedule.engines)
+        await self._runner.servers.judge_fidelity()
+        self._starts += 1
+        self._started_at_s = self._budget.spent_s
+        self._start_s = self._started_at_s - began_s
+
+    def _is_time_to_restart(self, point: Point) -> bool:
+        """One start of an engine may be a little faster than the next, for as long as it lasts."""
+        if all(engine.url for engine in self._schedule.engines):
+            return False
+        turn_s = max(RESTART_AFTER_S, RESTART_AFTER_STARTS * self._start_s)
+        in_doubt = self._pacer.efforts[point].rounds >= self._pacer.least_rounds
+        return in_doubt and min(self._budget.spent_s - self._started_at_s, self.left_s) > turn_s
+
+    async def take_cells(self) -> None:
+        """Sides that cannot alternate take whole repeats, and as many again where in doubt."""
+        schedule, pairs = self._schedule, self._schedule.plan.repeats
+        in_doubt = set(self._steps)
+        for look in range(LOOKS):
+            cells = [
+                self._like_stored(cell)
+                for group in schedule.groups
+                for cell in schedule.cells(group, range(look * pairs, (look + 1) * pairs))
+                if cell.step.point in in_doubt
+            ]
+            self._journal.expect(cells)
+            for cell in cells:
+                await self._runner.servers.ready_for(cell)
+                began_s = self._budget.spent_s
+                await self._runner.measure(cell)
+                self._count(cell.step.point, cell.engine is schedule.engines[-1], began_s)
+            await self._runner.servers.judge_fidelity()
+            if not (in_doubt := self._judge().undecided()):
+                break
+
+    def _like_stored(self, planned: PlannedCell) -> PlannedCell:
+        """A stored side that is itself a gate's run holds slices, so the live one is sent such."""
+        step, sides = planned.step, (self._sides.baseline, self._sides.candidate)
+        stored = (c for side in sides if isinstance(side, StoredRun) for c in side.results.cells)
+        slices = [cell for cell in stored if cell.is_slice and cell.point == step.point]
+        if not slices or slices[-1].workload_hash == step.hash:
+            return planned
+        size = slices[-1].requests_ok + slices[-1].requests_failed + slices[-1].requests_cancelled
+        return PlannedCell(planned.engine, cut(step, size or None, planned.repeat), planned.repeat)
+
+    async def profile_failures(self) -> None:
+        """Where the plan asks for profiles, they show which kernels grew."""
+        slower = {check.point for check in self._judge().checks if check.breakdown}
+        for engine in self._schedule.engines:
+            for step in self._schedule.profiled(engine):
+                if step.point in slower:
+                    await self._runner.profile(PlannedCell(engine, step, PROFILE_REPEAT))
+
+    def conclude(self) -> Decision:
+        self._journal.change(planned_cells=None)  # The budget may have cut a plan short.
+        efforts = self._pacer.efforts
+        bare = [point for point in efforts if not all(self._cells_at(point))]
+        bare = [point for point in bare if not efforts[point].rounds]
+        decision = with_loads_not_reached(self._judge(), bare, everything=len(bare) == len(efforts))
+        if self._starts:
+            decision = replace(decision, notes=(self._coverage(), *decision.notes))
+        if decision.outcome is Outcome.INCONCLUSIVE:
+            return replace(
+                decision, out_of_time=time_needed(decision, efforts, self._budget.spent_s)
+            )
+        return decision
+
+    def _coverage(self) -> str:
+        rounds = sum(effort.rounds for effort in self._pacer.efforts.values())
+        taken = f"{rounds * PAIRS_IN_ROUND} pairs of slices in {in_words(self._budget.spent_s)}"
+        starts = "this one start" if self._starts == 1 else f"these {self._starts} starts"
+        return (
+            f"The sides took {taken}. The bounds cover the machine's noise for {starts} of each "
+            "side, and not how another start might differ."
+        )
+
+    def _count_stored_rounds(self) -> None:
+        """Of a run that is resumed."""
+        for point, effort in self._pacer.efforts.items():
+            for each in whole_rounds(*self._cells_at(point)).values():
+                effort.rounds += 1
+                effort.seconds += sum(cell.duration_s or 0 for cell in each.cells)
+
+    def _count(self, point: Point, rounds: int, began_s: float) -> None:
+        self._pacer.efforts[point].rounds += rounds
+        self._pacer.efforts[point].seconds += self._budget.spent_s - began_s
+
+    def _cells_at(self, point: Point) -> Sequence[list[Cell]]:
+        """Those of each live side."""
+        cells = [cell for cell in self._journal.results.cells if cell.point == point]
+        return [[c for c in cells if c.engine == each.label] for each in self._schedule.engines]
+
+    def _judge(self) -> Decision:
+        so_far = replace(self._journal.results, complete=True)
+        baseline, candidate = (
+            StoredRun(self._journal.folder, so_far, side) if isinstance(side, str) else side
+            for side in (self._sides.baseline, self._sides.candidate)
+        )
+        return judge_runs(baseline, candidate, self._rules, 1 if self.alternates else LOOKS)
+
+    def _show(self, decision: Decision, latest: Point) -> None:
+        bounds = tuple(
+            Bounds(
+                name=f"{check.point} · {check.subject}",
+                slowdown=check.slowdown.value,
+                low=check.slowdown.low or 0.0,
+                high=check.slowdown.high or 0.0,
+                margin=decision.margin,
+                pairs=self._pacer.efforts[check.point].rounds * PAIRS_IN_ROUND,
+                outcome=check.outcome,
+            )
+            for check in decision.checks
+            if check.point and check.slowdown
+        )
+        self._journal.tell(Progress(stage=str(latest), bounds=bounds, fleeting=True))

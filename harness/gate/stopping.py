@@ -1,0 +1,114 @@
+"""Which load a live gate gives its next round, when it stops, and what more it would have taken."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from harness.budget import in_words
+from harness.gate.decision import Check, Decision, Outcome
+from harness.gate.rounds import PAIRS_IN_ROUND
+from harness.gate.slowdown import GROWTHS, MIN_SAMPLES
+from harness.results.run import Point
+
+DEFAULT_BUDGET_S = 300.0
+
+
+@dataclass
+class Effort:
+    """What one load has had so far."""
+
+    rounds: int = 0
+    seconds: float = 0.0
+
+    @property
+    def round_s(self) -> float:
+        return self.seconds / self.rounds if self.rounds else 0.0
+
+
+@dataclass
+class Pacer:
+    pairs: int  # The fewest that a load takes, unless another has failed for certain.
+    efforts: dict[Point, Effort]
+
+    @property
+    def least_rounds(self) -> int:
+        return max(math.ceil(self.pairs / PAIRS_IN_ROUND), MIN_SAMPLES)
+
+    def open_loads(self, decision: Decision | None) -> list[Point]:
+        """Those where another round could change the gate's outcome, the most deserving first."""
+        checks = decision.checks if decision else ()
+        young = {point for point, had in self.efforts.items() if had.rounds < self.least_rounds}
+        margin = decision.margin if decision else 0.0
+        if any(_is_final(check, margin) and check.point not in young for check in checks):
+            return []
+        faulty = {check.point for check in checks if check.subject in ("cells", "requests")}
+        faulty -= {check.point for check in checks if check.outcome is Outcome.INCONCLUSIVE}
+        if starting := [point for point in self.efforts if point in young - faulty]:
+            return sorted(starting, key=lambda point: self.efforts[point].rounds)
+        if any(_is_final(check, margin) for check in checks):
+            return []
+        doubtful = {check.point for check in checks if check.outcome is not Outcome.PASS}
+        loads = [point for point in self.efforts if point in doubtful]
+        return sorted(loads, key=lambda point: self.efforts[point].seconds)
+
+    def next_load(self, decision: Decision | None, spent_s: float, left_s: float) -> Point | None:
+        """With no budget, doubt is pursued for five minutes, or to twice the pairs if slower."""
+        for point in self.open_loads(decision):
+            had = self.efforts[point]
+            patient = spent_s < DEFAULT_BUDGET_S or had.rounds * PAIRS_IN_ROUND < 2 * self.pairs
+            if had.round_s < left_s and (patient or left_s < math.inf):
+                return point
+        return None
+
+
+def _is_final(check: Check, margin: float) -> bool:
+    """A slowdown that may yet lie within the margin fails only once the time is up."""
+    if check.outcome is Outcome.FAIL and check.slowdown:
+        return (check.slowdown.low or 0) > margin
+    return check.outcome in (Outcome.FAIL, Outcome.NOT_COMPARABLE)
+
+
+def seconds_to_decide(decision: Decision, efforts: Mapping[Point, Effort]) -> float | None:
+    """How much longer it would take, if the figures stayed as they are. None: there is no telling.
+
+    A load that has had no round is taken to be as slow as the slowest that has.
+    """
+    slowest_s = max((had.round_s for had in efforts.values()), default=0.0)
+    more_s: dict[Point, float] = {}
+    for check in decision.checks:
+        if check.outcome is not Outcome.INCONCLUSIVE or check.point is None:
+            continue
+        had = efforts.get(check.point, Effort())
+        if not (check.growth if check.slowdown else slowest_s):
+            return None
+        needed_s = had.seconds * ((check.growth or 1) - 1) or MIN_SAMPLES * slowest_s
+        more_s[check.point] = max(needed_s, more_s.get(check.point, 0.0))
+    return sum(more_s.values()) or None
+
+
+def time_needed(decision: Decision, efforts: Mapping[Point, Effort], spent_s: float) -> str:
+    ended = f"It ended after {in_words(spent_s)}"
+    if (more_s := seconds_to_decide(decision, efforts)) is not None:
+        whole = in_words(spent_s + more_s)
+        return f"{ended}, and at this noise a decision would have taken about {whole}."
+    if measured_s := min((had.seconds for had in efforts.values() if had.rounds), default=0):
+        whole = in_words(spent_s + measured_s * GROWTHS[-1])
+        return f"{ended}, and at this noise a decision would have taken over {whole}."
+    least = in_words(MIN_SAMPLES * spent_s)
+    return f"{ended}, before any load had been compared. Allow a decision {least} or more."
+
+
+def with_loads_not_reached(decision: Decision, bare: Sequence[Point], everything: bool) -> Decision:
+    """That the time ran out before a side had cells is no fault of that side's."""
+    checks = [check for check in decision.checks if check.point not in bare]
+    if everything:
+        checks = [check for check in checks if check.subject not in ("runs", "fidelity")]
+    blank = Check(
+        subject="cells",
+        outcome=Outcome.INCONCLUSIVE,
+        reason="The gate ended before both sides had taken this load.",
+        engine=checks[0].engine if checks else "",
+    )
+    return replace(decision, checks=(*checks, *(replace(blank, point=point) for point in bare)))

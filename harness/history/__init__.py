@@ -1,0 +1,1 @@
+"""Finds the changes in speed over a folder of stored runs."""

@@ -1,0 +1,179 @@
+"""From many runs to a series for each engine, load and metric, with its changes and breaks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from harness.conditions import Aspect, Difference, conditions_of, differences
+from harness.gate.decide import GOODPUT
+from harness.gate.options import GateRules, higher_is_better, read_metric
+from harness.history.change_points import find_drift, find_steps
+from harness.history.series import Break, Change, Drift, History, PastRun, Series, Skipped
+from harness.metrics.statistics import CONFIDENCE, LogRatio
+from harness.results.engines import Conditions
+from harness.results.findings import Verdict
+from harness.results.metrics import Estimate
+from harness.results.run import Cell, Point, Results
+from harness.verdict.judge import spoiled_by
+
+METRICS = ("output_tokens_per_s", "ttft_ms.p50", "tpot_ms.p50")
+# The chances of any false alarm in a whole folder. Its series share them.
+STEP_ALPHA = 0.007
+DRIFT_ALPHA = 0.003
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one run says of one engine at one load."""
+
+    engine: str
+    point: Point
+    conditions: Conditions  # With only this load's requests and SLO, and without the settings,
+    settings: dict[str, str]  # whose changes are what a history is for.
+    figures: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Digest:
+    """All that a history keeps of a run, since a thousand whole ones would fill the memory."""
+
+    run: PastRun
+    readings: list[Reading]
+    notes: list[str]
+
+
+@dataclass
+class _Track:
+    """The readings of one engine and load that were taken under the same conditions."""
+
+    conditions: list[Conditions] = field(default_factory=list)  # Some may tell more than others.
+    readings: list[tuple[PastRun, Reading]] = field(default_factory=list)
+
+    def unlike(self, reading: Reading) -> list[Difference]:
+        if reading.conditions in self.conditions:
+            return []
+        found = (each for old in self.conditions for each in differences(old, reading.conditions))
+        ignored = None if GOODPUT in reading.figures else Aspect.SLO
+        return [each for each in found if each.certain and each.aspect is not ignored]
+
+    def add(self, run: PastRun, reading: Reading) -> None:
+        self.readings.append((run, reading))
+        if reading.conditions not in self.conditions:
+            self.conditions.append(reading.conditions)
+
+
+def digest(name: str, results: Results, rules: GateRules) -> Digest:
+    run = PastRun(run=name, started=results.environment.started, tags=results.tags)
+    usable = [cell for cell in results.cells if cell.verdict is not Verdict.INVALID]
+    groups: dict[tuple[str, Point], list[Cell]] = {}
+    for cell in usable:
+        groups.setdefault((cell.engine, cell.point), []).append(cell)
+    conditions = {label: conditions_of(results, label) for label in {key[0] for key in groups}}
+    readings = [_reading(cells, conditions[cells[0].engine], rules) for cells in groups.values()]
+    notes = [f"{name} is incomplete: {results.shortfall}."] if results.shortfall else []
+    if invalid := len(results.cells) - len(usable):
+        notes.append(
+            f"{name}: {invalid} of its {len(results.cells)} cells are invalid, and unused."
+        )
+    return Digest(run, readings, notes)
+
+
+def _reading(cells: list[Cell], conditions: Conditions, rules: GateRules) -> Reading:
+    point, figures = cells[0].point, {}
+    for metric in rules.metrics_for(cells[0]):
+        read = (read_metric(cell, metric) for cell in cells if not spoiled_by([cell], metric))
+        if values := [value for value in read if value and 0 < value < math.inf]:
+            figures[metric] = fmean(values)
+    own = replace(
+        conditions,
+        settings={},
+        requests={str(point): conditions.requests[str(point)]},
+        slo={point.workload: conditions.slo[point.workload]},
+    )
+    return Reading(cells[0].engine, point, own, conditions.settings, figures)
+
+
+def trace_history(digests: Sequence[Digest], skipped: Sequence[Skipped] = ()) -> History:
+    """The digests are in the order in which their runs were measured."""
+    tracks, breaks = _tracks(digests)
+    followed = [
+        (metric, [(run, reading) for run, reading in track.readings if metric in reading.figures])
+        for track in tracks
+        for metric in dict.fromkeys(name for _, each in track.readings for name in each.figures)
+    ]
+    found = [item for each in followed for item in _examine(*each, share=1 / len(followed))]
+    order = {each.run.run: place for place, each in enumerate(digests)}
+    changes = [item for item in found if isinstance(item, Change)]
+    return History(
+        changes=tuple(sorted(changes, key=lambda change: order[change.run])),
+        drifts=tuple(item for item in found if isinstance(item, Drift)),
+        breaks=breaks,
+        skipped=tuple(skipped),
+        notes=tuple(note for each in digests for note in each.notes),
+        runs=tuple(each.run for each in digests),
+        series=tuple(item for item in found if isinstance(item, Series)),
+    )
+
+
+def _tracks(digests: Sequence[Digest]) -> tuple[list[_Track], tuple[Break, ...]]:
+    """A run joins the latest track that it is like, so two kinds of machine may alternate."""
+    latest_first: dict[tuple[str, Point], list[_Track]] = {}
+    tracks: list[_Track] = []
+    breaks: dict[tuple[str, str], Break] = {}
+    for run, reading in ((each.run, reading) for each in digests for reading in each.readings):
+        known = latest_first.setdefault((reading.engine, reading.point), [])
+        place = next((at for at, track in enumerate(known) if not track.unlike(reading)), None)
+        if place is None and known:
+            blank = Break(engine=reading.engine, run=run.run, tags=run.tags, differences=())
+            so_far = breaks.get((run.run, reading.engine), blank)
+            words = (*so_far.differences, *map(_in_words, known[0].unlike(reading)))
+            breaks[run.run, reading.engine] = replace(
+                blank, differences=tuple(dict.fromkeys(words))
+            )
+        if place is None:
+            tracks.append(_Track())
+        known.insert(0, tracks[-1] if place is None else known.pop(place))
+        known[0].add(run, reading)
+    return tracks, tuple(breaks.values())
+
+
+def _examine(
+    metric: str, readings: list[tuple[PastRun, Reading]], share: float
+) -> Iterator[Series | Change | Drift]:
+    runs = [run for run, _ in readings]
+    values = tuple(reading.figures[metric] for _, reading in readings)
+    first = readings[0][1]
+    key: dict[str, Any] = {"metric": metric, "engine": first.engine, **asdict(first.point)}
+    yield Series(**key, runs=tuple(run.run for run in runs), values=values)
+    logs = np.log(values)
+    steps = find_steps(logs, STEP_ALPHA * share)
+    for step in steps:
+        (previous, before), (run, after) = readings[step.index - 1 : step.index + 1]
+        found = differences(*(Conditions(settings=each.settings) for each in (before, after)))
+        yield Change(
+            **key,
+            **_sized(step.size, metric),
+            run=run.run,
+            tags=run.tags,
+            previous_run=previous.run,
+            settings=tuple(_in_words(each) for each in found if each.certain),
+        )
+    if drift := find_drift(logs, steps, DRIFT_ALPHA * share):
+        yield Drift(**key, **_sized(drift, metric), first_run=runs[0].run, last_run=runs[-1].run)
+
+
+def _sized(size: LogRatio, metric: str) -> dict[str, Any]:
+    reach = size.reach((1 - CONFIDENCE) / 2)
+    change = Estimate(*(math.expm1(size.mean + step) for step in (0, -reach, reach)))
+    return {"change": change, "worse": (size.mean < 0) == higher_is_better(metric)}
+
+
+def _in_words(found: Difference) -> str:
+    if found.aspect is Aspect.REQUESTS:
+        return f"other requests at {found.part}"
+    return f"{found.name} from {found.before} to {found.after}"

@@ -1,0 +1,270 @@
+"""A cell's figures, as a pure function of its raw records."""
+
+from collections import Counter
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from harness.load.grades import Grade
+from harness.load.outcome import Outcome
+from harness.load.records import UNKNOWN, Records, Table
+from harness.metrics.distortions import distortions
+from harness.metrics.slo import Slo
+from harness.metrics.timing import (
+    NS_PER_MS,
+    Floats,
+    Latencies,
+    Mask,
+    latencies,
+    steady_window_ns,
+    tokens_between,
+)
+from harness.results.metrics import Distribution, Failure, Group, Metrics, Sessions
+
+Figures = TypeVar("Figures", Metrics, Group)
+
+# Tools use the same words for different things, so every report prints ours.
+DEFINITIONS = {
+    "Start": "When a request was sent in a closed loop; when it was due in an open loop or replay.",
+    "TTFT": "From the start to the first generated token, be it text, reasoning or a tool call.",
+    "TPOT": "For each request, (last token − first token) ÷ (tokens − 1).",
+    "ITL": "The gaps between chunks, pooled over requests. A chunk can hold several tokens.",
+    "E2E": "From the start to the end of the stream.",
+    "Stall": "Each request's longest gap between chunks.",
+    "Token counts": "The server's usage, or else the text tokenised whole. Never what was asked.",
+    "Output tok/s": "Output tokens of successful requests ÷ the cell's wall time.",
+    "Steady tok/s": "The same without ramp and tail, each token counted when it arrived.",
+    "Total tok/s": "Input and output tokens together.",
+    "Concurrency": "Requests in flight at the client, or sessions under way where requests are "
+    "turns. Batch is the engine's own running count.",
+    "Goodput": "Requests a second that succeeded and met every limit of the SLO.",
+    "Fairness": "Jain's index of the tenants' output tokens for each second that they waited.",
+}
+
+
+def measure(records: Records, slo: Slo | None = None) -> Metrics:
+    """A figure that the stream hid from many requests is None. A few are just left out."""
+    spoiled: dict[str, Mask] = {}
+    unknown: set[str] = set()
+    for distortion in distortions(records):
+        for figure in distortion.figures:
+            left_out = distortion.shown | distortion.widespread
+            spoiled[figure] = spoiled.get(figure, left_out) | left_out
+        if distortion.widespread:
+            unknown.update(distortion.figures)
+    if slo and any(f"{limit.metric}_ms" in unknown for limit in slo.limits):
+        unknown.add("goodput_per_s")
+    # A request whose stream hid a latency is held to the SLO as it came.
+    good = _meeting(slo, latencies(records)) if slo else None
+    metrics = _without(_figures(records, latencies(records, spoiled), good), unknown)
+    return replace(
+        _with_speculation(_with_grades(metrics, records.ok), records.ok),
+        tenants=tuple(_without(group, unknown) for group in metrics.tenants),
+        classes=tuple(_without(group, unknown) for group in metrics.classes),
+    )
+
+
+def _without(figures: Figures, unknown: set[str]) -> Figures:
+    numbers = (name for name in unknown if isinstance(getattr(figures, name, None), int | float))
+    return replace(figures, **dict.fromkeys(numbers))
+
+
+def _figures(records: Records, times: Latencies, good: Mask | None) -> Metrics:
+    rows, ok = records.requests, records.ok
+    duration_s = (records.end_ns - records.start_ns) / 1e9
+    input_tokens, output_tokens = _total(ok["input_tokens"]), _total(ok["output_tokens"]) or None
+    total_tokens = input_tokens + output_tokens if input_tokens and output_tokens else None
+    hidden_tokens = int(ok["hidden_tokens"].clip(min=0).sum())
+    window_s, steady_per_s = _steady(records) if output_tokens else (None, None)
+    sent, failures = records.sent, _failures(records)
+    return Metrics(
+        requests_ok=len(ok),
+        requests_failed=sum(failure.count for failure in failures),
+        requests_cancelled=int((rows["outcome"] == Outcome.CANCELLED).sum()),
+        failures=failures,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        cached_tokens=_total(ok["cached_tokens"][ok["inputs"] < 1]),
+        token_source=_token_source(ok) if output_tokens else None,
+        duration_s=duration_s,
+        requests_per_s=_per(len(ok) or None, duration_s),
+        goodput_per_s=None if good is None else int(good.sum()) / duration_s,
+        input_tokens_per_s=_per(input_tokens, duration_s),
+        output_tokens_per_s=_per(output_tokens, duration_s),
+        total_tokens_per_s=_per(total_tokens, duration_s),
+        steady_output_tokens_per_s=steady_per_s,
+        steady_window_s=window_s,
+        achieved_concurrency=float((sent["end_ns"] - sent["sent_ns"]).sum() / 1e9 / duration_s),
+        tokens_per_chunk=_per(output_tokens and output_tokens - hidden_tokens, times.chunk_count),
+        ttft_ms=distribution(times.ttft),
+        tpot_ms=distribution(times.tpot),
+        itl_ms=_summary(times.gaps),
+        e2e_ms=distribution(times.e2e),
+        stall_ms=distribution(times.stall),
+        tenants=_groups(records, "tenant", records.header.tenants, times, good),
+        classes=_groups(records, "request_class", records.header.classes, times, good),
+        fairness=_fairness(rows, times),
+        worst_wait_ms=distribution(times.wait).max,
+        inputs_per_s=_per(_total(ok["inputs"]) or None, duration_s),
+        sessions=_sessions(records, times),
+    )
+
+
+def _sessions(records: Records, times: Latencies) -> Sessions | None:
+    rows, ok, sent = records.requests, records.ok, records.sent
+    if not len(sent) or (sent["session"] == UNKNOWN).all():
+        return None
+    first = rows["turn"] == 0
+    completed = [
+        own
+        for own in _members(rows, "session").values()
+        if times.ok[own].sum() == rows["session_turns"][own[0]]
+    ]
+    timed = [own for own in completed if not np.isnan(times.e2e[own]).any()]
+    waits_ns = [_busy_ns(records.starts_ns(rows[own]), rows["end_ns"][own]) for own in timed]
+    loaded_ns = _busy_ns(sent["sent_ns"], sent["end_ns"])
+    return Sessions(
+        started=len(np.unique(sent["session"])),
+        completed=len(completed),
+        time_ms=distribution(np.array(waits_ns) / NS_PER_MS),
+        first_ttft_ms=distribution(times.ttft[first]),
+        later_ttft_ms=distribution(times.ttft[~first]),
+        cache_hit_share=_per(_total(ok["cached_tokens"]), _total(ok["input_tokens"]) or 0),
+        ideal_cache_hit_share=_per(
+            _total(ok["reusable_tokens"]), _total(ok["asked_input_tokens"]) or 0
+        ),
+        idle_share=1 - loaded_ns / (records.end_ns - records.start_ns),
+    )
+
+
+def _busy_ns(starts_ns: NDArray[np.int64], ends_ns: NDArray[np.int64]) -> int:
+    """How long at least one of these spans lasted."""
+    order = np.argsort(starts_ns)
+    starts_ns, reached_ns = starts_ns[order], np.maximum.accumulate(ends_ns[order])
+    gaps_ns = (starts_ns[1:] - reached_ns[:-1]).clip(min=0)
+    return int(reached_ns[-1] - starts_ns[0] - gaps_ns.sum())
+
+
+def _with_grades(metrics: Metrics, ok: Table) -> Metrics:
+    grades = Counter(map(Grade, np.sort(ok["grade"][ok["grade"] != UNKNOWN]).tolist()))
+    judged = sum(count for grade, count in grades.items() if grade >= Grade.VALID)
+    replies = {str(grade): count for grade, count in grades.items()}
+    return replace(metrics, valid_reply_share=_per(grades[Grade.VALID], judged), replies=replies)
+
+
+def _with_speculation(metrics: Metrics, ok: Table) -> Metrics:
+    """Each step gives one token of its own, and those of its draft that stood."""
+    drafted, accepted = (
+        int(ok[f"{kind}_tokens"].clip(min=0).sum()) for kind in ("drafted", "accepted")
+    )
+    if not drafted:
+        return metrics
+    steps = (metrics.output_tokens or 0) - accepted
+    per_step = _per(metrics.output_tokens, max(steps, 0))
+    return replace(metrics, acceptance_rate=accepted / drafted, tokens_per_step=per_step)
+
+
+def distribution(values: Floats) -> Distribution:
+    return _summary(values[~np.isnan(values)])
+
+
+def _summary(values: NDArray[np.floating[Any]]) -> Distribution:
+    """Reorders its argument: a long run's gaps are too many to copy."""
+    if not len(values):
+        return Distribution()
+    mean, std = float(values.mean(dtype=np.float64)), float(values.std())
+    p50, p90, p99, top = np.percentile(values, [50, 90, 99, 100], overwrite_input=True).tolist()
+    return Distribution(count=len(values), mean=mean, std=std, p50=p50, p90=p90, p99=p99, max=top)
+
+
+def _total(counts: NDArray[np.int32]) -> int | None:
+    return int(counts.sum(dtype=np.int64)) if len(counts) and (counts != UNKNOWN).all() else None
+
+
+def _per(amount: int | None, divisor: float) -> float | None:
+    return None if amount is None or not divisor else amount / divisor
+
+
+def _token_source(ok: Table) -> str:
+    return "tokenizer" if ok["retokenised"].any() else "usage"
+
+
+def _steady(records: Records) -> tuple[float | None, float | None]:
+    window = steady_window_ns(records)
+    if window is None:
+        return None, None
+    window_s = (window[1] - window[0]) / 1e9
+    if (records.ok["first_token_ns"] == UNKNOWN).any():
+        return window_s, None  # A reply that came whole does not say when its tokens were made.
+    return window_s, tokens_between(records, *window) / window_s
+
+
+def _meeting(slo: Slo, times: Latencies) -> Mask:
+    good = times.ok.copy()
+    for limit in slo.limits:
+        # One request meets a limit on gaps if its longest gap does.
+        values = getattr(times, "stall" if limit.metric == "itl" else limit.metric)
+        good &= ~(values > limit.limit_ms)
+    return good
+
+
+def _failures(records: Records) -> tuple[Failure, ...]:
+    failed = records.requests[records.requests["outcome"] > Outcome.CANCELLED]
+    refusals = dict(enumerate(records.header.refusals))
+    causes = Counter(
+        Outcome(outcome).cause(status, refusals.get(refusal, ""))
+        for outcome, status, refusal in failed[["outcome", "status", "refusal"]].tolist()
+    )
+    return tuple(
+        Failure(cause=cause, count=count, sample=records.header.samples.get(cause, ""))
+        for cause, count in causes.most_common()
+    )
+
+
+def _members(rows: Table, column: str) -> dict[int, NDArray[np.intp]]:
+    """The rows that have each value. A trace can have thousands of tenants."""
+    order = np.argsort(rows[column], kind="stable")
+    values, starts = np.unique(rows[column][order], return_index=True)
+    return dict(zip(values.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def _groups(
+    records: Records, column: str, names: tuple[str, ...], times: Latencies, good: Mask | None
+) -> tuple[Group, ...]:
+    if not any(names):
+        return ()
+    rows, duration_s = records.requests, (records.end_ns - records.start_ns) / 1e9
+    return tuple(
+        Group(
+            name=names[number] or "(none)",
+            requests_ok=int(times.ok[own].sum()),
+            requests_failed=int((rows["outcome"][own] > Outcome.CANCELLED).sum()),
+            output_tokens_per_s=_per(
+                _total(rows["output_tokens"][own][times.ok[own]]) or None, duration_s
+            ),
+            ttft_ms=distribution(times.ttft[own]),
+            tpot_ms=distribution(times.tpot[own]),
+            e2e_ms=distribution(times.e2e[own]),
+            goodput_per_s=None if good is None else int(good[own].sum()) / duration_s,
+            worst_wait_ms=distribution(times.wait[own]).max,
+        )
+        for number, own in _members(rows, column).items()
+    )
+
+
+def _fairness(rows: Table, times: Latencies) -> float | None:
+    """Of each tenant's pace and not its throughput, which only mirrors how much it asked for."""
+    if _total(rows["output_tokens"][times.ok]) is None:
+        return None
+    paces = np.array(
+        [
+            rows["output_tokens"][own][times.ok[own]].sum() / waited_ms
+            for own in _members(rows, "tenant").values()
+            if (waited_ms := np.nansum(times.outstanding[own]))
+        ]
+    )
+    if len(paces) < 2 or not paces.any():
+        return None
+    return float(paces.sum() ** 2 / (len(paces) * (paces**2).sum()))

@@ -1,0 +1,1 @@
+"""Reads, writes and quantises GGUF files for the engines built on llama.cpp."""

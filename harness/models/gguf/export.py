@@ -1,0 +1,206 @@
+"""Export a checkpoint to GGUF, so that llama.cpp runs the very weights that the others do."""
+
+import hashlib
+import math
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+from msgspec import Struct
+
+from harness.models.attention import head_dim, kv_heads
+from harness.models.config import Config
+from harness.models.gguf.vocabulary import add_vocabulary, read_byte_level_bpe
+from harness.models.layers import read_tensors
+from harness.models.resolve import Model
+from harness.models.staging import make_once
+from harness.models.tensors import NUMPY_TYPES, Array, Shape, StoredTensor, convert, stored_tensors
+from harness.paths import cache_dir
+from tokendyno_errors import CheckpointError
+
+RECIPE = 2  # Raise it when the same checkpoint would give another file.
+TENSORS_AHEAD = 4
+STORAGE = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+FILE_TYPES = {
+    "F32": gguf.LlamaFileType.ALL_F32,
+    "F16": gguf.LlamaFileType.MOSTLY_F16,
+    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
+}
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+}
+
+
+class Export(Struct, frozen=True):
+    """One tensor of the file, not yet read."""
+
+    name: str
+    shape: Shape
+    storage: str
+    read: Callable[[], Array]
+
+
+def export_refusal(model: Model) -> str | None:
+    if reason := _obstacle(model):
+        return (
+            f"tokendyno cannot write {model.name} as GGUF: {reason}. Download a GGUF file, or make "
+            "one with llama.cpp's convert_hf_to_gguf.py, and give it as this engine's own model: "
+            "'llamacpp -m FILE.gguf'."
+        )
+    return None
+
+
+def gguf_path(model: Model, dtype: str) -> Path:
+    """A Hub snapshot's path names its commit, but a user's folder may change under its name."""
+    folder = model.weights_folder
+    files = sorted(folder.iterdir()) if Path(model.name).expanduser().is_dir() else []
+    stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
+    digest = hashlib.sha256(repr((RECIPE, str(folder), stamps)).encode()).hexdigest()[:12]
+    stem = re.sub(r"[^\w.]+", "-", Path(model.name).name).strip(".-")[:80] or "model"
+    return cache_dir() / "gguf" / f"{stem}-{STORAGE[dtype].lower()}-{digest}.gguf"
+
+
+def export_gguf(model: Model, dtype: str) -> Path:
+    """The cached file, written now if need be."""
+    if refusal := export_refusal(model):
+        raise CheckpointError(refusal)
+    assert model.architecture is not None
+    path = gguf_path(model, dtype)
+    if path.exists():
+        return path
+    storage = STORAGE[dtype]
+    size_bytes = model.architecture.parameters * np.dtype(NUMPY_TYPES[storage]).itemsize
+    write = partial(write_gguf, model.fetched(), storage)
+    return make_once(path, write, size_bytes, f"exporting {model.name} to GGUF")
+
+
+def write_gguf(model: Model, storage: str, path: Path) -> None:
+    config, tokenizer = model.config, model.tokenizer
+    assert tokenizer is not None
+    exports = list(_exports(model.folder, config, storage))
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]])
+    try:
+        writer.add_name(model.name)
+        writer.add_file_type(FILE_TYPES[storage])
+        _add_shapes(writer, config)
+        add_vocabulary(writer, tokenizer, config)
+        for export in exports:
+            kind = np.dtype(NUMPY_TYPES[export.storage])
+            size_bytes = math.prod(export.shape) * kind.itemsize
+            raw_dtype = gguf.GGMLQuantizationType[export.storage]
+            writer.add_tensor_info(export.name, export.shape, kind, size_bytes, raw_dtype)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for values in _read_ahead(exports):
+            writer.write_tensor_data(values)
+    finally:
+        writer.close()
+
+
+def interleave(rows: Array, head_dim: int) -> Array:
+    """transformers rotates dimension i of a head with i + half; llama.cpp's llama, 2i with 2i + 1.
+
+    Without this a model's text still reads well, and is wrong.
+    """
+    return rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def _obstacle(model: Model) -> str | None:
+    config = model.config
+    is_plain = config.hidden_act == "silu" and not (
+        config.mlp_bias or model.scheme or model.unknown
+    )
+    is_decoder = all(name.endswith("ForCausalLM") for name in config.architectures)
+    if config.model_type not in ARCHITECTURES or not is_plain or not is_decoder:
+        return "it exports only dense, unquantised Llama, Mistral, Qwen2 and Qwen3 models"
+    if config.model_type == "qwen3" and config.attention_bias:
+        return "llama.cpp's Qwen3 has no attention bias"
+    rope = config.rope
+    if rope.rope_type not in ("default", "linear", "llama3", "yarn"):
+        return f"it does not export rope scaling of the kind {rope.rope_type!r}"
+    is_plain_yarn = (rope.beta_fast, rope.beta_slow, rope.truncate) == (32, 1, True)
+    if rope.attention_factor or rope.mscale or not is_plain_yarn:
+        return "its YaRN settings are not the usual ones"
+    if rope.rope_type == "llama3" and config.model_type != "llama":
+        return "llama.cpp has llama3 rope scaling only for Llama"
+    if model.tokenizer is None or read_byte_level_bpe(model.tokenizer) is None:
+        return "its tokenizer is not a byte-level BPE in a tokenizer.json"
+    return None
+
+
+def _add_shapes(writer: gguf.GGUFWriter, config: Config) -> None:
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.context or 0)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(kv_heads(config))
+    writer.add_key_length(head_dim(config))
+    writer.add_value_length(head_dim(config))
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(head_dim(config))
+    writer.add_rope_freq_base(config.rope.rope_theta)
+    if config.rope.rope_type in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(config.rope.rope_type))
+        writer.add_rope_scaling_factor(config.rope.factor)
+        writer.add_rope_scaling_orig_ctx_len(_original_context(config))
+
+
+def _exports(folder: Path, config: Config, storage: str) -> Iterator[Export]:
+    stored = stored_tensors(folder)
+    architecture = ARCHITECTURES[config.model_type]
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    if config.rope.rope_type == "llama3":
+        divisors = partial(_llama3_divisors, config)
+        yield Export("rope_freqs.weight", (head_dim(config) // 2,), "F32", divisors)
+    for name, shape in ((each.name, each.shape) for each in read_tensors(config)):
+        tensor = stored.get(name)
+        if tensor is None or tensor.shape != shape or tensor.dtype not in NUMPY_TYPES:
+            raise CheckpointError(
+                f"The safetensors files in {folder} lack {name} as a 16- or 32-bit tensor of "
+                f"shape {shape}, which config.json implies."
+            )
+        rotates = architecture == gguf.MODEL_ARCH.LLAMA and re.search(r"\.[qk]_proj\.", name)
+        kind = storage if len(shape) == 2 else "F32"  # ggml wants norms and biases in float32.
+        read = partial(_read, tensor, kind, head_dim(config) if rotates else None)
+        yield Export(str(names.get_name(name, (".weight", ".bias"))), shape, kind, read)
+
+
+def _read(tensor: StoredTensor, storage: str, rope_head_dim: int | None) -> Array:
+    values = convert(tensor.read(), storage)
+    return interleave(values, rope_head_dim) if rope_head_dim else values
+
+
+def _read_ahead(exports: Iterable[Export]) -> Iterator[Array]:
+    """In order, with only a few tensors in memory however large the model is."""
+    with ThreadPoolExecutor(min(TENSORS_AHEAD, os.cpu_count() or 1)) as pool:
+        pending: deque[Future[Array]] = deque()
+        for export in exports:
+            pending.append(pool.submit(export.read))
+            if len(pending) > TENSORS_AHEAD:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _llama3_divisors(config: Config) -> Array:
+    """What each rope frequency is divided by: 1 if it turns fast, `factor` if it turns slowly."""
+    rope = config.rope
+    frequencies = rope.rope_theta ** -(np.arange(0, head_dim(config), 2) / head_dim(config))
+    turns = _original_context(config) * frequencies / (2 * math.pi)
+    kept = np.interp(turns, (rope.low_freq_factor, rope.high_freq_factor), (0, 1))
+    return np.asarray(1 / (kept + (1 - kept) / rope.factor), np.float32)
+
+
+def _original_context(config: Config) -> int:
+    return config.rope.original_max_position_embeddings or config.max_position_embeddings

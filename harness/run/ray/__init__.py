@@ -1,0 +1,1 @@
+"""Runs parts of a plan on the nodes of a Ray cluster."""

@@ -1,0 +1,101 @@
+"""Calibrates one engine: has the runner measure each probe, and fits a model to their records."""
+
+import asyncio
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from harness.load.records import read_records
+from harness.plan.schedule import PlannedCell
+from harness.plan.schema import PlannedEngine
+from harness.plan.steps import Step
+from harness.progress import Progress
+from harness.results.engines import EngineRecord
+from harness.results.run import Cell
+from harness.results.sizing import Calibration, Probed
+from harness.run.runner import Runner
+from harness.size.fitting import fit
+from harness.size.prediction import compare
+from harness.size.probes import Probe, Prober, Purpose, Reading, first_probe, most_held
+
+# Probes reach this far even for a shorter workload, so that `predict` can answer for others.
+PROBED_CONTEXT = 1024
+RUNNING_SERVER_CONTEXT = 2048  # There, a longer one costs no memory.
+
+
+async def calibrate(runner: Runner, engine: PlannedEngine, budget_s: float) -> Calibration | None:
+    """None if it answered not even the first probe. A run that has its calibration keeps it."""
+    journal = runner.journal
+    if stored := [each for each in journal.results.calibration if each.engine == engine.label]:
+        return stored[0]
+    taken = await _take_probes(runner, engine, budget_s)
+    if not taken:
+        return None
+    readings, record = [reading for reading, _ in taken], journal.record_of(engine.label)
+    journal.tell(Progress(stage=f"fitting a model of {engine.label}"))
+    server = await asyncio.to_thread(fit, readings, _told(record, "slots"))
+    requests = [each for reading in readings for each in reading.probe.workload.requests]
+    calibration = Calibration(
+        engine=engine.label,
+        conditions=record.conditions,
+        server=server,
+        probed=Probed(
+            input_tokens=max(request.input_tokens for request in requests),
+            context_tokens=max(request.total_tokens for request in requests),
+            streams=max(reading.probe.load.concurrency or 1 for reading in readings),
+            kv_tokens=most_held(readings),
+        ),
+        probing_s=sum(reading.duration_s for reading in readings),
+        held_out=tuple(
+            compare(server, _step(runner, engine, reading.probe), cell)
+            for reading, cell in taken
+            if reading.probe.purpose is Purpose.HELD_OUT
+        ),
+    )
+    journal.change(calibration=(*journal.results.calibration, calibration))
+    return calibration
+
+
+async def _take_probes(
+    runner: Runner, engine: PlannedEngine, budget_s: float
+) -> list[tuple[Reading, Cell]]:
+    taken: list[tuple[Reading, Cell]] = []
+
+    async def take(probe: Probe) -> Reading | None:
+        step = _step(runner, engine, probe)
+        alike = sum(cell.point == step.point for _, cell in taken)
+        cell = await runner.measure(PlannedCell(engine, step, alike))
+        if not cell.folder or not cell.requests_ok:
+            return None
+        taken.append((Reading(probe, read_records(runner.journal.folder / cell.folder)), cell))
+        return taken[-1][0]
+
+    if first := await take(first_probe()):
+        record = runner.journal.record_of(engine.label)
+        context = max(runner.schedule.limits.context, RUNNING_SERVER_CONTEXT if engine.url else 0)
+        context = min(context, _told(record, "context") or context)
+        probes = Prober(first, context, _told(record, "slots"), budget_s).probes()
+        with suppress(StopIteration):
+            probe = next(probes)
+            # By the cells' own times, so that a resumed run stops where the first would have.
+            while sum(reading.duration_s for reading, _ in taken) < budget_s:
+                probe = probes.send(await take(probe))
+            runner.journal.note(f"The budget ran out before {engine.label} had had every probe.")
+    return taken
+
+
+def _step(runner: Runner, engine: PlannedEngine, probe: Probe) -> Step:
+    """A probe is sent as the user's workload is: to its endpoint, with its body and sampling."""
+    like = runner.schedule.steps_of(engine)[0]
+    # A new batch size may need compiling. After the waves, no size is new.
+    warm = (probe.purpose is Purpose.WAVE or probe == first_probe()) and like.planned.warmup != 0
+    planned = replace(like.planned, slo=None, endpoint=like.endpoint, warmup=None if warm else 0)
+    workload = replace(probe.workload, temperature=like.workload.temperature or 0.0)
+    own = like.load
+    load = replace(probe.load, timeout_s=own.timeout_s, workers=own.workers, ray=own.ray)
+    return Step(planned, workload, load)
+
+
+def _told(record: EngineRecord, setting: str) -> int | None:
+    text = record.settings.get(setting, "")
+    return int(text) if text.isdecimal() and int(text) else None

@@ -1,0 +1,183 @@
+"""How many replicas meet an SLO, by simulation, and what one of them would be sent."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from typing import NamedTuple, get_args
+
+from msgspec.structs import replace
+
+from harness.load.spec import Load
+from harness.metrics.slo import Limit, Slo
+from harness.results.sizing import Calibration, Figures, Fleet, Routing
+from harness.size.demand import Demand, capacity_per_s, independent
+from harness.size.simulator.recording import figures_of, metrics_of, outline_of
+from harness.size.simulator.simulation import Simulation
+from harness.verdict.rules.shape import queue_growth
+from workloads.workload import Workload
+
+MOST_SIMULATED = 16  # A larger fleet at a steady rate is stood for by this many, at their share.
+# A simulation is long enough for a queue to settle: in seconds, and in requests' lives.
+STEADY_S = 60.0
+STEADY_LIVES = 20
+REQUESTS = (2_000, 12_000)
+IDLE_REQUESTS = 1_000
+MOST_DOUBLINGS = 10
+HEADROOM_HALVINGS = 7
+THROUGHPUT = "throughput"
+
+
+def figure_ms(figures: Figures, limit: Limit) -> float | None:
+    """A reply that came all at once hides its TTFT, which is then at most its whole time."""
+    hidden = limit.metric == "ttft" and not figures.ttft_ms.count
+    spread = figures.e2e_ms if hidden else getattr(figures, f"{limit.metric}_ms")
+    value_ms: float | None = getattr(spread, limit.statistic)
+    return value_ms
+
+
+def tightest(figures: Figures, slo: Slo) -> tuple[Limit, float]:
+    """The limit of which the most is used, and that share. Over 1, it is broken."""
+    shares = [(limit, (figure_ms(figures, limit) or 0) / limit.limit_ms) for limit in slo.limits]
+    return max(shares, key=lambda share: share[1])
+
+
+class Outcome(NamedTuple):
+    fleet: Fleet
+    binding: str  # What it breaks, if anything.
+    streams: float  # In flight on one replica.
+
+
+class FleetSearch:
+    def __init__(self, calibration: Calibration, demand: Demand, slo: Slo) -> None:
+        self.demand, self.slo = demand, slo
+        self._server = calibration.server
+        self._capacity_per_s = capacity_per_s(calibration, demand.workload)
+        self._outcomes: dict[tuple[int, Routing, float], Outcome] = {}
+        count = min(len(demand.workload.requests), IDLE_REQUESTS)
+        alone = independent(demand.workload.take(count))
+        self.idle = figures_of(metrics_of(Simulation(self._server, alone, Load(concurrency=1))))
+        self.life_s = (self.idle.e2e_ms.mean or 0) / 1e3
+
+    @property
+    def least(self) -> int:
+        """With fewer, the queues grow for ever."""
+        return math.floor(self.demand.rate / self._capacity_per_s) + 1
+
+    def capacity_share(self, replicas: int) -> float:
+        return self.demand.rate / replicas / self._capacity_per_s
+
+    def fewest(self, routing: Routing) -> int | None:
+        def meets(replicas: int) -> bool:
+            return self.outcome(replicas, routing).fleet.meets_slo
+
+        if tightest(self.idle, self.slo)[1] > 1:
+            return None
+        low = high = self.least
+        for doubling in range(MOST_DOUBLINGS):
+            if meets(high):
+                return bisect_left(range(high), True, low, key=meets)
+            low, high = high + 1, high + math.ceil(self.least / 8) * 2**doubling
+        return None
+
+    def curves(self, replicas: int) -> tuple[Fleet, ...]:
+        """Every routing, around this many replicas and at the fewest that it needs."""
+        routings, stride = get_args(Routing), math.ceil(replicas / 10)
+        counts = {replicas + stride * place for place in range(-2, 4)}
+        counts |= {self.fewest(routing) or replicas for routing in routings}
+        wanted = sorted(count for count in counts if count >= max(self.least - stride, 1))
+        return tuple(self.outcome(count, each).fleet for each in routings for count in wanted)
+
+    def headroom(self, replicas: int, routing: Routing) -> tuple[float, str]:
+        """The share by which the load can grow, and what it then runs into."""
+        low, high = 1.0, max(1 / self.capacity_share(replicas), 1.0)
+        for _ in range(HEADROOM_HALVINGS):
+            middle = math.sqrt(low * high)
+            if self.outcome(replicas, routing, middle).fleet.meets_slo:
+                low = middle
+            else:
+                high = middle
+        return low - 1, self.outcome(replicas, routing, high * (1 + 1e-9)).binding
+
+    def outcome(self, replicas: int, routing: Routing, growth: float = 1.0) -> Outcome:
+        key = replicas, routing, growth
+        if routing == "prefix-aware" and not self.demand.workload.reusable_tokens:
+            alike = self.outcome(replicas, "least-loaded", growth)
+            self._outcomes[key] = alike._replace(fleet=replace(alike.fleet, routing=routing))
+        if key not in self._outcomes:
+            simulation = self._simulate(self.demand.times(growth), replicas, routing)
+            metrics = metrics_of(simulation, self.slo)
+            figures = figures_of(metrics)
+            limit, used = tightest(figures, self.slo)
+            binding = f"{limit.metric}.{limit.statistic}" if used > 1 else ""
+            overloaded = growth * self.capacity_share(replicas) >= 1
+            if overloaded or (not binding and queue_growth(outline_of(simulation))):
+                binding = THROUGHPUT
+            fleet = Fleet(
+                routing=routing,
+                replicas=replicas,
+                predicted=_scaled(figures, replicas / len(simulation.replicas)),
+                meets_slo=not binding,
+            )
+            streams = (metrics.achieved_concurrency or 0) / len(simulation.replicas)
+            self._outcomes[key] = Outcome(fleet, _explained(binding, simulation), streams)
+        return self._outcomes[key]
+
+    def _simulate(
+        self, demand: Demand, replicas: int, routing: Routing, count: int | None = None
+    ) -> Simulation:
+        """`count` is the requests for each replica."""
+        if not demand.load.rate:
+            replicas = min(replicas, len(demand.workload.requests))
+            return Simulation(self._server, demand.workload, demand.load, replicas, routing)
+        simulated = min(replicas, MOST_SIMULATED)
+        rate = demand.rate * simulated / replicas
+        steady = min(
+            max(rate * max(STEADY_S, STEADY_LIVES * self.life_s), REQUESTS[0]), REQUESTS[1]
+        )
+        requests = count * simulated if count else round(steady)
+        load = replace(demand.load, rate=rate, requests=requests, duration_s=None)
+        return Simulation(self._server, demand.workload, load, simulated, routing)
+
+    def share(self, replicas: int, routing: Routing, count: int) -> tuple[Workload, Load]:
+        """What the router sends one replica: about `count` requests, or its part of a peak."""
+        workload, load = self.demand.workload, self.demand.load
+        plain = workload.conversations == len(workload.requests) and not workload.reusable_tokens
+        if load.rate and (replicas == 1 or (plain and routing == "round-robin")):
+            # Every Nth of gamma arrivals is gamma again, with N times the shape.
+            return workload, replace(
+                load,
+                rate=load.rate / replicas,
+                arrival="constant" if load.arrival == "constant" else "gamma",
+                burstiness=replicas * (load.burstiness if load.arrival == "gamma" else 1.0),
+                requests=count,
+                duration_s=None,
+            )
+        jobs = self._simulate(self.demand, replicas, routing, count).jobs
+        tokens = Counter[int]()
+        for job in jobs:
+            tokens[job.replica] += job.input_tokens - job.cached_tokens + job.output_tokens
+        ((busiest, _),) = tokens.most_common(1)
+        own = sorted((job.sent_ms, job.index) for job in jobs if job.replica == busiest)
+        requests = tuple(
+            replace(workload.at(index), arrival_s=round((sent_ms - own[0][0]) / 1e3, 6))
+            for sent_ms, index in own
+        )
+        name = f"{workload.name}, 1 of {replicas} at {self.demand.rate:.4g} req/s by {routing}"
+        replay = replace(load, rate=None, requests=len(requests), duration_s=None)
+        return independent(replace(workload, name=name, requests=requests)), replay
+
+
+def _scaled(figures: Figures, factor: float) -> Figures:
+    rates = ("requests_per_s", "goodput_per_s", "output_tokens_per_s")
+    known = {name: rate for name in rates if (rate := getattr(figures, name)) is not None}
+    return replace(figures, **{name: rate * factor for name, rate in known.items()})
+
+
+def _explained(binding: str, simulation: Simulation) -> str:
+    """With what the requests ran short of, if one in a hundred did."""
+    waits = simulation.waited_for.most_common(1)
+    if binding.startswith(("ttft", "e2e", THROUGHPUT)) and waits:
+        ((wanted, count),) = waits
+        if count > len(simulation.jobs) / 100:
+            return f"{binding}, as requests wait for {wanted}"
+    return binding

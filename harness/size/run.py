@@ -1,0 +1,200 @@
+"""The chooser of `size`: it calibrates an engine, then measures what the model says of it."""
+
+import asyncio
+import itertools
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from harness.budget import parse_budget
+from harness.capacity.search import QUEUE_S, queue_shows_s
+from harness.load.spec import Load
+from harness.metrics.slo import Slo
+from harness.plan.reading import make_plan
+from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
+from harness.plan.schema import Plan, PlanError, PlannedEngine, PlannedWorkload
+from harness.plan.steps import Step, StepMaker
+from harness.plan.tables import Table
+from harness.progress import Progress
+from harness.results.run import Results
+from harness.results.sizing import Calibration, Routing, Sizing, Trial
+from harness.run.runner import Runner
+from harness.size.calibration import PROBED_CONTEXT, calibrate
+from harness.size.decide import conclude, judge, next_replicas, priced, trusting
+from harness.size.demand import capacity_per_s, demands, independent
+from harness.size.fleets import FleetSearch
+from harness.size.prediction import compare, refuse_embeddings
+from harness.size.simulator.simulation import parse_routing
+
+DRAWN_REQUESTS = 2048  # Of a preset, so that a fleet does not see the same few over and over.
+LONGEST_TRIAL_S = 90.0
+IDLE_REQUESTS = (4, 100)
+CHECKED_SHARES = (0.85, 0.5, 0.7, 0.3)  # Of the capacity, for each workload in turn.
+
+
+def plan_sizing(
+    file: Path | None, flags: Table, budget: str | float, routing: str, check: bool
+) -> tuple[Schedule, "SizeChooser"]:
+    if flags.get("concurrency") and not check:
+        raise PlanError("Sizing is for a rate, or for a trace's own peaks. Give --rate.")
+    chooser = SizeChooser(parse_budget(budget), parse_routing(routing), check)
+    return _schedule(make_plan(file, flags), check), chooser
+
+
+def _schedule(plan: Plan, check: bool) -> Schedule:
+    """A step for each workload and rate, which sizes the engines, and from which trials are cut."""
+    workloads = plan.workloads if check else tuple(map(_as_demand, plan.workloads))
+    maker = step_maker(replace(plan, repeats=1, workloads=workloads))
+    make = maker.make if check else lambda planned, load: _demanded(maker, planned, load)
+    steps = [make(each, load) for each in workloads for load in each.levels()]
+    refuse_embeddings(steps)
+    return arrange(maker, steps, min(PROBED_CONTEXT, maker.context or PROBED_CONTEXT))
+
+
+def _as_demand(planned: PlannedWorkload) -> PlannedWorkload:
+    if not planned.slo:
+        raise PlanError("Sizing needs limits to meet: --slo ttft.p99=500ms,tpot.p99=50ms.")
+    if planned.rate:
+        return planned
+    return replace(planned, concurrency=(), requests_per_stream=None, replay=True)
+
+
+def _demanded(maker: StepMaker, planned: PlannedWorkload, load: Load) -> Step:
+    """--requests and --duration are for the trial, and leave the workload whole."""
+    drawn = DRAWN_REQUESTS if planned.spec.is_preset and not planned.spec.sessions else None
+    sized = Load(rate=1.0, requests=drawn, duration_s=None if drawn else QUEUE_S)
+    step = maker.make(planned, sized)
+    if load.replay and not step.workload.duration_s:
+        raise PlanError(
+            f"Sizing needs the load to serve, and {step.workload.name} has no timestamps to take "
+            "it from. Give --rate, such as --rate 100."
+        )
+    own = step.load
+    load = replace(load, seed=own.seed, workers=own.workers, ray=own.ray)
+    return Step(planned, step.workload, load)
+
+
+@dataclass(frozen=True)
+class SizeChooser:
+    budget_s: float  # For each engine's probes.
+    routing: Routing
+    check: bool  # Set predictions beside the plan's own loads, and size nothing.
+
+    async def __call__(self, runner: Runner) -> None:
+        journal = runner.journal
+        journal.change(sizing=(), prediction_checks=())
+        for engine in itertools.chain(*runner.schedule.groups):
+            if not (calibration := await calibrate(runner, engine, self.budget_s)):
+                continue
+            if self.check:
+                await _check(runner, engine, calibration)
+                continue
+            for step in runner.schedule.steps_of(engine):
+                sizing = await Sizer(runner, engine, calibration, step, self.routing).size()
+                journal.change(sizing=(*journal.results.sizing, sizing))
+
+
+def is_answered(results: Results) -> bool:
+    """An SLO that nothing meets is an answer too. One that no measurement bears out is not."""
+    calibrated = {calibration.engine for calibration in results.calibration}
+    return (
+        all(each.label in calibrated for each in results.environment.engines)
+        and all(trial.meets_slo is not None for each in results.sizing for trial in each.trials)
+        and not results.has_faulty_engine
+    )
+
+
+@dataclass
+class Sizer:
+    """Sizes one engine for one demand."""
+
+    runner: Runner
+    engine: PlannedEngine
+    calibration: Calibration
+    step: Step
+    routing: Routing
+    _trials: list[Trial] = field(default_factory=list)
+    _gpus: int = 1  # Of one replica.
+
+    async def size(self) -> Sizing:
+        slo = self.step.slo
+        assert slo is not None
+        self.runner.journal.tell(Progress(stage=f"simulating replicas of {self.engine.label}"))
+        search, predicted = await asyncio.to_thread(self._hardest, slo)
+        replicas = predicted
+        if replicas is None and (idle := await self._idle(search)).meets_slo:
+            search, replicas = await asyncio.to_thread(self._hardest, trusting(idle, slo))
+        while replicas:
+            workload, load = search.share(replicas, self.routing, self._count(search, replicas))
+            await self._try(Step(self.step.planned, workload, load), replicas)
+            replicas = next_replicas(self._trials, slo, search.least)
+            first_miss = len(self._trials) == 1 and self._trials[0].meets_slo is False
+            if first_miss and (await self._idle(search)).meets_slo is False:
+                break
+        price = self.runner.schedule.plan.gpu_price
+        sizing = await asyncio.to_thread(
+            conclude, self.calibration, self.step, search, self.routing, predicted, self._trials
+        )
+        return priced(sizing, search, None if price is None else price * self._gpus)
+
+    def _hardest(self, slo: Slo) -> tuple[FleetSearch, int | None]:
+        """Of a trace's peaks, the one that needs the most replicas."""
+        peaks = demands(self.step.workload, self.step.load)
+        searches = [FleetSearch(self.calibration, demand, slo) for demand in peaks]
+        fewest = {search: search.fewest(self.routing) for search in searches}
+        return max(fewest.items(), key=lambda found: found[1] or math.inf)
+
+    def _count(self, search: FleetSearch, replicas: int) -> int:
+        return _trial_requests(self.step, search.demand.rate / replicas, search.life_s)
+
+    async def _idle(self, search: FleetSearch) -> Trial:
+        fitting = round((self.step.planned.duration or QUEUE_S) / 2 / max(search.life_s, 1e-3))
+        count = min(max(fitting, IDLE_REQUESTS[0]), IDLE_REQUESTS[1])
+        name = f"{self.step.workload.name}, idle at {search.demand.rate:.4g} req/s"
+        workload = replace(independent(search.demand.workload.take(count)), name=name)
+        load = replace(self.step.load, concurrency=1, rate=None, requests=count, duration_s=None)
+        return await self._try(Step(self.step.planned, workload, load), None)
+
+    async def _try(self, step: Step, replicas: int | None) -> Trial:
+        assert step.slo is not None
+        # Another rate or another routing may have had a share of the same name.
+        cells = self.runner.journal.results.cells
+        alike = [c for c in cells if (c.engine, c.point) == (self.engine.label, step.point)]
+        unused = max((cell.repeat + 1 for cell in alike), default=0)
+        repeat = next((cell.repeat for cell in alike if cell.workload_hash == step.hash), unused)
+        cell = await self.runner.measure(PlannedCell(self.engine, step, repeat))
+        self._gpus = max(cell.telemetry.gpu.count if cell.telemetry else 1, self._gpus)
+        comparison = compare(self.calibration.server, step, cell)
+        self._trials.append(judge(cell, comparison, step.slo, replicas))
+        return self._trials[-1]
+
+
+def _trial_requests(step: Step, rate: float, life_s: float) -> int:
+    needed_s = min(queue_shows_s(rate, life_s), LONGEST_TRIAL_S)
+    return step.planned.requests or max(round(rate * (step.planned.duration or needed_s)), 2)
+
+
+async def _check(runner: Runner, engine: PlannedEngine, calibration: Calibration) -> None:
+    """Every load of the plan. A workload with only closed loops is sent in an open one too."""
+
+    async def measure(step: Step, capacity: float) -> None:
+        cell = await runner.measure(PlannedCell(engine, step))
+        if cell.requests_ok:
+            comparison = compare(calibration.server, step, cell)
+            share = step.load.rate and step.load.rate / capacity
+            earlier = runner.journal.results.prediction_checks
+            checks = *earlier, replace(comparison, capacity_share=share)
+            runner.journal.change(prediction_checks=checks)
+
+    workloads = itertools.groupby(runner.schedule.steps_of(engine), lambda step: step.planned)
+    for (_, steps), share in zip(workloads, itertools.cycle(CHECKED_SHARES)):
+        for step in steps:
+            capacity = capacity_per_s(calibration, step.workload)
+            await measure(step, capacity)
+        if step.load.concurrency:
+            rate = float(f"{share * capacity:.3g}")
+            count = _trial_requests(step, rate, life_s=0)
+            load = replace(step.load, concurrency=None, rate=rate, requests=count, duration_s=None)
+            await measure(Step(step.planned, step.workload, load), capacity)

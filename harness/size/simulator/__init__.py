@@ -1,0 +1,1 @@
+"""Simulates replicas of a server under load, with no clock."""

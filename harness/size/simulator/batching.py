@@ -1,0 +1,206 @@
+"""A simulated replica that batches continuously, with chunked prefill and a limited KV cache.
+
+Steps that only decode one batch are taken together, as a *run*: each is longer than the last by
+the same amount. So the work grows with the requests, and not with their tokens.
+"""
+
+import heapq
+import math
+from array import array
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.metrics.timing import Floats
+from harness.results.sizing import BatchingModel
+from harness.size.simulator.jobs import BlockCache, CopiedBlocks, Job, SharedBlocks
+
+LEAST_STEP_MS = 1e-3
+LEAST_CHUNK = 16
+
+
+def decode_step_ms(model: BatchingModel, streams: int) -> float:
+    """Past the largest batch that was probed, the last line goes on."""
+    knots = model.decode_ms
+    if streams <= knots[0][0] or len(knots) == 1:
+        return knots[0][1] * max(streams / knots[0][0], 1)
+    above = min(bisect_left(knots, (streams,)), len(knots) - 1)
+    (low, low_ms), (high, high_ms) = knots[above - 1 : above + 1]
+    on_line_ms = low_ms + (high_ms - low_ms) * (streams - low) / (high - low)
+    return on_line_ms if streams <= high else max(on_line_ms, high_ms)
+
+
+class BatchingReplica:
+    def __init__(self, model: BatchingModel, shares_prefixes: bool) -> None:
+        self._model = model
+        self._slots = model.batch_limit or math.inf
+        self._kv_free = model.kv_tokens or math.inf
+        caching = shares_prefixes and model.caches_prefixes
+        self._cache = BlockCache(self._kv_free) if caching else None
+        self._held = CopiedBlocks() if model.copies_prefixes else SharedBlocks()
+        self._front_end_free_ms = 0.0
+        self._waiting: deque[Job] = deque()
+        self._prefilling: Job | None = None  # Begun, and not yet done.
+        self._prefilled: list[Job] = []  # The step under way gives each of these a token.
+        self._streams: list[tuple[int, int, Job]] = []  # A heap, by their last steps.
+        self._context = 0  # The streams' tokens.
+        # The run under way: its first step, its start, that step's length, and the growth.
+        self._step, self._start_ms, self._step_ms, self._growth_ms = 0, 0.0, 0.0, 0.0
+        self._run_steps = 0
+        self._runs = array("d")  # Those four, of every run.
+        self.wake_ms = math.inf
+        self.waited_for: Counter[str] = Counter()
+
+    def queued_ms(self, job: Job) -> float:
+        """When a request that has just been sent reaches the queue."""
+        model = self._model
+        start_ms = max(job.sent_ms + model.latency_ms, self._front_end_free_ms)
+        busy_until_ms = start_ms + model.intake_ms + model.intake_token_ms * job.input_tokens
+        self._front_end_free_ms = busy_until_ms
+        return busy_until_ms
+
+    def add(self, job: Job, now_ms: float) -> None:
+        self._waiting.append(job)
+        if not self._run_steps:
+            self._plan(now_ms)
+            return
+        begun = min(self._steps_begun(now_ms), self._run_steps) + self._model.lookahead_steps
+        job.ready_step = self._step + begun
+        if len(self._waiting) == 1 and begun < self._run_steps:
+            self._end_run_after(begun)
+
+    def wake(self) -> list[Job]:
+        """The requests that end at `wake_ms`, with the run."""
+        now_ms, streams = self.wake_ms, self._streams
+        self._step += self._run_steps
+        self._context += len(streams) * self._run_steps
+        self._kv_free -= len(streams) * self._run_steps
+        for job in self._prefilled:
+            job.first_ms = job.first_ms or now_ms
+            job.first_step = self._step - 1
+            last_step = job.first_step + job.output_tokens - job.generated - 1
+            heapq.heappush(streams, (last_step, job.index, job))
+            self._context += job.computed
+        self._prefilled.clear()
+        ended = []
+        while streams and streams[0][0] < self._step:
+            job = heapq.heappop(streams)[2]
+            job.last_ms = job.end_ms = now_ms
+            self._release(job)
+            ended.append(job)
+        self._plan(now_ms)
+        return ended
+
+    def _plan(self, now_ms: float) -> None:
+        model, streams = self._model, self._streams
+        while self._kv_free < len(streams) > 1:
+            self._preempt()
+        count = len(streams)
+        tokens, pairs = self._take_prompts() if self._waiting or self._prefilling else (0, 0.0)
+        if not count and not tokens:
+            self._run_steps, self.wake_ms = 0, math.inf
+            return
+        step_ms = decode_step_ms(model, count)
+        if tokens:
+            steps, power = 1, model.overlap
+            prompts_ms = tokens * model.prompt_token_ms
+            step_ms = ((step_ms + model.prompt_step_ms) ** power + prompts_ms**power) ** (1 / power)
+        else:
+            steps = int(min(streams[0][0] + 1 - self._step, max(self._kv_free / count, 1)))
+            if self._waiting and self._waiting[0].ready_step > self._step:
+                steps = min(steps, self._waiting[0].ready_step - self._step)
+        read = max(self._context - model.shared_saving * self._held.repeated_tokens, 0)
+        reading_ms = read * model.context_token_ms + pairs * model.prompt_pair_ms
+        self._start_ms, self._step_ms = now_ms, max(step_ms + reading_ms, LEAST_STEP_MS)
+        self._growth_ms = count * model.context_token_ms
+        self._runs.extend((self._step, now_ms, self._step_ms, self._growth_ms))
+        self._end_run_after(steps)
+
+    def _take_prompts(self) -> tuple[int, float]:
+        """Fill the step's budgets. Gives its prompt tokens, and the positions that they see."""
+        model, streams = self._model, len(self._streams)
+        room = max((model.token_budget or math.inf) - streams, LEAST_CHUNK)
+        left_ms = math.inf
+        if model.stall_ms and streams:
+            prompts = len(self._waiting) + bool(self._prefilling)
+            left_ms = model.stall_ms * max(1, model.streams_per_prompt * prompts / streams)
+        tokens, pairs = 0, 0.0
+        while tokens < room and left_ms > 0 and (job := self._prefilling or self._admit()):
+            behind = job.input_tokens + job.generated - job.computed
+            token_ms = model.prompt_token_ms + job.computed * model.prompt_pair_ms
+            affordable = max(left_ms / token_ms + 1, LEAST_CHUNK) if token_ms else behind
+            chunk = int(min(behind, room - tokens, affordable))
+            tokens += chunk
+            pairs += chunk * (job.computed + chunk / 2)
+            left_ms -= chunk * token_ms
+            job.computed += chunk
+            self._prefilling = job if chunk < behind else None
+            if chunk == behind:
+                self._prefilled.append(job)
+        return tokens, pairs
+
+    def _admit(self) -> Job | None:
+        running = len(self._streams) + len(self._prefilled)
+        if not self._waiting or (running and self._waiting[0].ready_step > self._step):
+            return None
+        if running >= self._slots:
+            self.waited_for["a slot"] += 1
+            return None
+        job = self._waiting[0]
+        needed = job.input_tokens + job.generated - self._held.overlap(job)
+        if running and needed + running > self._kv_free:
+            self.waited_for["the KV cache"] += 1
+            return None
+        if self._cache:
+            job.cached_tokens = int(min(self._cache.match(job), self._held.usable(job)))
+            self._cache.add(job)
+            self._held.add(job)
+        job.computed = job.cached_tokens
+        self._kv_free -= needed
+        return self._waiting.popleft()
+
+    def _preempt(self) -> None:
+        """The newest stream goes back to the queue, to compute again what it had."""
+        newest = max(self._streams, key=lambda stream: stream[2].sent_ms)
+        self._streams.remove(newest)
+        heapq.heapify(self._streams)
+        job = newest[2]
+        self._release(job)
+        job.stretches += ((job.first_step, self._step - job.first_step),)
+        job.generated += self._step - job.first_step
+        self._waiting.appendleft(job)
+
+    def _release(self, job: Job) -> None:
+        context = job.computed + self._step - job.first_step - 1
+        self._context -= context
+        self._held.remove(job)
+        self._kv_free += context - self._held.overlap(job)
+
+    def _end_run_after(self, steps: int) -> None:
+        self._run_steps = steps
+        self.wake_ms = self._start_ms + steps * (self._step_ms + self._growth_ms * (steps - 1) / 2)
+
+    def _steps_begun(self, now_ms: float) -> int:
+        """Solves `_end_run_after` for the steps."""
+        elapsed_ms, linear_ms = now_ms - self._start_ms, self._step_ms - self._growth_ms / 2
+        root_ms = math.sqrt(linear_ms**2 + 2 * self._growth_ms * elapsed_ms)
+        return int(2 * elapsed_ms / (linear_ms + root_ms)) + 1 if elapsed_ms else 1
+
+    def token_times_ms(self, jobs: Sequence[Job]) -> Floats:
+        """Of each job's tokens in turn."""
+        stretches = [
+            stretch
+            for job in jobs
+            for stretch in (*job.stretches, (job.first_step, job.output_tokens - job.generated))
+        ]
+        firsts, counts = np.array(stretches).T
+        steps = np.arange(counts.sum()) + np.repeat(firsts - np.cumsum(counts) + counts, counts)
+        runs = np.frombuffer(self._runs).reshape(-1, 4)
+        first_step, start_ms, step_ms, growth_ms = runs[
+            np.searchsorted(runs[:, 0], steps, side="right") - 1
+        ].T
+        taken = steps - first_step + 1
+        times: Floats = start_ms + taken * (step_ms + growth_ms * (taken - 1) / 2)
+        return times

@@ -1,0 +1,1 @@
+"""Searches for an engine's best flags, and confirms the winner."""

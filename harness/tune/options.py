@@ -1,0 +1,151 @@
+"""A plan as `tune` reads it: one load, and for each engine a space to search."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from harness.engines.engine import command_line
+from harness.engines.kinds import adapter_for
+from harness.engines.memory_budget import share_device
+from harness.engines.search_space import BATCH_LIMIT, Dimension, Space, words
+from harness.plan.defaults import default_engines
+from harness.plan.engines import grid_choices
+from harness.plan.reading import listed_engines, make_plan
+from harness.plan.schedule import Schedule
+from harness.plan.schema import Plan, PlanError, PlannedEngine
+from harness.plan.tables import Table
+from harness.plan.variants import Scheme, parse_scheme, scheme_flags, without_variants
+from harness.precision import Precision
+from harness.results.tuning import Setting
+from tokendyno_errors import UsageError
+
+TUNED_PLAN = "tuned.toml"
+
+
+def plan_to_tune(
+    file: Path | None, flags: Table, bounded: bool, picks_rates: bool
+) -> tuple[Plan, list[str]]:
+    """With notes on what it leaves aside. If KL is `bounded`, --quant joins the search."""
+    if not flags.get("engines") and not listed_engines(file, spread=False):
+        flags = flags | {"engines": [default_engines()[0].kind]}
+    plan = make_plan(file, flags, spread=False)
+    plan = without_variants(plan) if bounded else plan
+    planned, *others = plan.workloads
+    if others:
+        raise PlanError("Settings are tuned for one workload. Pick one with --workload.")
+    takers = [each for each in plan.engines if each.label in (planned.engines or [each.label])]
+    if running := next((each for each in takers if each.url), None):
+        raise PlanError(
+            f"{running.label} is a running server, and tuning must start it with other flags. "
+            "Give its kind, or a plan with its command and a grid."
+        )
+    notes = []
+    if len(planned.levels()) > 1 and not picks_rates:
+        notes.append("This is tuned for the heaviest load. --concurrency or --rate picks another.")
+    if plan.fidelity and not bounded:
+        notes.append("`tune` measures fidelity only under --max-kl.")
+    heaviest = replace(
+        planned,
+        concurrency=tuple(sorted(planned.concurrency)[-1:]),
+        rate=tuple(sorted(planned.rate)[-1:]),
+        engines=(),
+        profile=False,
+    )
+    narrowed = replace(plan, engines=tuple(takers), workloads=(heaviest,))
+    return replace(narrowed, fidelity=bounded, reference=None), notes
+
+
+def space_of(schedule: Schedule, engine: PlannedEngine, bounded: bool) -> Space:
+    """Its grid, or else what its adapter offers and the user has left open."""
+    found = grid_space(engine.grid).dimensions or _offered(schedule, engine)
+    if bounded:
+        found += _precisions(schedule, engine)
+    if not (found := tuple(each for each in found if any(each.choices))):
+        raise PlanError(
+            f"{engine.label} has no flag left to tune. In a plan, give it a grid of some: "
+            'grid = { "--threads" = [2, 4, 8] }.'
+        )
+    return Space(found)
+
+
+def grid_space(grid: Mapping[str, list[Any]]) -> Space:
+    dimensions = []
+    for name, values in grid.items():
+        ordered = all(type(value) in (int, float) for value in values)
+        choices = grid_choices(name, sorted(values) if ordered else values)
+        dimensions.append(Dimension(tuple(dict.fromkeys(choices)), ordered))
+    return Space(tuple(dimensions))
+
+
+def _offered(schedule: Schedule, engine: PlannedEngine) -> tuple[Dimension, ...]:
+    adapter = adapter_for(engine, schedule.limits_of(engine))
+    (step,), flags, found = schedule.steps, adapter.flags(), []
+    for each in adapter.space():
+        limits_batch = BATCH_LIMIT in each.relieves
+        fixed = any(flags.settled(name) or name in engine.env for name in each.names)
+        if limits_batch and step.load.concurrency:  # The default holds every stream already.
+            each = Dimension(each.choices[: each.choices.index(()) + 1], ordered=True)
+        if not (fixed or (limits_batch and schedule.plan.slots)):
+            found.append(each)
+    # The order in which they are first tried. A smaller batch seldom wins.
+    return tuple(sorted(found, key=lambda each: each.ordered and not each.choices[-1]))
+
+
+def _precisions(schedule: Schedule, engine: PlannedEngine) -> tuple[Dimension, ...]:
+    plan = schedule.plan
+
+    def dimension(schemes: Sequence[Scheme], *relieves: str) -> tuple[Dimension, ...]:
+        choices = [flags for each in schemes if (flags := scheme_flags(plan, engine, each))]
+        # The advice is to try the last one, and that should be the mildest.
+        return (Dimension(((), *reversed(choices)), relieves=relieves),) if choices else ()
+
+    if plan.quant or engine.grid:
+        return dimension([parse_scheme(text) for text in plan.quant])
+    usual = list(map(parse_scheme, adapter_for(engine, schedule.limits).tuned_schemes))
+    weights = dimension([each for each in usual if each.weights], "memory_bandwidth", "compute")
+    return weights + dimension([each for each in usual if each.kv], "kv_capacity")
+
+
+def with_setting(engine: PlannedEngine, setting: Setting, label: str) -> PlannedEngine:
+    flags = tuple(choice for choice in setting if choice[0].startswith("-"))
+    env = dict(choice[0].split("=", 1) for choice in setting if choice not in flags)
+    changed = {"flags": engine.flags + words(flags), "env": engine.env | env}
+    return replace(engine, label=label, grid={}, **changed)
+
+
+def precision_with(schedule: Schedule, engine: PlannedEngine, setting: Setting) -> Precision | None:
+    """None for the user's own command, whose flags we cannot read, and if it cannot start."""
+    changed = with_setting(engine, setting, engine.label)
+    try:
+        return None if engine.own_command else adapter_for(changed, schedule.limits).precision
+    except UsageError:
+        return None
+
+
+def whole_command(schedule: Schedule, engine: PlannedEngine) -> tuple[str, ...]:
+    """With the engine's own variables, since some kinds take their settings so."""
+    command = command_line(engine, schedule.limits_of(engine))
+    if not (variables := [f"{name}={value}" for name, value in engine.env.items()]):
+        return command
+    return ("env", *variables, *command[command[:1] == ("env",) :])
+
+
+def fits_twice(schedule: Schedule, engine: PlannedEngine) -> bool:
+    limits = schedule.limits_of(engine)
+    if not engine.own_command and adapter_for(engine, limits).flags().given("--port"):
+        return False
+    return len(share_device([engine, engine], limits).groups) == 1
+
+
+def tuned_plan(plan: Plan, chosen: Mapping[str, tuple[Setting, Setting]]) -> Plan:
+    """Each engine's baseline under its own label, and its best setting as LABEL-tuned."""
+    engines, taken = [], {engine.label for engine in plan.engines}
+    for engine in (each for each in plan.engines if each.label in chosen):
+        (base, best), label = chosen[engine.label], engine.label
+        while label in taken:
+            label += "-tuned"
+        taken.add(label)
+        engines += [with_setting(engine, base, engine.label), with_setting(engine, best, label)]
+    return replace(plan, engines=tuple(engines), quant=(), fidelity=None)

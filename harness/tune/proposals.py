@@ -1,0 +1,89 @@
+"""Which setting to try next: the diagnosis's advice, or else the most promising candidate.
+
+The candidates are what Optuna's TPE sampler asks for, and the leaders' neighbours.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+
+from harness.engines.search_space import Place, Space
+from harness.results.tuning import Ending, Setting, Trial
+from harness.tune.scores import scores
+from harness.tune.surrogate import most_promising
+
+RANDOM_TRIALS = 5  # Before the optimiser has anything to go by.
+ASKS = 4  # Candidates from it, for each trial.
+LEADERS = 3  # Whose neighbours are candidates too.
+
+
+def propose(space: Space, trials: Sequence[Trial], seed: int) -> Setting | None:
+    """None once every setting has been tried."""
+    tried = {trial.setting for trial in trials}
+    return next((each for each in _ideas(space, trials, seed) if each not in tried), None)
+
+
+def _ideas(space: Space, trials: Sequence[Trial], seed: int) -> Iterator[Setting]:
+    found = scores(trials)
+    if found:
+        best = max(trials, key=lambda trial: found.get(trial.setting, 0))
+        yield from _advised(space, best)
+        if space.place(()):
+            yield from _one_flag_each(space, trials, best.setting)
+    elif len(trials) == 1:  # A server may not start without its grid's flags.
+        yield space.setting([0] * len(space.dimensions))
+    yield from map(space.setting, _searched(space, trials, hash((seed, len(trials))) % 2**32))
+    every = itertools.product(*(range(len(each.choices)) for each in space.dimensions))
+    yield from map(space.setting, every)
+
+
+def _searched(space: Space, trials: Sequence[Trial], seed: int) -> Iterator[Place]:
+    found = scores(trials)
+    ended = {place: trial for trial in trials if (place := space.place(trial.setting))}
+    guessed = {place: found.get(trial.setting, trial.score) for place, trial in ended.items()}
+    failed = [place for place, trial in ended.items() if trial.ending is Ending.FAILED]
+    scored = {place: score for place, score in guessed.items() if score and place not in failed}
+    candidates = list(_asked(space, scored | dict.fromkeys(failed, 0.0), seed))
+    if len(scored) < (1 if space.place(()) else RANDOM_TRIALS):
+        yield from candidates
+    leaders = sorted(found, key=found.__getitem__, reverse=True)[:LEADERS]
+    for place in filter(None, map(space.place, leaders)):
+        candidates += space.neighbours(place)
+    if scored and (untried := [place for place in candidates if place not in ended]):
+        yield most_promising(space, scored, failed, untried)
+
+
+def _advised(space: Space, best: Trial) -> Iterator[Setting]:
+    for bound in best.limits:
+        for dimension in space.dimensions:
+            if bound in dimension.relieves:
+                yield space.changed(best.setting, dimension, dimension.choices[-1])
+
+
+def _one_flag_each(space: Space, trials: Sequence[Trial], best: Setting) -> Iterator[Setting]:
+    """Defaults are mostly good, so settings drawn at random would waste a small budget."""
+    tried = {choice for trial in trials for choice in trial.setting}
+    for dimension in space.dimensions:
+        if tried.isdisjoint(dimension.choices):
+            yield space.changed(best, dimension, next(filter(None, reversed(dimension.choices))))
+
+
+def _asked(space: Space, ranks: Mapping[Place, float], seed: int) -> Iterator[Place]:
+    """A new study each time, so that the trials on record are all the state there is."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    axes: dict[str, BaseDistribution] = {
+        str(axis): IntDistribution(0, len(each.choices) - 1)
+        if each.ordered
+        else CategoricalDistribution(range(len(each.choices)))
+        for axis, each in enumerate(space.dimensions)
+    }
+    sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    for place, rank in ranks.items():
+        params = dict(zip(axes, place, strict=True))
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=axes, value=rank))
+    for _ in range(ASKS):
+        params = study.ask(axes).params
+        yield tuple(params[axis] for axis in axes)

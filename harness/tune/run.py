@@ -1,0 +1,235 @@
+"""The chooser of `tune`: for each engine in turn, the trials that its search asks for."""
+
+import asyncio
+import hashlib
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from harness.budget import Budget, in_words
+from harness.capacity.run import capacity_schedule
+from harness.engines.search_space import named, words
+from harness.paths import private
+from harness.plan.schedule import Schedule, make_schedule
+from harness.plan.schema import PlanError, PlannedEngine
+from harness.plan.tables import Table
+from harness.plan.writing import plan_text
+from harness.progress import Progress
+from harness.results.folder import RESULTS, load_results, write_atomically
+from harness.results.run import Results
+from harness.results.tuning import Ending, Tuning
+from harness.run.resume import refuse
+from harness.run.runner import Runner
+from harness.tune import scores
+from harness.tune.decide import conclude
+from harness.tune.objective import CAPACITY, Objective, parse_objective
+from harness.tune.options import (
+    TUNED_PLAN,
+    fits_twice,
+    plan_to_tune,
+    space_of,
+    tuned_plan,
+    whole_command,
+)
+from harness.tune.search import MIN_PAIRS, Search, reopened
+from harness.tune.trials import OUT_OF_TIME, Trials
+
+DEFAULT_BUDGET_S = 1800.0
+# Kept back to stop the last engine and draw the report: so many seconds, within these shares.
+CLOSING_S, CLOSING_SHARES = 6.0, (0.02, 0.25)
+GOOD_TRIALS = 30  # A budget of this many makes a fair search.
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """What `tune` is asked for."""
+
+    schedule: Schedule
+    objective: Objective
+    searches: dict[str, Search]  # By engine.
+    budget: Budget
+    max_kl: float | None
+
+    @property
+    def work(self) -> str:
+        (step,) = self.schedule.steps
+        work = step.hash, step.planned.slo, self.objective.name, self.max_kl
+        return hashlib.sha256(msgspec.json.encode(work)).hexdigest()[:16]
+
+    async def choose(self, runner: Runner) -> None:
+        """The engines have equal shares of the budget. What one leaves goes to the others."""
+        journal, engines = runner.journal, runner.schedule.engines
+        earlier = {each.engine: each for each in journal.results.tuning}
+        if journal.results.cells and not earlier:
+            refuse(journal.folder, "it was not a run of `tune`")
+        if any(each.work != self.work for each in earlier.values()):
+            refuse(journal.folder, "it had another load, SLO, objective or --max-kl")
+        least_s, most_s = (share * self.budget.total_s for share in CLOSING_SHARES)
+        closing_s = min(max(CLOSING_S, least_s), most_s)
+        for index, engine in enumerate(engines):
+            share_s = (self.budget.left_s - closing_s) / (len(engines) - index)
+            await _tune(runner, self, engine, earlier.get(engine.label), share_s)
+            with suppress(TimeoutError):  # Then it is killed.
+                await asyncio.wait_for(runner.servers.aclose(), closing_s / 2)
+
+
+def plan_tuner(
+    file: Path | None,
+    flags: Table,
+    resumed: Path | None,
+    budget: Budget,
+    objective: str | None,
+    max_kl: float | None,
+) -> Tuner:
+    """What is not given, such as an endless budget, is as the `resumed` run folder has it."""
+    usual_s = DEFAULT_BUDGET_S
+    if resumed and (resumed / RESULTS).exists() and (earlier := load_results(resumed).tuning):
+        usual_s, objective = earlier[0].budget_s, objective or earlier[0].objective
+        max_kl = earlier[0].max_kl if max_kl is None else max_kl
+    if math.isinf(budget.total_s):
+        budget.total_s = usual_s
+    if max_kl is not None and not 0 < max_kl < math.inf:
+        raise PlanError("The most KL to allow must be above 0, such as 0.02 nats a token.")
+    by_rate = (objective or "").strip().lower() == CAPACITY
+    plan, notes = plan_to_tune(file, flags, bounded=bool(max_kl), picks_rates=by_rate)
+    schedule = capacity_schedule(plan) if by_rate else make_schedule(plan)
+    # Each trial has the device to itself, and fidelity is for those that need it.
+    alone = tuple((engine,) for engine in schedule.engines)
+    notes += schedule.notes
+    schedule = replace(schedule, groups=alone, notes=tuple(notes), measures_fidelity=False)
+    (step,) = schedule.steps
+    goal = parse_objective(objective, step.slo, step.workload.embeds)
+    searches = {
+        engine.label: Search(
+            space=space_of(schedule, engine, bounded=bool(max_kl)),
+            objective=goal,
+            budget_s=budget.total_s / len(schedule.engines),
+            seed=plan.seed,
+            least_pairs=max(plan.repeats, MIN_PAIRS),
+            can_share=fits_twice(schedule, engine),
+        )
+        for engine in schedule.engines
+    }
+    return Tuner(schedule, goal, searches, budget, max_kl)
+
+
+async def _tune(
+    runner: Runner, tuner: Tuner, engine: PlannedEngine, earlier: Tuning | None, share_s: float
+) -> None:
+    search = tuner.searches[engine.label]
+    done = list(earlier.trials) if earlier else []
+    spent_s = done[-1].ended_s if done else 0.0
+    if earlier and earlier.budget_s != tuner.budget.total_s:
+        done = reopened(done)
+    elif earlier and earlier.finished:
+        return
+    elif scores.baseline(done) is not None:
+        share_s = min(share_s, max(search.budget_s - spent_s, search.confirmation_s(done)))
+    share, trials = Budget(share_s), Trials(runner, engine, search, tuner.max_kl, done)
+    if not done:
+        _record(trials, tuner, finished=False)
+    _tell_standing(trials, tuner.budget)
+    while move := search.next_move(done, share.left_s):
+        trial = await trials.attempt(move)
+        reason = trial.reason and private(trial.reason)
+        done.append(msgspec.structs.replace(trial, ended_s=spent_s + share.spent_s, reason=reason))
+        _record(trials, tuner, finished=False)
+        _tell_standing(trials, tuner.budget)
+        _refuse_small_budget(trials, tuner, share_s + spent_s)
+    _refuse_small_budget(trials, tuner, share_s + spent_s)
+    _record(trials, tuner, finished=True)
+
+
+def _refuse_small_budget(trials: Trials, tuner: Tuner, share_s: float) -> None:
+    """As soon as the first trial has shown what one costs."""
+    done, label, total_s = trials.done, trials.engine.label, tuner.budget.total_s
+    measured = [trial for trial in done if trial.ending is Ending.MEASURED]
+    if measured and measured == done[-1:]:
+        cost_s, needed_s = done[-1].cost_s, trials.search.least_budget_s(done)
+        took = f"takes {done[-1].start_s:.1f} s to start and {done[-1].load_s:.1f} s for the load"
+    elif not measured and (not done or done[-1].reason == OUT_OF_TIME):
+        cost_s = 2 * max([share_s, 1.0, *(trial.cost_s for trial in done)])
+        needed_s = GOOD_TRIALS / 3 * cost_s
+        took = f"was still {'under load' if done and done[-1].load_s else 'starting'} at its end"
+    else:
+        return
+    if needed_s > share_s:
+        least, good = (
+            in_words(_budget_for(seconds * len(tuner.searches)))
+            for seconds in (needed_s, max(GOOD_TRIALS * cost_s, 2 * needed_s))
+        )
+        raise PlanError(
+            f"A budget of {in_words(total_s)} is too small: {label} {took}. To try a few settings "
+            f"and confirm the best, give --budget {least}, and for a fair search {good}. A smaller "
+            f"load needs less{', and --resume keeps what was measured' * bool(measured)}."
+        )
+
+
+def _budget_for(trials_s: float) -> float:
+    """With room to spare, as a round number."""
+    seconds = 1.2 * trials_s + 2 * CLOSING_S
+    step = 10 if seconds < 120 else 60
+    return math.ceil(seconds / step) * step
+
+
+def _tell_standing(trials: Trials, budget: Budget) -> None:
+    done, found = trials.done, scores.scores(trials.done)
+    base, best = scores.baseline(done), max(found, key=found.__getitem__, default=())
+    comparable = any(trial.setting == base and trial.value for trial in done)
+    gain = (
+        f"{found[best] / found[base]:.2f}× with " if best and comparable and base in found else ""
+    )
+    standing = f"best so far: {gain}{named(best)}" if found else "nothing has run yet"
+    note = None
+    for last in done[-1:]:
+        outcome = last.reason or f"{trials.search.objective.name} is {last.value:,.1f}."
+        note = (
+            f"Trial {len(done)}, {last.stage}, {named(last.setting)}: {outcome}\n"
+            f"  {in_words(budget.left_s)} left; {standing}"
+        )
+    stage = f"tuning {trials.engine.label}"
+    progress = Progress(stage=stage, note=note, best=standing, left_s=budget.left_s, fleeting=True)
+    trials.runner.journal.tell(progress)
+
+
+def _record(trials: Trials, tuner: Tuner, finished: bool) -> None:
+    """After every trial, so that an interrupted run has its answer too."""
+    journal, schedule = trials.runner.journal, tuner.schedule
+    found = conclude(tuner.objective, trials.done, finished)
+    command = whole_command(schedule, trials.engine_for(found.setting))
+    labels = {trial.setting: trial.engine for trial in trials.done}
+    tuning = Tuning(
+        engine=trials.engine.label,
+        flags=words(found.setting),
+        command=tuple(map(private, command)),
+        gain=found.gain,
+        confirmed=found.confirmed,
+        finished=finished,
+        setting=found.setting,
+        challenger=None if found.challenger is None else labels[found.challenger],
+        baseline=None if found.baseline is None else labels[found.baseline],
+        pairs=found.pairs,
+        restarted=found.restarted,
+        contributions=found.contributions,
+        objective=tuner.objective.name,
+        max_kl=tuner.max_kl,
+        budget_s=tuner.budget.total_s,
+        work=tuner.work,
+        settings=trials.search.space.size,
+        trials=tuple(trials.done),
+    )
+    every = {each.engine: each for each in (*journal.results.tuning, tuning)}
+    journal.change(tuning=tuple(every.values()))
+    sides = {
+        label: (scores.baseline(each.trials) or (), each.setting) for label, each in every.items()
+    }
+    text = plan_text(tuned_plan(schedule.plan, sides), journal.folder)
+    write_atomically(journal.folder / TUNED_PLAN, text.encode(errors="replace"))
+
+
+def has_answer(results: Results) -> bool:
+    """Whether every engine ran with some setting."""
+    return all(each.baseline for each in results.tuning)

@@ -1,0 +1,234 @@
+"""One trial of `tune`: start a setting, measure it within its time, and see whether it may win."""
+
+import asyncio
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from harness.capacity.run import find_capacity
+from harness.engines.engine import fetch_weights
+from harness.engines.spec import START_TIMEOUT_S
+from harness.plan.schedule import PlannedCell
+from harness.plan.schema import PlannedEngine
+from harness.progress import Progress
+from harness.results.engines import LOG_ENDS
+from harness.results.run import Cell
+from harness.results.tuning import Ending, Setting, Stage, Trial
+from harness.run.cells import is_finished
+from harness.run.runner import Runner
+from harness.tune import scores
+from harness.tune.objective import CAPACITY
+from harness.tune.options import precision_with, with_setting
+from harness.tune.search import Move, Search, hopeless_score, pace_of, patience_s
+from harness.verdict.rules.client import FELL_BEHIND
+
+OUT_OF_TIME = "Its share of the budget ran out."
+
+
+class Unmeasured(Exception):
+    """A trial that gives no figure, or one that may not count."""
+
+    def __init__(self, ending: Ending, reason: str, guess: float = 0.0) -> None:
+        self.ending, self.reason, self.guess = ending, reason, guess
+
+
+@dataclass
+class Stopwatch:
+    """Times a trial's start and its load, and ends it when either takes too long."""
+
+    timeout: asyncio.Timeout
+    limit_s: float
+    began: float = field(default_factory=time.monotonic)
+    start_began: float | None = None  # Once its weights are there.
+    load_began: float | None = None
+    why: Unmeasured = field(default_factory=lambda: Unmeasured(Ending.DROPPED, OUT_OF_TIME))
+
+    def allow(self, seconds: float, why: Unmeasured | None = None) -> None:
+        """This much longer, unless the trial's limit comes first."""
+        if not self.timeout.expired():
+            left_s = self.began + self.limit_s - time.monotonic()
+            self.why = why if why and seconds < left_s else Unmeasured(Ending.DROPPED, OUT_OF_TIME)
+            self.timeout.reschedule(asyncio.get_running_loop().time() + min(seconds, left_s))
+
+    def times(self) -> dict[str, float]:
+        now = time.monotonic()
+        split = self.load_began or now
+        return {"start_s": split - (self.start_began or self.began), "load_s": now - split}
+
+
+@dataclass
+class Trials:
+    """Those of one engine."""
+
+    runner: Runner
+    engine: PlannedEngine
+    search: Search
+    max_kl: float | None
+    done: list[Trial]
+    _labels: dict[Setting, str] = field(default_factory=dict)
+    _seen: dict[Setting, list[Progress]] = field(default_factory=dict)  # During its latest load.
+
+    def __post_init__(self) -> None:
+        self._labels = {(): self.engine.label} | {each.setting: each.engine for each in self.done}
+
+    def engine_for(self, setting: Setting) -> PlannedEngine:
+        if setting not in self._labels:
+            # Those cells may be of another setting, whose trial was interrupted.
+            taken = {*self._labels.values(), *(c.engine for c in self.runner.journal.results.cells)}
+            labels = (f"{self.engine.label} #{number}" for number in itertools.count(1))
+            self._labels[setting] = next(label for label in labels if label not in taken)
+        return with_setting(self.engine, setting, self._labels[setting])
+
+    async def attempt(self, move: Move) -> Trial:
+        (step,), engine = self.runner.schedule.steps, self.engine_for(move.setting)
+        if move.stage is not Stage.CONFIRMATION:  # An interrupted trial may have left cells.
+            left = (
+                c.repeat + 1 for c in self.runner.journal.results.cells if c.engine == engine.label
+            )
+            move = replace(move, repeat=max([move.repeat, *left]))
+        planned = PlannedCell(engine, step, move.repeat)
+        trial = Trial(
+            setting=move.setting,
+            stage=move.stage,
+            ending=Ending.MEASURED,
+            engine=planned.engine.label,
+            repeat=move.repeat,
+            fresh_start=move.beside is None,
+        )
+        watch, times = Stopwatch(asyncio.timeout(None), move.limit_s), None
+        try:
+            async with watch.timeout:
+                self._refuse_over_kl(move.setting)
+                cell, value = await self._measure(move, planned, watch)
+                times, score = watch.times(), self.search.objective.score(value, cell)
+                watch.allow(math.inf)
+                await self._check_fidelity(move, score)
+            limits = tuple(found.bound for found in cell.diagnosis)
+            return replace(trial, value=value, score=score, limits=limits, **times)
+        except TimeoutError:
+            why = watch.why
+        except Unmeasured as error:
+            why = error
+        times = times or watch.times()
+        return replace(trial, ending=why.ending, reason=why.reason, score=why.guess, **times)
+
+    async def _measure(
+        self, move: Move, planned: PlannedCell, watch: Stopwatch
+    ) -> tuple[Cell, float]:
+        await self._start(move, planned.engine, watch)
+        if self.search.objective.name == CAPACITY:
+            return await self._capacity(move, planned.engine, watch)
+        with self.runner.journal.watched_by(lambda seen: self._follow(move, planned, watch, seen)):
+            cell = await self.runner.measure(planned)
+        _refuse_invalid(cell)
+        objective = self.search.objective
+        if (value := objective.read(cell)) is None:
+            raise Unmeasured(Ending.FAILED, f"Its {objective.name} could not be measured.")
+        rival = self.done and move.setting != scores.baseline(self.done)
+        if rival and move.stage is not Stage.CONFIRMATION and (missed := objective.misses(cell)):
+            raise Unmeasured(Ending.FAILED, f"It misses the SLO: {missed[0]}.")
+        return cell, value
+
+    async def _start(self, move: Move, engine: PlannedEngine, watch: Stopwatch) -> None:
+        runner = self.runner
+        if move.beside is not None and runner.servers.has(engine):
+            group = []
+        else:
+            group = [engine, *([] if move.beside is None else [self.engine_for(move.beside)])]
+            watch.allow(math.inf)
+            await fetch_weights(engine, runner.schedule.limits_of(engine))
+            watch.start_began = time.monotonic()
+        own_s = self.engine.start_timeout_s * (self.engine.start_timeout_s != START_TIMEOUT_S)
+        start_s = own_s + patience_s(self.done)[0] * max(len(group), 1)
+        watch.allow(start_s, Unmeasured(Ending.FAILED, f"It was not ready after {start_s:.0f} s."))
+        if group:
+            await runner.servers.load(group)
+        if error := runner.journal.record_of(engine.label).error:
+            cause, _, log = error.partition(LOG_ENDS)
+            raise Unmeasured(Ending.FAILED, " ".join([cause, *log.strip().splitlines()[-1:]]))
+        for check in runner.journal.results.agreement:
+            if check.engine == engine.label and check.agrees is False:
+                reason = f"It does not give {check.reference}'s answers. {check.message}"
+                raise Unmeasured(Ending.FAILED, reason)
+
+    def _begin_load(self, watch: Stopwatch, hung: Ending) -> None:
+        watch.load_began, load_s = time.monotonic(), patience_s(self.done)[1]
+        watch.allow(load_s, Unmeasured(hung, f"Its load had not ended after {load_s:.0f} s."))
+
+    def _follow(self, move: Move, planned: PlannedCell, watch: Stopwatch, seen: Progress) -> None:
+        if seen.stage != str(planned) or seen.note:
+            return
+        if watch.load_began is None:
+            self._seen[move.setting] = []
+            self._begin_load(watch, Ending.FAILED)
+        elif seen.output_tokens_per_s is not None and (found := scores.scores(self.done)):
+            ours, best = self._seen[move.setting], max(found, key=found.__getitem__)
+            ours.append(seen)
+            pace, elapsed_s = pace_of(ours, self._seen.get(best, ())), watch.times()["load_s"]
+            if move.stage is Stage.SEARCH and self.search.is_hopeless(self.done, elapsed_s, pace):
+                reason = f"After {elapsed_s:.1f} s it was far behind the best."
+                guess = hopeless_score(found[best], pace)
+                watch.allow(0, Unmeasured(Ending.DROPPED, reason, guess))
+
+    async def _capacity(
+        self, move: Move, engine: PlannedEngine, watch: Stopwatch
+    ) -> tuple[Cell, float]:
+        """A setting that fails at the best rate so far needs no second probe."""
+        self._begin_load(watch, Ending.DROPPED)
+        rates = [trial.value or 0 for trial in self.done if move.stage is Stage.SEARCH]
+        to_beat = max(rates, default=0) or None
+        found = await find_capacity(self.runner, engine, move.repeat, to_beat)
+        results = self.runner.journal.results
+        cells = [c for c in results.cells if (c.engine, c.repeat) == (engine.label, move.repeat)]
+        for cell in cells:
+            if cell is cells[0] or not is_finished(cell):  # Overload may spoil a probe.
+                _refuse_invalid(cell)
+        if to_beat and not found.rate:
+            reason = f"It misses the SLO at {to_beat:g} req/s, which the best one meets."
+            raise Unmeasured(Ending.DROPPED, reason, hopeless_score(to_beat, None))
+        return next((c for c in cells if c.rate == found.rate), cells[0]), found.rate or 0.0
+
+    def _known_kls(self, setting: Setting) -> Sequence[float | None]:
+        """Its own, or that of any setting with the same precision."""
+        schedule, results = self.runner.schedule, self.runner.journal.results
+        ours = precision_with(schedule, self.engine, setting)
+        return [
+            found.kl.value if found.kl else None
+            for other, label in self._labels.items()
+            for found in results.fidelity
+            if found.engine == label
+            if other == setting or (ours and ours == precision_with(schedule, self.engine, other))
+        ]
+
+    def _refuse_over_kl(self, setting: Setting) -> None:
+        for kl in self._known_kls(setting):
+            if kl is None:
+                raise Unmeasured(Ending.FAILED, "It gives no logprobs, so its KL is not known.")
+            if self.max_kl and kl > self.max_kl:
+                reason = f"The KL of its precision is {kl:.2g}, over the limit of {self.max_kl:g}."
+                raise Unmeasured(Ending.FAILED, reason)
+
+    async def _check_fidelity(self, move: Move, score: float) -> None:
+        """It costs a start of the baseline, so it is only for what could come to be run."""
+        base, setting = scores.baseline(self.done), move.setting
+        if not self.max_kl or base in (None, setting) or self._known_kls(setting):
+            return
+        ours, theirs = (precision_with(self.runner.schedule, self.engine, s) for s in (setting, ()))
+        leading = score >= max(scores.scores(self.done).values(), default=0)
+        if (ours and ours == theirs) or (move.stage is Stage.SEARCH and not leading):
+            return
+        engines = self.engine_for(setting), self.engine_for(base or ())
+        await self.runner.servers.compare_fidelity(*engines)
+        if not self._known_kls(setting):
+            raise Unmeasured(Ending.FAILED, "Its KL could not be measured.")
+        self._refuse_over_kl(setting)
+
+
+def _refuse_invalid(cell: Cell) -> None:
+    if faults := cell.faults:
+        ours = all(fault.code in FELL_BEHIND for fault in faults)
+        raise Unmeasured(Ending.DROPPED if ours else Ending.FAILED, faults[0].message)

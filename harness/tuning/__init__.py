@@ -1,1 +1,0 @@
-"""What `tune` decides, as pure functions of the trials so far."""

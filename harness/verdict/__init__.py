@@ -1,0 +1,1 @@
+"""Decides whether a cell's figures can be trusted, and what limited its speed."""

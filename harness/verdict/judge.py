@@ -1,0 +1,61 @@
+"""Whether a cell's figures can be trusted. A new rule is one function and one line here."""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+
+from harness.load.records import Records
+from harness.results.findings import Finding, Severity, Verdict
+from harness.results.metrics import Metrics
+from harness.results.run import Cell
+from harness.verdict.rules import client, replies, shape, stream, work
+
+RULES: tuple[Callable[[Records, Metrics], Finding | None], ...] = (
+    client.worker_lost,
+    work.failed_requests,
+    work.nothing_measured,
+    work.wrong_output_length,
+    work.prompt_mismatch,
+    work.prompts_cut,
+    work.cache_reuse,
+    work.no_usage,
+    replies.invalid_replies,
+    replies.ungraded_replies,
+    stream.coalesced_chunks,
+    stream.empty_chunks,
+    client.client_saturated,
+    client.rate_not_offered,
+    client.low_concurrency,
+    client.send_lag,
+    client.loop_lag,
+    client.clock_uncertain,
+    shape.cold_start,
+    shape.server_paused,
+    lambda records, _: shape.queue_growth(records),
+    shape.mostly_ramp,
+    shape.few_samples,
+)
+
+_GRAVEST_FIRST = (Severity.INVALID, Severity.SUSPECT, Severity.NOTE)
+
+
+def judge(records: Records, metrics: Metrics) -> tuple[Finding, ...]:
+    findings = stream.distorted(records, metrics)
+    findings += [finding for rule in RULES if (finding := rule(records, metrics))]
+    return tuple(sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.severity)))
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    if Severity.INVALID in severities:
+        return Verdict.INVALID
+    return Verdict.SUSPECT if Severity.SUSPECT in severities else Verdict.VALID
+
+
+def spoiled_by(cells: Iterable[Cell], figure: str) -> Finding | None:
+    """What keeps a figure, such as "tpot_ms.p50", from deciding anything. A mere mark does not."""
+    for cell in cells:
+        unknown = attrgetter(figure)(cell) is None
+        for finding in cell.findings:
+            if finding.marks(figure) and (unknown or finding.severity is not Severity.NOTE):
+                return finding
+    return None

@@ -1,0 +1,70 @@
+"""Findings about the machine that a cell ran on: it was not ours alone, or not at its best."""
+
+from harness.results.findings import Finding, Severity
+from harness.results.telemetry import Telemetry
+from harness.thresholds import (
+    MAX_OTHERS_CPU_SHARE,
+    MAX_OTHERS_GPU_ACTIVITY,
+    MAX_THROTTLED_SHARE,
+    MIN_FREE_CORES,
+    MIN_FREE_CPU_SHARE,
+)
+
+
+def machine_findings(telemetry: Telemetry | None) -> list[Finding]:
+    if telemetry is None:
+        return []
+    rules = (cpu_contention, gpu_throttled, gpu_shared, profiler_on)
+    return [finding for rule in rules if (finding := rule(telemetry))]
+
+
+def cpu_contention(telemetry: Telemetry) -> Finding | None:
+    """Other programs do harm when they take much and leave little."""
+    host = telemetry.host
+    if host is None or host.others_cores < MAX_OTHERS_CPU_SHARE * host.cores:
+        return None
+    if host.cores - host.busy_cores >= max(MIN_FREE_CORES, MIN_FREE_CPU_SHARE * host.cores):
+        return None
+    return Finding(
+        code="cpu_contention",
+        severity=Severity.SUSPECT,
+        message=f"Other programs used {host.others_cores:.1f} of the {host.cores} cores.",
+        advice="Stop them, or run on a quiet machine.",
+    )
+
+
+def gpu_throttled(telemetry: Telemetry) -> Finding | None:
+    """The power cap does not count: any heavy load meets it, in production too."""
+    share = telemetry.gpu.throttled_share
+    if share is None or share <= MAX_THROTTLED_SHARE:
+        return None
+    return Finding(
+        code="gpu_throttled",
+        severity=Severity.SUSPECT,
+        message=f"Heat or a hardware brake slowed the GPU for {share:.0%} of the time.",
+        advice="Check its cooling and power supply: nvidia-smi -q -d PERFORMANCE,TEMPERATURE.",
+    )
+
+
+def gpu_shared(telemetry: Telemetry) -> Finding | None:
+    activity = telemetry.gpu.others_activity
+    if activity is None or activity <= MAX_OTHERS_GPU_ACTIVITY:
+        return None
+    return Finding(
+        code="gpu_shared",
+        severity=Severity.SUSPECT,
+        message=f"Work that this run did not ask for kept the GPU {activity:.0%} busy.",
+        advice="Find it with nvidia-smi, or pick a free GPU with CUDA_VISIBLE_DEVICES.",
+    )
+
+
+def profiler_on(telemetry: Telemetry) -> Finding | None:
+    """A profiler adds work to every kernel launch, so the figures are not the engine's own."""
+    if telemetry.profiler is None:
+        return None
+    return Finding(
+        code="profiler_on",
+        severity=Severity.INVALID,
+        message=f"The engine ran under {telemetry.profiler}.",
+        advice="Measure without it. `bench --profile` profiles in a pass after the timed cells.",
+    )

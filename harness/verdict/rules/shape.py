@@ -1,0 +1,181 @@
+"""Was the run steady enough, and long enough, for its figures to mean something?"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness import thresholds
+from harness.load.records import Records
+from harness.metrics.timing import NS_PER_MS, answered_ns, latencies
+from harness.results.findings import Finding, Severity
+from harness.results.metrics import Metrics
+
+LATENCIES = ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "stall_ms")
+
+
+def cold_start(records: Records, metrics: Metrics) -> Finding | None:
+    """The first request of a new shape can spend seconds in a compiler.
+
+    The first wave is slow for an innocent reason too: its prompts come together, and wait for each
+    other's prefill. It is allowed that long, at the pace that later requests show.
+    """
+    rows, times = records.requests, latencies(records)
+    if not times.ok.any() or np.isnan(times.ttft[times.ok]).any():
+        return None
+    first = times.ok & (rows["sent_ns"] < rows["end_ns"][times.ok].min())
+    later = times.ok & ~first
+    if not first.any():
+        return None
+    if later.sum() < 3:
+        return _stalled_single_wave(records, metrics)
+    if records.header.intended_reuse != 0 and metrics.cached_tokens is None:
+        return None  # Later prompts may be cached, and then say nothing about prefill.
+    computed = (rows["asked_input_tokens"] - rows["cached_tokens"].clip(min=0)).clip(min=1)
+    prefill_ms = computed[first].sum() * np.median(times.ttft[later] / computed[later])
+    worst_ms = _silences_ms(
+        records, rows["sent_ns"][first].min(), rows["end_ns"][first].max()
+    ).max()
+    usual_ms = np.percentile(np.fmax(times.ttft, times.stall)[later], 90)
+    allowed_ms = max(
+        thresholds.PREFILL_ALLOWANCE * prefill_ms, thresholds.COLD_START_FACTOR * usual_ms
+    )
+    if worst_ms - allowed_ms <= _noticeable_ms(records):
+        return None
+    return Finding(
+        code="cold_start",
+        severity=Severity.SUSPECT,
+        message=f"The server sent no token for {worst_ms:,.0f} ms during the first requests. Later "
+        f"ones waited about {usual_ms:,.0f} ms.",
+        advice="The server was probably compiling or loading. Raise --warmup.",
+    )
+
+
+def _stalled_single_wave(records: Records, metrics: Metrics) -> Finding | None:
+    """With no later requests to go by: no engine prefills more slowly than it decodes."""
+    per_chunk, outputs = metrics.tokens_per_chunk or 0, metrics.output_tokens or 0
+    paced = metrics.ttft_ms.count and metrics.itl_ms.count and outputs
+    if not paced or per_chunk > thresholds.MAX_TOKENS_PER_CHUNK:
+        return None  # Then the stream says nothing about the pace of decoding.
+    start_ns, end_ns = records.sent["sent_ns"].min(), records.sent["end_ns"].max()
+    silences_ms = _silences_ms(records, start_ns, end_ns)
+    long_ms = max(thresholds.MIN_STALL_MS, thresholds.PAUSE_FACTOR * (metrics.itl_ms.p50 or 0))
+    silent_ms = silences_ms[silences_ms > long_ms].sum()
+    decode_ms = ((end_ns - start_ns) / NS_PER_MS - silent_ms) / outputs
+    prefill_ms = decode_ms * records.sent["asked_input_tokens"].sum()
+    if silent_ms - thresholds.PREFILL_ALLOWANCE * prefill_ms <= _noticeable_ms(records):
+        return None
+    return Finding(
+        code="cold_start",
+        severity=Severity.SUSPECT,
+        message=f"The server sent no token for {silent_ms:,.0f} ms. At its pace of decoding, all "
+        f"the prompts would have taken {prefill_ms:,.0f} ms.",
+        advice="The server was probably compiling or loading. Raise --warmup.",
+    )
+
+
+def server_paused(records: Records, metrics: Metrics) -> Finding | None:
+    """Every stream fell silent at once, for longer than the waiting prompts' prefill explains."""
+    worst_ms, usual_ms = metrics.stall_ms.max or 0, metrics.itl_ms.p50 or 0
+    if worst_ms <= max(_noticeable_ms(records), thresholds.PAUSE_FACTOR * usual_ms):
+        return None
+    if any(worker.max_loop_lag_ms > worst_ms / 2 for worker in records.header.workers):
+        return None  # The client's own doing.
+    request = records.requests["request"][np.nanargmax(latencies(records).stall)]
+    own = [block["time_ns"][block["request"] == request] for block in records.chunk_blocks()]
+    times_ns = np.sort(np.concatenate(own))
+    gaps_ns = np.diff(times_ns)
+    began_ns, gap_ns = times_ns[gaps_ns.argmax()], gaps_ns.max()
+    # The middle of the gap: one step's tokens do not all arrive at the same instant.
+    start_ns, end_ns = began_ns + gap_ns // 10, began_ns + gap_ns - gap_ns // 10
+    sent = records.sent
+    waiting = sent[(sent["sent_ns"] < start_ns) & (sent["first_token_ns"] > start_ns)]
+    # No engine takes longer over a prompt's token than over a whole step of decoding.
+    prefill_ms = usual_ms * np.maximum(waiting["asked_input_tokens"], waiting["input_tokens"]).sum()
+    unexplained_ms = worst_ms - thresholds.PREFILL_ALLOWANCE * prefill_ms
+    if unexplained_ms <= _noticeable_ms(records) or any(
+        ((block["time_ns"] > start_ns) & (block["time_ns"] < end_ns)).any()
+        for block in records.chunk_blocks()
+    ):
+        return None
+    return Finding(
+        code="server_paused",
+        severity=Severity.SUSPECT,
+        message=f"No stream got a token for {gap_ns / NS_PER_MS:,.0f} ms, "
+        f"{(began_ns - records.start_ns) / 1e9:,.1f} s into the cell.",
+        advice="It may have compiled for a new batch size. Raise --warmup, or repeat the cell.",
+    )
+
+
+def queue_growth(records: Records) -> Finding | None:
+    """Past its capacity, a server's latency depends on how long the run happens to be."""
+    ok = records.ok
+    if records.header.load.rate is None or len(ok) < thresholds.MIN_REQUESTS_FOR_TREND:
+        return None
+    thirds = np.array_split(ok[np.argsort(ok["due_ns"])], 3)
+    early, middle, late = (
+        float(np.median(answered_ns(third) - third["due_ns"])) / NS_PER_MS for third in thirds
+    )
+    span_ms = float(np.median(thirds[2]["due_ns"]) - np.median(thirds[0]["due_ns"])) / NS_PER_MS
+    tolerable_ms = max(
+        thresholds.MAX_WAIT_SLOPE * span_ms,
+        thresholds.MIN_WAIT_GROWTH * early,
+        thresholds.MIN_WAIT_GROWTH_MS,
+    )
+    # A burst's queue drains again. An overload's is still growing at the end.
+    if late - early <= tolerable_ms or late - middle <= tolerable_ms / 2:
+        return None
+    return Finding(
+        code="queue_growing",
+        severity=Severity.SUSPECT,
+        message=f"The queue kept growing: the median wait rose from {early:,.0f} ms in the first "
+        f"third of the run to {late:,.0f} ms in the last.",
+        advice="This rate is past the server's capacity. `tokendyno capacity` finds the limit.",
+    )
+
+
+def mostly_ramp(records: Records, metrics: Metrics) -> Finding | None:
+    load = records.header.load
+    if metrics.output_tokens is None or metrics.duration_s is None or load.replay:
+        return None
+    if len(records.requests) <= (load.concurrency or 0):
+        return None  # All at once: the burst and its tail are the workload.
+    share = (metrics.steady_window_s or 0) / metrics.duration_s
+    if share >= thresholds.MIN_STEADY_SHARE:
+        return None
+    return Finding(
+        code="mostly_ramp",
+        severity=Severity.NOTE,
+        message=f"The server had its full load for only {share:.0%} of the cell.",
+        advice="For its sustained throughput, send more requests or read the steady figure.",
+        figures=("output_tokens_per_s", "total_tokens_per_s"),
+    )
+
+
+def few_samples(records: Records, metrics: Metrics) -> Finding | None:
+    figures = tuple(
+        f"{name}.{statistic}"
+        for name in LATENCIES
+        for statistic, needed in thresholds.MIN_SAMPLES.items()
+        if 0 < getattr(metrics, name).count < needed
+    )
+    if not figures:
+        return None
+    which = "p90 or p99" if any(figure.endswith("p90") for figure in figures) else "p99"
+    requests = f"{metrics.requests_ok:,} request{' is' if metrics.requests_ok == 1 else 's are'}"
+    return Finding(
+        code="few_samples",
+        severity=Severity.NOTE,
+        message=f"{requests} too few for a {which}.",
+        advice=f"Send at least {thresholds.MIN_SAMPLES['p99']} if the tail matters.",
+        figures=figures,
+    )
+
+
+def _silences_ms(records: Records, start_ns: int, end_ns: int) -> NDArray[np.float64]:
+    """Of all streams together: a request that only waits its turn proves nothing."""
+    times_ns = [block["time_ns"][block["time_ns"] <= end_ns] for block in records.chunk_blocks()]
+    return np.diff(np.sort(np.concatenate([[start_ns], *times_ns]))) / float(NS_PER_MS)
+
+
+def _noticeable_ms(records: Records) -> float:
+    duration_ms = (records.end_ns - records.start_ns) / NS_PER_MS
+    return max(thresholds.MIN_STALL_MS, thresholds.MIN_STALL_SHARE * duration_ms)

@@ -1,0 +1,150 @@
+"""How many replicas: by the model, and once measurements have had their say."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from harness.load.spec import Load
+from harness.metrics.slo import parse_slo
+from harness.plan.reading import make_plan
+from harness.plan.schedule import make_schedule
+from harness.results.metrics import Distribution
+from harness.results.sizing import Comparison, Figures, Trial
+from harness.size.decide import conclude, next_replicas, trusting
+from harness.size.demand import demands
+from harness.size.fleets import FleetSearch
+from harness.size.prediction import predict
+from tests.harness.size.simulated import GPU, SIX_SLOTS, calibration, workload
+from workloads.request import Request
+
+SLO = parse_slo("ttft.p99=100ms")
+
+
+@pytest.fixture(autouse=True)
+def short_simulations(monkeypatch):
+    monkeypatch.setattr("harness.size.fleets.REQUESTS", (2_000, 2_000))
+
+
+def search(slo, rate=100, server=SIX_SLOTS):
+    (demand,) = demands(workload([(8, 2)]), Load(rate=rate))
+    return FleetSearch(calibration(server), demand, parse_slo(slo))
+
+
+def trial(replicas, predicted_ms, measured_ms):
+    predicted, measured = (
+        Figures(ttft_ms=Distribution(count=100, p50=ms, p99=ms))
+        for ms in (predicted_ms, measured_ms)
+    )
+    comparison = Comparison(
+        engine="a", workload="w", concurrency=None, rate=1, predicted=predicted, measured=measured
+    )
+    return Trial(replicas=replicas, comparison=comparison, meets_slo=measured_ms <= 100, reason="")
+
+
+@pytest.mark.parametrize(
+    ("slo", "rate", "replicas"),
+    [
+        ("e2e.p99=1s", 100, 4),
+        ("e2e.p99=600s", 100, 4),
+        ("e2e.p99=1s", 10, 1),
+        ("e2e.p99=1s", 29_000, 967),
+    ],
+)
+def test_six_slots_of_a_fifth_of_a_second_serve_thirty_a_second(slo, rate, replicas):
+    assert search(slo, rate).fewest("round-robin") == pytest.approx(replicas, rel=0.02)
+
+
+def test_no_fleet_meets_what_an_idle_server_misses():
+    assert search("ttft.p99=40ms").fewest("round-robin") is None
+
+
+def test_a_tight_slo_costs_replicas_and_is_named_as_what_binds():
+    tight = search("ttft.p99=60ms")
+    replicas = tight.fewest("round-robin")
+    assert replicas > 4
+    assert tight.headroom(replicas, "round-robin")[1] == "ttft.p99, as requests wait for a slot"
+
+
+def test_under_a_lax_slo_the_headroom_is_the_spare_capacity():
+    headroom, binding = search("e2e.p99=600s").headroom(4, "round-robin")
+    assert headroom == pytest.approx(120 / 100 - 1, abs=0.03)
+    assert binding.startswith("throughput")
+
+
+def test_sessions_that_think_are_sized_at_the_whole_rate():
+    flags = {"engines": ["http://127.0.0.1:1"], "workloads": ["agent scale=0.05"], "rate": 1000}
+    (step,) = make_schedule(make_plan(flags=flags | {"requests": 200, "slo": "e2e.p99=1s"})).steps
+    (demand,) = demands(step.workload, step.load)
+    fleets = FleetSearch(calibration(SIX_SLOTS), demand, step.slo)
+    assert fleets.outcome(40, "round-robin").fleet.predicted.requests_per_s > 900
+    assert "fewer are sent" in predict(calibration(SIX_SLOTS), step, 40).caveats[-1]
+
+
+def test_a_trace_is_sized_for_its_busiest_minute():
+    arrivals_s = np.sort(np.r_[np.arange(0, 600, 1.0), np.arange(300, 360, 0.02)])
+    trace = workload(
+        Request(input_tokens=8, output_tokens=2, arrival_s=at) for at in arrivals_s.tolist()
+    )
+    peak = max(demands(trace, Load()), key=lambda demand: demand.rate)
+    assert (peak.rate, peak.peak_s) == (
+        pytest.approx(51, abs=0.1),
+        pytest.approx((300, 360), abs=1),
+    )
+    fleets = FleetSearch(calibration(SIX_SLOTS), peak, parse_slo("e2e.p99=1s"))
+    assert fleets.fewest("round-robin") == 2
+    share, load = fleets.share(2, "round-robin", count=10)
+    assert load.replay
+    assert len(share.requests) == pytest.approx(51 * 60 / 2, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("trials", "following"),
+    [
+        ([(4, 80, 85)], None),
+        ([(4, 80, 150)], 5),
+        ([(4, 80, 150), (5, 60, 120)], 7),
+        ([(4, 80, 150), (5, 60, 120), (7, 55, 90)], 6),
+        ([(4, 80, 150), (5, 60, 90)], None),
+        ([(4, 90, 40)], 3),
+        ([(3, 90, 40)], None),
+    ],
+)
+def test_a_miss_adds_replicas_and_a_gloomy_model_loses_one_down_to_the_capacity(trials, following):
+    assert next_replicas([trial(*each) for each in trials], SLO, least=3) == following
+
+
+@pytest.mark.parametrize(
+    ("foreseen_ms", "measured_ms", "replicas"), [(90, 90, 5), (90, 20, 4), (150, 95, 4)]
+)
+def test_fewer_replicas_that_pass_count_unless_it_was_luck(foreseen_ms, measured_ms, replicas):
+    fleets = search(str(SLO))
+    assert fleets.fewest("round-robin") == 5
+    flags = {"engines": ["http://127.0.0.1:1"], "input_len": 8, "output_len": 2, "rate": 100}
+    (step,) = make_schedule(make_plan(None, flags | {"slo": str(SLO)})).steps
+    trials = [trial(5, 90, 40), trial(4, foreseen_ms, measured_ms)]
+    sizing = conclude(calibration(SIX_SLOTS), step, fleets, "round-robin", 5, trials)
+    assert sizing.replicas == replicas
+    assert any("With 4, a short measurement" in each for each in sizing.caveats) == (replicas == 5)
+
+
+def test_a_model_that_overstates_an_idle_server_is_held_to_a_wider_limit():
+    assert str(trusting(trial(None, 120, 60), SLO)) == "ttft.p99=200ms"
+
+
+@pytest.mark.parametrize(
+    ("flags", "doubt"),
+    [
+        ({"input_len": 100, "concurrency": 4}, None),
+        ({"input_len": 9000, "concurrency": 1}, "prompts of 9,000 tokens, against 4,000"),
+        ({"input_len": 4000, "concurrency": 64}, "tokens in the KV cache"),
+        ({"input_len": 1000, "rate": 60, "requests": 50}, "the queue grows"),
+    ],
+)
+def test_a_prediction_says_when_it_is_outside_what_was_probed(flags, doubt):
+    plan = make_plan(flags={"engines": ["http://127.0.0.1:1"], "output_len": 400} | flags)
+    (step,) = make_schedule(plan).steps
+    close = replace(calibration(GPU), held_out=(trial(1, 50, 52).comparison,))
+    caveats = predict(close, step).caveats
+    assert [doubt in each for each in caveats] == [True] * bool(doubt)
+    off = replace(close, held_out=(trial(1, 50, 100).comparison,))
+    assert "badly: on held-out probes it missed TTFT by 50%" in predict(off, step).caveats[0]

@@ -1,0 +1,42 @@
+"""A figure that a finding spoils decides nothing, and a report marks it."""
+
+from harness.capacity.search import objections
+from harness.gate.decide import decide
+from harness.gate.decision import Outcome
+from harness.gate.options import GateRules
+from harness.metrics.slo import parse_slo
+from harness.results.findings import Finding, Severity
+from harness.results.metrics import Distribution
+from reports import columns
+from reports.document import words_of
+from reports.grid import grid_of
+from reports.tables import figure_entry
+from tests.harness.gate.speeds import STEADY, cells, side
+
+
+def marked(severity, p50=50.0):
+    finding = Finding(code="c", severity=severity, message="Buffered.", figures=("ttft_ms",))
+    return cells(STEADY, findings=(finding,), ttft_ms=Distribution(p50=p50), requests_ok=1)
+
+
+def test_the_gate_refuses_a_spoiled_figure_and_still_judges_the_others():
+    rules = GateRules(metrics=("output_tokens_per_s", "ttft_ms.p50"), floors={"ttft_ms.p50": 99})
+    sound = side(marked(Severity.NOTE))
+    assert decide([(sound, sound)], rules).outcome is Outcome.PASS
+    for spoiled in (marked(Severity.SUSPECT), marked(Severity.NOTE, p50=None)):
+        throughput, *latency = decide([(sound, side(spoiled))], rules).checks
+        assert throughput.outcome is Outcome.PASS
+        assert [(check.outcome, "Buffered." in check.reason) for check in latency] == [
+            (Outcome.NOT_COMPARABLE, True)
+        ] * 2
+
+
+def test_a_hidden_figure_meets_no_slo():
+    cell, *_ = marked(Severity.SUSPECT, p50=None)
+    assert objections(cell, parse_slo("ttft=1s")) == ["ttft is not known. Buffered."]
+    assert objections(cell, parse_slo("e2e=1s")) == []
+
+
+def test_a_table_marks_every_statistic_of_a_marked_figure():
+    (point,) = grid_of(side(marked(Severity.SUSPECT)).results).points
+    assert words_of(figure_entry(point, columns.TTFT_P50)).startswith("†")
