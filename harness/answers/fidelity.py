@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from harness.metrics.statistics import CONFIDENCE
 from harness.precision import Precision
 from harness.results.engines import EngineRecord
 from harness.results.fidelity import Fidelity
-from harness.results.metrics import Estimate
+from harness.results.metrics import CONFIDENCE, Estimate
 
 RESAMPLES = 2000
 MIN_PROMPTS = 8  # Fewer give no interval worth the name.

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from harness.engines.client import Response
 from harness.engines.engine import Engine
-from harness.load.outcome import PASSING_STATUSES
 from harness.load.payloads import Payloads
 from harness.load.target import ROUTES, Target
+from harness.protocols.outcome import PASSING_STATUSES
 from workloads.body import Json, Route, dig, limit_key
 from workloads.features import GREETING, features, lengthens_prompt
 from workloads.request import Request

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from harness.engines.client import Response
 from harness.engines.identity import as_count, as_object, as_objects
-from harness.load.outcome import PASSING_STATUSES
 from harness.load.target import ROUTES, Target
+from harness.protocols.outcome import PASSING_STATUSES
 from workloads.vocabulary import load_tokenizer
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from harness.gate.decide import GOODPUT
 from harness.gate.options import GateRules, higher_is_better, read_metric
 from harness.history.change_points import find_drift, find_steps
 from harness.history.series import Break, Change, Drift, History, PastRun, Series, Skipped
-from harness.metrics.statistics import CONFIDENCE, LogRatio
+from harness.metrics.statistics import LogRatio
 from harness.results.engines import Conditions
 from harness.results.findings import Verdict
-from harness.results.metrics import Estimate
+from harness.results.metrics import CONFIDENCE, Estimate
 from harness.results.run import Cell, Point, Results
 from harness.verdict.judge import spoiled_by
 

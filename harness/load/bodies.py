@@ -2,11 +2,11 @@
 
 import msgspec
 
-from harness.load.messages import Expected, Turn
 from harness.load.payloads import Payloads
 from harness.load.schedule import Schedule
 from harness.load.spec import LoadError
 from harness.load.target import Target
+from harness.load.worker_commands import Expected, Turn
 from workloads.body import Json
 from workloads.features import is_structured
 from workloads.request import Request

@@ -9,10 +9,10 @@ import time
 
 import aiohttp
 
-from harness.load.decode import SAMPLE_BYTES
-from harness.load.messages import Prepare, Turn
-from harness.load.outcome import Outcome
-from harness.load.trace import Trace
+from harness.load.raw_reply import Trace
+from harness.load.worker_commands import Prepare, Turn
+from harness.protocols.outcome import Outcome
+from harness.protocols.stream import SAMPLE_BYTES
 
 MARK = struct.Struct("=qq")
 # Servers drop idle connections after as little as 5 s, and a request that raced that would fail.

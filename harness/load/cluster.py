@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from harness.load.handle import WorkerHandle, WorkerLost
 from harness.load.spec import LoadError
+from harness.load.worker_process import WorkerHandle, WorkerLost
 
 CONNECT_TIMEOUT_S = 10.0
 RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from harness.load.bodies import Bodies
-from harness.load.handle import ClockReading, WorkerHandle, WorkerLost
-from harness.load.messages import Batch, Collect, Conversation, Feed, Prepare, Start, Totals
-from harness.load.outcome import Outcome
 from harness.load.recorder import Recorder
 from harness.load.records import WorkerHealth
+from harness.load.worker_commands import Batch, Collect, Conversation, Feed, Prepare, Start, Totals
+from harness.load.worker_process import ClockReading, WorkerHandle, WorkerLost
+from harness.protocols.outcome import Outcome
 
 # How far encoding runs ahead of sending. Most cells are encoded whole before they start.
 BACKLOG_BYTES = 8 << 20

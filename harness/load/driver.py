@@ -8,9 +8,9 @@ from itertools import groupby, zip_longest
 from msgspec.structs import replace
 
 from harness.load.client import MARK, Client
-from harness.load.messages import Conversation, Prepare, Totals, Turn
-from harness.load.outcome import Outcome
-from harness.load.trace import Spool, Trace
+from harness.load.raw_reply import Spool, Trace
+from harness.load.worker_commands import Conversation, Prepare, Totals, Turn
+from harness.protocols.outcome import Outcome
 
 MIN_TIMEOUTS_TO_GIVE_UP = 3
 REFUSAL_PAUSE_S = 0.05

@@ -4,10 +4,9 @@ import asyncio
 from typing import Protocol, Self
 
 from harness import __version__
-from harness.load.handle import WorkerHandle, WorkerLost
-from harness.load.local import LocalSite
-from harness.load.messages import Clock, Time
 from harness.load.spec import LoadError
+from harness.load.worker_commands import Clock, Time
+from harness.load.worker_process import LocalSite, WorkerHandle, WorkerLost
 
 PATIENCE_S = 60.0
 

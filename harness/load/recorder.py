@@ -8,13 +8,9 @@ import msgspec
 import numpy as np
 from numpy.lib import format as npy
 
+from harness.answers.structured_output import grade
 from harness.keys import redacted, secrets_of
 from harness.load.bodies import Bodies
-from harness.load.chunks import MORE_SHARE, upper_bound
-from harness.load.decode import MAX_TOKENS, DecodedStream
-from harness.load.grades import grade
-from harness.load.messages import Result
-from harness.load.outcome import PASSING_STATUSES, Outcome
 from harness.load.records import (
     CHUNK,
     CHUNKS_FILE,
@@ -29,6 +25,10 @@ from harness.load.records import (
 )
 from harness.load.schedule import Schedule
 from harness.load.target import Target
+from harness.load.worker_commands import Result
+from harness.protocols.chunks import MORE_SHARE, upper_bound
+from harness.protocols.outcome import PASSING_STATUSES, Outcome
+from harness.protocols.stream import MAX_TOKENS, DecodedStream
 from workloads.body import Json
 from workloads.features import first_of
 from workloads.request import Request

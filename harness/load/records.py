@@ -10,8 +10,8 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from harness.load.outcome import Outcome
 from harness.load.spec import Load
+from harness.protocols.outcome import Outcome
 from tokendyno_errors import UsageError
 
 FORMAT = 1

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from harness.load.bodies import Bodies
 from harness.load.dispatcher import Dispatcher
 from harness.load.live import reporting
-from harness.load.messages import Prepare
 from harness.load.pool import Pool
 from harness.load.recorder import Recorder
 from harness.load.records import Header, Records
 from harness.load.schedule import Schedule
 from harness.load.spec import Load
 from harness.load.target import Target
+from harness.load.worker_commands import Prepare
 from harness.progress import Watcher
 from workloads.workload import Workload
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from harness.load.local import MAX_LOCAL_WORKERS, LocalSite
 from harness.load.run import run_load
 from harness.load.spec import Load, LoadError
 from harness.load.target import Target
+from harness.load.worker_process import MAX_LOCAL_WORKERS, LocalSite
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
 from workloads.request import Request

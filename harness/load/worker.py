@@ -20,8 +20,18 @@ from harness import __version__
 from harness.devices.host import allow_many_sockets
 from harness.load.driver import Driver
 from harness.load.frames import framed, read_frame
-from harness.load.messages import Batch, Clock, Collect, Command, Feed, Prepare, Start, Time, Totals
-from harness.load.trace import Trace
+from harness.load.raw_reply import Trace
+from harness.load.worker_commands import (
+    Batch,
+    Clock,
+    Collect,
+    Command,
+    Feed,
+    Prepare,
+    Start,
+    Time,
+    Totals,
+)
 from tokendyno_errors import WRITE_FAILURES
 
 REPORT_S = 0.1

@@ -7,8 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from harness.load.grades import Grade
-from harness.load.outcome import Outcome
+from harness.answers.structured_output import Grade
 from harness.load.records import UNKNOWN, Records, Table
 from harness.metrics.distortions import distortions
 from harness.metrics.slo import Slo
@@ -21,6 +20,7 @@ from harness.metrics.timing import (
     steady_window_ns,
     tokens_between,
 )
+from harness.protocols.outcome import Outcome
 from harness.results.metrics import Distribution, Failure, Group, Metrics, Sessions
 
 Figures = TypeVar("Figures", Metrics, Group)

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import thresholds
-from harness.load.outcome import Outcome
 from harness.load.records import Records
 from harness.metrics.timing import NS_PER_MS, Bursts, Floats, Mask, bursts
+from harness.protocols.outcome import Outcome
 
 FIRST_TOKEN = ("ttft_ms", "worst_wait_ms")
 GAPS = ("itl_ms", "stall_ms")

@@ -9,9 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.metrics import student
-from harness.results.metrics import Estimate
+from harness.results.metrics import CONFIDENCE, Estimate
 
-CONFIDENCE = 0.95
 PRIOR_PRECISION = 0.25  # Low enough that three samples on a quiet machine give a bound.
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import thresholds
-from harness.load.outcome import Outcome
 from harness.load.records import UNKNOWN, Records, Table
+from harness.protocols.outcome import Outcome
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]

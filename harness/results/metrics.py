@@ -2,6 +2,8 @@
 
 from msgspec import Struct, field
 
+CONFIDENCE = 0.95  # Of every interval.
+
 
 class Estimate(Struct, frozen=True):
     """A figure with its 95% interval. One sample gives no interval."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from harness.engines.engine import Engine
-from harness.load.outcome import Outcome
 from harness.models.synthetic import PREFIX
 from harness.plan.schedule import PlannedCell
+from harness.protocols.outcome import Outcome
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.run import Cell
 from harness.telemetry.samples import Samples

@@ -12,7 +12,6 @@ from msgspec.structs import asdict, replace
 
 from harness.conditions import ran_here
 from harness.engines.kinds import check_specs
-from harness.load.outcome import Outcome
 from harness.load.pool import Pool
 from harness.load.records import Records
 from harness.load.run import run_load
@@ -23,6 +22,7 @@ from harness.plan.schedule import PlannedCell, Schedule
 from harness.precision import BYTES_PER_VALUE
 from harness.profiling.capture import capture, refuse_running_servers
 from harness.progress import Progress
+from harness.protocols.outcome import Outcome
 from harness.results.findings import Verdict
 from harness.results.folder import writing_to
 from harness.results.run import Cell, Results

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from harness.conditions import hardware_of
 from harness.load.cluster import ClusterSite, join
-from harness.load.handle import WorkerLost
 from harness.load.pool import PATIENCE_S
+from harness.load.worker_process import WorkerLost
 from harness.plan.schedule import Schedule
 from harness.plan.schema import PlannedEngine
 from harness.plan.steps import Step

@@ -7,11 +7,11 @@ from operator import attrgetter
 import numpy as np
 from msgspec.structs import replace
 
-from harness.load.outcome import Outcome
 from harness.load.records import CHUNK, REQUEST, UNKNOWN, Header, Records, Table
 from harness.metrics.compute import measure
 from harness.metrics.slo import Slo
 from harness.metrics.timing import NS_PER_MS
+from harness.protocols.outcome import Outcome
 from harness.results.metrics import Metrics
 from harness.results.sizing import Figures
 from harness.size.simulator.jobs import Job

@@ -1,6 +1,6 @@
 """Could the replies be used, and was speculation given work that it can be judged by?"""
 
-from harness.load.grades import Grade
+from harness.answers.structured_output import Grade
 from harness.load.records import Records
 from harness.results.findings import Finding, Severity
 from harness.results.metrics import Metrics

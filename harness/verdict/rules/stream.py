@@ -3,10 +3,10 @@
 import numpy as np
 
 from harness import thresholds
-from harness.load.outcome import Outcome
 from harness.load.records import Records
 from harness.metrics.distortions import PACE, distortions
 from harness.metrics.timing import bursts
+from harness.protocols.outcome import Outcome
 from harness.results.findings import Finding, Severity
 from harness.results.metrics import Metrics
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from harness.load.bodies import Bodies
 from harness.load.client import MARK
-from harness.load.messages import Expected
+from harness.load.raw_reply import Trace
 from harness.load.recorder import Recorder
 from harness.load.records import Header, WorkerHealth
 from harness.load.schedule import Schedule
 from harness.load.spec import Load
 from harness.load.target import Target
-from harness.load.trace import Trace
+from harness.load.worker_commands import Expected
 from harness.metrics.compute import measure
 from harness.verdict.judge import judge, verdict_of
 from tests.harness.load.loadgen import fixed

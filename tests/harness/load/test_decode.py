@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.load.decode import decode
-from harness.load.outcome import Outcome
-from harness.load.sse import MAX_EVENT_BYTES, EventParser
+from harness.protocols.outcome import Outcome
+from harness.protocols.sse import MAX_EVENT_BYTES, EventParser
+from harness.protocols.stream import decode
 
 CAPTURES = Path(__file__).parent / "captures"
 VLLM, LLAMA = "vllm-0.32.0", "llama.cpp-b9222"

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.load.outcome import Outcome
 from harness.load.spec import Load
 from harness.mock.behaviour import Behaviour, Fault
+from harness.protocols.outcome import Outcome
 from harness.verdict.judge import verdict_of
 from tests.harness.load.loadgen import fixed
 

@@ -3,12 +3,12 @@ import socket
 
 import pytest
 
-from harness.load.assembly import Call, Message
+from harness.answers.structured_output import Grade, grade
 from harness.load.client import MARK
-from harness.load.grades import Grade, grade
-from harness.load.messages import Expected
-from harness.load.outcome import Outcome
-from harness.load.trace import Trace
+from harness.load.raw_reply import Trace
+from harness.load.worker_commands import Expected
+from harness.protocols.outcome import Outcome
+from harness.protocols.tool_calls import Call, Message
 from tests.workloads.logs import CITY, SCHEMA, TOOLS, WEATHER
 
 OSLO = '{"city": "Oslo"}'

@@ -9,7 +9,6 @@ import pytest
 from aiohttp import web
 
 from harness.load import dispatcher
-from harness.load.outcome import Outcome
 from harness.load.records import read_records
 from harness.load.run import run_load
 from harness.load.selftest import client_capacity
@@ -18,6 +17,7 @@ from harness.load.target import Target
 from harness.mock.behaviour import Behaviour, Fault
 from harness.mock.server import Mock
 from harness.models.resolve import resolve
+from harness.protocols.outcome import Outcome
 from tests.harness.load.loadgen import fixed
 from workloads.request import Request
 from workloads.workload import Workload

@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from harness.load.local import LocalSite
 from harness.load.schedule import Schedule
 from harness.load.spec import Load, LoadError
+from harness.load.worker_process import LocalSite
 from tests.harness.load.loadgen import fixed
 from workloads.request import Request
 from workloads.workload import Workload

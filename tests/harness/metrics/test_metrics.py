@@ -1,11 +1,11 @@
 import pytest
 
-from harness.load.outcome import Outcome
 from harness.load.records import Records
 from harness.load.spec import Load
 from harness.metrics.compute import measure
 from harness.metrics.slo import SloError, parse_slo
 from harness.metrics.timing import steady_window_ns
+from harness.protocols.outcome import Outcome
 from tests.harness.metrics.made_records import MS, closed_loop, records_of, request
 
 

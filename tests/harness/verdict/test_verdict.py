@@ -5,10 +5,10 @@ import heapq
 import numpy as np
 import pytest
 
-from harness.load.outcome import Outcome
 from harness.load.records import WorkerHealth
 from harness.load.spec import Load
 from harness.metrics.compute import measure
+from harness.protocols.outcome import Outcome
 from harness.verdict.judge import judge, verdict_of
 from harness.verdict.rules.shape import queue_growth
 from tests.harness.metrics.made_records import MS, closed_loop, records_of, request

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from harness.load.decode import DecodedStream
+from harness.protocols.stream import DecodedStream
 from workloads.body import Route
 
 

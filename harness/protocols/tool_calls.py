@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from harness.load.sse import EventParser
+from harness.protocols.sse import EventParser
 from workloads.body import Json, as_json, as_object, dig, objects
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct, field
 
-from harness.load.assembly import assemble
-from harness.load.decode import DecodedStream, decode, sample
-from harness.load.forms import Reads, decode_embeddings, from_responses, from_whole
 from harness.load.frames import FRAME
-from harness.load.messages import Expected, Result
-from harness.load.outcome import Outcome
+from harness.load.worker_commands import Expected, Result
+from harness.protocols.outcome import Outcome
+from harness.protocols.responses import Reads, decode_embeddings, from_responses, from_whole
+from harness.protocols.stream import DecodedStream, decode, sample
+from harness.protocols.tool_calls import assemble
 
 
 class Trace(Struct, array_like=True, gc=False):

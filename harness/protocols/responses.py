@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from harness.load.decode import MAX_TOKENS, DecodedStream, sample
-from harness.load.outcome import Outcome
-from harness.load.sse import EventParser
+from harness.protocols.outcome import Outcome
+from harness.protocols.sse import EventParser
+from harness.protocols.stream import MAX_TOKENS, DecodedStream, sample
 from workloads.body import Json, as_object, dig, objects
 
 Reads = Iterable[tuple[int, bytes]]  # Each with its time.

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.load.assembly import Message
-from harness.load.chunks import Chunk, advancing, fewest_tokens, lower_bound, with_tokens
-from harness.load.outcome import Outcome
-from harness.load.sse import MAX_EVENT_BYTES, EventParser, EventTooLong
+from harness.protocols.chunks import Chunk, advancing, fewest_tokens, lower_bound, with_tokens
+from harness.protocols.outcome import Outcome
+from harness.protocols.sse import MAX_EVENT_BYTES, EventParser, EventTooLong
+from harness.protocols.tool_calls import Message
 
 SAMPLE_BYTES = 2_048
 MAX_CHOICES = 32_767

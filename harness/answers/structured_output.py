@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from harness.load.assembly import Call, Message
+from harness.protocols.tool_calls import Call, Message
 from workloads.body import Json, as_json
 from workloads.features import schema_of, tools_of
 
