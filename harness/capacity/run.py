@@ -8,7 +8,7 @@ from harness.capacity.search import QUEUE_S, bracket, next_rate, objections, que
 from harness.metrics.slo import Slo
 from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.results.findings import Verdict
 from harness.results.run import Capacity, Cell, Probe, Results
 from harness.run.cells import is_finished
@@ -81,7 +81,7 @@ async def find_capacity(
 
 
 async def _lowest_worth_trying(
-    runner: Runner, engine: PlannedEngine, step: Step, slo: Slo
+    runner: Runner, engine: PlannedEngine, step: LoadStep, slo: Slo
 ) -> float:
     """Slow probes take long, so first see whether requests meet the SLO one at a time."""
     solo = await runner.measure(PlannedCell(engine, _closed(step, 1, SOLO_REQUESTS)))
@@ -92,14 +92,16 @@ async def _lowest_worth_trying(
     return (solo.requests_per_s or math.inf) * LEAST_BUSY
 
 
-def _closed(step: Step, streams: int, requests: int) -> Step:
+def _closed(step: LoadStep, streams: int, requests: int) -> LoadStep:
     load = replace(step.load, concurrency=streams, rate=None, requests=requests, duration_s=None)
-    return Step(step.planned, step.workload.take(requests), load)
+    return LoadStep(step.planned, step.workload.take(requests), load)
 
 
-def _open(step: Step, rate: float, pilot: Cell) -> Step:
+def _open(step: LoadStep, rate: float, pilot: Cell) -> LoadStep:
     duration_s = step.load.duration_s
     if not step.planned.requests and not step.planned.duration:
         life_s = (pilot.e2e_ms.mean or 0) / 1000
         duration_s = round(queue_shows_s(rate, life_s), 1)
-    return Step(step.planned, step.workload, replace(step.load, rate=rate, duration_s=duration_s))
+    return LoadStep(
+        step.planned, step.workload, replace(step.load, rate=rate, duration_s=duration_s)
+    )

@@ -16,7 +16,7 @@ from harness.gate.rounds import PAIRS_IN_ROUND, turns, whole_rounds
 from harness.gate.slices import cut, slice_size
 from harness.gate.stopping import Effort, Pacer, time_needed, with_loads_not_reached
 from harness.plan.schedule import PlannedCell
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.progress import Bounds, Progress
 from harness.results.run import Cell, Point
 from harness.run.bench import PROFILE_REPEAT
@@ -78,7 +78,7 @@ class Gate:
             decision = self._judge()
             self._show(decision, point)
 
-    async def _take_round(self, step: Step) -> None:
+    async def _take_round(self, step: LoadStep) -> None:
         old, new = self._cells_at(step.point)
         done = whole_rounds(old, new)
         number = min(set(range(len(done) + 1)) - done.keys())

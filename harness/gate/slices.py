@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from harness.gate.options import GateRules, higher_is_better
-from harness.plan.steps import OPEN_LOOP_REQUESTS, REQUESTS_PER_STREAM, Step
+from harness.plan.steps import OPEN_LOOP_REQUESTS, REQUESTS_PER_STREAM, LoadStep
 from harness.results.run import Cell
 from harness.thresholds import MIN_SAMPLES
 from workloads.request import Request
@@ -18,7 +18,7 @@ OPEN_LOOP_S = 2.0
 OPEN_LOOP_LATENCIES = 8  # A queue takes a few requests' time to settle.
 
 
-def slice_size(step: Step, rules: GateRules, first: Cell | None) -> int | None:
+def slice_size(step: LoadStep, rules: GateRules, first: Cell | None) -> int | None:
     """Requests in a slice, given the first slice once there is one. None: the whole cell."""
     load, workload = step.load, step.workload
     # Turns need their sessions, a cache its earlier prompts, and a floor the cell it was set for.
@@ -43,17 +43,17 @@ def slice_size(step: Step, rules: GateRules, first: Cell | None) -> int | None:
     return None if least >= whole else int(min(max(least, wanted), whole))
 
 
-def cut(step: Step, size: int | None, number: int) -> Step:
+def cut(step: LoadStep, size: int | None, number: int) -> LoadStep:
     """The slice of one round. The rounds deal out all the cell's requests, and then go round."""
     if size is None:
-        return Step(step.planned, step.workload, step.load, is_slice=True)
+        return LoadStep(step.planned, step.workload, step.load, is_slice=True)
     count = int(min(_requests(step), len(step.workload.requests)))
     dealt = replace(step.workload, requests=_mixed(step.workload.requests[:count]))
     places = range(number * size % count, number * size % count + size)
     requests = tuple(replace(dealt.at(place), arrival_s=None) for place in places)
     load = replace(step.load, requests=size, duration_s=None, seed=step.load.seed + number)
     workload = replace(step.workload, requests=requests)
-    return Step(step.planned, workload, load, is_slice=True, cut_from=step.hash)
+    return LoadStep(step.planned, workload, load, is_slice=True, cut_from=step.hash)
 
 
 def _mixed(requests: Sequence[Request]) -> tuple[Request, ...]:
@@ -63,7 +63,7 @@ def _mixed(requests: Sequence[Request]) -> tuple[Request, ...]:
     return tuple(request for _, request in sorted(zip(order, by_length, strict=True)))
 
 
-def _requests(step: Step) -> float:
+def _requests(step: LoadStep) -> float:
     """In the whole cell. A closed loop that runs for a time has no set number."""
     load = step.load
     if load.rate and load.duration_s:

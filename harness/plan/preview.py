@@ -2,7 +2,7 @@
 
 from harness.engines.engine import command_line
 from harness.plan.schedule import Schedule
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.results.engines import EngineRecord
 from harness.results.preview import Preview, StepPreview
 
@@ -27,7 +27,7 @@ def preview(schedule: Schedule) -> Preview:
     )
 
 
-def _step(schedule: Schedule, step: Step) -> StepPreview:
+def _step(schedule: Schedule, step: LoadStep) -> StepPreview:
     counted = step.load.requests is not None
     return StepPreview(
         point=step.point,

@@ -18,7 +18,7 @@ from harness.engines.registry import adapters, broken_plugins
 from harness.models.resolve import Model, resolve
 from harness.plan.defaults import loads_plans_model
 from harness.plan.schema import Plan, PlanError, PlannedEngine
-from harness.plan.steps import Step, StepMaker
+from harness.plan.steps import LoadStep, LoadStepMaker
 from harness.plan.variants import missing_variants
 from harness.precision import choose_dtype
 from harness.results.run import Point
@@ -40,7 +40,7 @@ class PlannedCell:
     """What a chooser asks the runner to measure."""
 
     engine: PlannedEngine
-    step: Step
+    step: LoadStep
     repeat: int = 0
 
     @property
@@ -57,7 +57,7 @@ class PlannedCell:
 @dataclass(frozen=True)
 class Schedule:
     plan: Plan
-    steps: tuple[Step, ...]
+    steps: tuple[LoadStep, ...]
     limits: Limits
     groups: tuple[tuple[PlannedEngine, ...], ...]  # Each group's engines are loaded together.
     notes: tuple[str, ...]
@@ -89,10 +89,10 @@ class Schedule:
         """An engine that the plan does not list has the device to itself."""
         return next((group for group in self.groups if engine in group), (engine,))
 
-    def steps_of(self, engine: PlannedEngine) -> list[Step]:
+    def steps_of(self, engine: PlannedEngine) -> list[LoadStep]:
         return [step for step in self.steps if step.takes(engine)]
 
-    def profiled(self, engine: PlannedEngine) -> list[Step]:
+    def profiled(self, engine: PlannedEngine) -> list[LoadStep]:
         return [step for step in self.steps_of(engine) if step.planned.profile]
 
     def cells(self, engines: Sequence[PlannedEngine], repeats: range) -> Iterator[PlannedCell]:
@@ -112,16 +112,16 @@ def make_schedule(plan: Plan) -> Schedule:
     return arrange(maker, [maker.make(planned, load) for planned, load in levels])
 
 
-def step_maker(plan: Plan) -> StepMaker:
+def step_maker(plan: Plan) -> LoadStepMaker:
     models = list(_models(plan))
-    return StepMaker(
+    return LoadStepMaker(
         plan,
         context=min((model.context for model in models if model.context), default=None),
         tokenizer=next((model.tokenizer for model in models if model.tokenizer), None),
     )
 
 
-def arrange(maker: StepMaker, steps: Sequence[Step], context: int = 0) -> Schedule:
+def arrange(maker: LoadStepMaker, steps: Sequence[LoadStep], context: int = 0) -> Schedule:
     """Work out the limits that these steps need, and how the engines share the device.
 
     `context` is what the chooser's own loads would like, if it can be had.
@@ -182,7 +182,7 @@ def _models(plan: Plan) -> Iterator[Model]:
                 raise
 
 
-def _limits(plan: Plan, steps: Sequence[Step]) -> Limits:
+def _limits(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
     open_slots = plan.slots or (OPEN_LOOP_SLOTS_GPU if gpus() else OPEN_LOOP_SLOTS_CPU)
     context = slots = kv_tokens = sharing_tokens = 1
     for step in steps:
@@ -245,7 +245,7 @@ def _room(request: Request) -> int:
     return templated + answer + body.pictures * PICTURE_TOKENS
 
 
-def _is_uneven(step: Step) -> bool:
+def _is_uneven(step: LoadStep) -> bool:
     lengths = {request.output_tokens for request in step.workload.requests}
     return len(lengths) > 1 and step.load.concurrency != 1
 

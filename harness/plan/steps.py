@@ -27,7 +27,7 @@ CHOICE_FIELDS = ("n", "best_of", "beam_width")  # Each asks for several sequence
 
 
 @dataclass(frozen=True)
-class Step:
+class LoadStep:
     planned: PlannedWorkload
     workload: Workload
     load: Load
@@ -105,13 +105,13 @@ class Step:
 
 
 @dataclass(frozen=True)
-class StepMaker:
+class LoadStepMaker:
     plan: Plan
     context: int | None  # The shortest that any of the models has.
     tokenizer: Path | None
     _built: dict[tuple[WorkloadSpec, int | None], Workload] = field(default_factory=dict)
 
-    def make(self, planned: PlannedWorkload, load: Load) -> Step:
+    def make(self, planned: PlannedWorkload, load: Load) -> LoadStep:
         count = load.requests or _asked_count(planned, load)
         workload = self._build(planned, count)
         if workload.embeds:
@@ -131,7 +131,7 @@ class StepMaker:
         requests = None if load.duration_s else count or len(workload.requests)
         plan = self.plan
         load = replace(load, requests=requests, seed=plan.seed, workers=plan.workers, ray=plan.ray)
-        return Step(planned, workload, load)
+        return LoadStep(planned, workload, load)
 
     def _build(self, planned: PlannedWorkload, count: int | None) -> Workload:
         """Once for all the loads that send the same requests: a trace can take long to read."""

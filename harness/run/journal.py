@@ -15,7 +15,7 @@ from harness.environment import describe
 from harness.paths import private, slug
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.schema import PlannedEngine
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.plan.writing import plan_text
 from harness.progress import Progress, Watcher
 from harness.results.engines import NONE, EngineRecord
@@ -136,7 +136,7 @@ class Journal:
         if new := [_unstarted(engine) for engine in engines if engine.label not in known]:
             self.change(environment=replace(environment, engines=(*environment.engines, *new)))
 
-    def add_workload(self, step: Step) -> None:
+    def add_workload(self, step: LoadStep) -> None:
         """Or loads of its own design, of which several may have one name."""
         if not step.cut_from and not frozen_file(self.folder, step.workload.hash).exists():
             _freeze(step.workload, self.folder)
@@ -207,7 +207,7 @@ def _as_json(body: dict[str, Any]) -> str:
     return private(json.dumps(body, ensure_ascii=False, sort_keys=True)) if body else NONE
 
 
-def _described(step: Step) -> WorkloadRecord:
+def _described(step: LoadStep) -> WorkloadRecord:
     workload = step.workload
     return WorkloadRecord(
         name=workload.name,

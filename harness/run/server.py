@@ -14,7 +14,7 @@ from harness.engines.preflight import preflight
 from harness.load.records import Records
 from harness.load.target import Target
 from harness.plan.schema import PlannedEngine
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.progress import Progress
 from harness.results.engines import LOG_ENDS
 from harness.results.run import Point
@@ -47,7 +47,7 @@ class Server:
         assert self.engine is not None
         return self.engine
 
-    async def check(self, steps: list[Step]) -> None:
+    async def check(self, steps: list[LoadStep]) -> None:
         """Preflight each workload once, on the step with its longest request."""
         new = [s for s in steps if s.workload.name not in self.targets and not self.obstacle(s)]
         by_length = sorted(new, key=lambda step: step.workload.longest_context)
@@ -62,10 +62,10 @@ class Server:
             except PreflightError as error:
                 self.refusals[name] = str(error)
 
-    def target(self, step: Step) -> Target:
+    def target(self, step: LoadStep) -> Target:
         return self.targets[step.workload.name]
 
-    def obstacle(self, step: Step) -> str | None:
+    def obstacle(self, step: LoadStep) -> str | None:
         return self.down or self.refusals.get(step.workload.name)
 
     async def come_to_rest(self) -> None:

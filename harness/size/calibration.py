@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from harness.load.records import read_records
 from harness.plan.schedule import PlannedCell
 from harness.plan.schema import PlannedEngine
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.progress import Progress
 from harness.results.engines import EngineRecord
 from harness.results.run import Cell
@@ -84,7 +84,7 @@ async def _take_probes(
     return taken
 
 
-def _step(runner: Runner, engine: PlannedEngine, probe: Probe) -> Step:
+def _step(runner: Runner, engine: PlannedEngine, probe: Probe) -> LoadStep:
     """A probe is sent as the user's workload is: to its endpoint, with its body and sampling."""
     like = runner.schedule.steps_of(engine)[0]
     # A new batch size may need compiling. After the waves, no size is new.
@@ -93,7 +93,7 @@ def _step(runner: Runner, engine: PlannedEngine, probe: Probe) -> Step:
     workload = replace(probe.workload, temperature=like.workload.temperature or 0.0)
     own = like.load
     load = replace(probe.load, timeout_s=own.timeout_s, workers=own.workers, ray=own.ray)
-    return Step(planned, workload, load)
+    return LoadStep(planned, workload, load)
 
 
 def _told(record: EngineRecord, setting: str) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from harness.metrics.slo import Slo
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.results.run import Cell
 from harness.results.sizing import Calibration, Comparison, Figures, Routing, Sizing, Trial
 from harness.size.fleets import FleetSearch, figure_ms, tightest
@@ -84,7 +84,7 @@ def _is_borne_out(trial: Trial, search: FleetSearch, routing: Routing) -> bool:
 
 def conclude(
     calibration: Calibration,
-    step: Step,
+    step: LoadStep,
     search: FleetSearch,
     routing: Routing,
     predicted: int | None,

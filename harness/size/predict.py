@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.plan.reading import LEVELS, make_plan
 from harness.plan.schedule import step_maker
 from harness.plan.schema import PlannedWorkload
-from harness.plan.steps import Step, StepMaker
+from harness.plan.steps import LoadStep, LoadStepMaker
 from harness.plan.tables import Table, tidy
 from harness.results.folder import PLAN, load_results
 from harness.results.sizing import CALIBRATION_VERSION, Calibration, Prediction
@@ -55,16 +55,16 @@ def _calibrations(run: Path, labels: list[str]) -> list[Calibration]:
     return [stored[label] for label in dict.fromkeys(labels or stored)]
 
 
-def _steps(file: Path, flags: Table) -> list[Step]:
+def _steps(file: Path, flags: Table) -> list[LoadStep]:
     if not file.exists():  # A results file by itself.
         plan = make_plan(None, flags)
-        maker = StepMaker(plan, context=None, tokenizer=None)
+        maker = LoadStepMaker(plan, context=None, tokenizer=None)
     else:
         plan = make_plan(file, _with_inherited(flags, make_plan(file).workloads))
         try:
             maker = step_maker(plan)
         except UsageError:  # The model need not be on this machine.
-            maker = StepMaker(plan, context=None, tokenizer=None)
+            maker = LoadStepMaker(plan, context=None, tokenizer=None)
     return [maker.make(each, load) for each in plan.workloads for load in each.levels()]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from msgspec.structs import asdict
 
-from harness.plan.steps import CHOICE_FIELDS, Step
+from harness.plan.steps import CHOICE_FIELDS, LoadStep
 from harness.results.run import Cell
 from harness.results.sizing import (
     BatchingModel,
@@ -27,13 +27,13 @@ NEAR_CAPACITY = 0.9
 HELD_DOWN = 0.8  # Of the rate.
 
 
-def refuse_embeddings(steps: Iterable[Step]) -> None:
+def refuse_embeddings(steps: Iterable[LoadStep]) -> None:
     if any(step.workload.embeds for step in steps):
         raise UsageError("The model is of generation. For embeddings, use `tokendyno capacity`.")
 
 
 def predict(
-    calibration: Calibration, step: Step, replicas: int = 1, routing: Routing = "round-robin"
+    calibration: Calibration, step: LoadStep, replicas: int = 1, routing: Routing = "round-robin"
 ) -> Prediction:
     workload, load = step.workload, step.load
     capacity = replicas * capacity_per_s(calibration, workload)
@@ -63,7 +63,7 @@ def predict(
     )
 
 
-def compare(server: ServerModel, step: Step, cell: Cell) -> Comparison:
+def compare(server: ServerModel, step: LoadStep, cell: Cell) -> Comparison:
     """The simulator is given the very requests and times that the cell was."""
     predicted = metrics_of(Simulation(server, step.workload, step.load), step.slo)
     return Comparison(
@@ -86,7 +86,7 @@ def saturation(share: float) -> tuple[str, ...]:
     return (near,) if share > NEAR_CAPACITY else ()
 
 
-def caveats(calibration: Calibration, step: Step, streams: float) -> tuple[str, ...]:
+def caveats(calibration: Calibration, step: LoadStep, streams: float) -> tuple[str, ...]:
     """`streams` is how many requests one replica has in flight, on average."""
     beyond = list(_beyond_probes(calibration, step.workload, streams))
     outside = [f"This lies outside what was probed: {'; '.join(beyond)}."] * bool(beyond)
@@ -108,7 +108,7 @@ def _beyond_probes(calibration: Calibration, workload: Workload, streams: float)
         yield f"{held:,.0f} tokens in the KV cache, which is known to hold {probed.kv_tokens:,}"
 
 
-def _not_modelled(step: Step) -> Iterator[str]:
+def _not_modelled(step: LoadStep) -> Iterator[str]:
     workload, body = step.workload, step.planned.body
     if not workload.ignore_eos:
         yield "Every answer is simulated at its full length, though the model may stop sooner."

@@ -15,7 +15,7 @@ from harness.metrics.slo import Slo
 from harness.plan.reading import make_plan
 from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine, PlannedWorkload
-from harness.plan.steps import Step, StepMaker
+from harness.plan.steps import LoadStep, LoadStepMaker
 from harness.plan.tables import Table
 from harness.progress import Progress
 from harness.results.run import Results
@@ -61,7 +61,7 @@ def _as_demand(planned: PlannedWorkload) -> PlannedWorkload:
     return replace(planned, concurrency=(), requests_per_stream=None, replay=True)
 
 
-def _demanded(maker: StepMaker, planned: PlannedWorkload, load: Load) -> Step:
+def _demanded(maker: LoadStepMaker, planned: PlannedWorkload, load: Load) -> LoadStep:
     """--requests and --duration are for the trial, and leave the workload whole."""
     drawn = DRAWN_REQUESTS if planned.spec.is_preset and not planned.spec.sessions else None
     sized = Load(rate=1.0, requests=drawn, duration_s=None if drawn else QUEUE_S)
@@ -73,7 +73,7 @@ def _demanded(maker: StepMaker, planned: PlannedWorkload, load: Load) -> Step:
         )
     own = step.load
     load = replace(load, seed=own.seed, workers=own.workers, ray=own.ray)
-    return Step(planned, step.workload, load)
+    return LoadStep(planned, step.workload, load)
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Sizer:
     runner: Runner
     engine: PlannedEngine
     calibration: Calibration
-    step: Step
+    step: LoadStep
     routing: Routing
     _trials: list[Trial] = field(default_factory=list)
     _gpus: int = 1  # Of one replica.
@@ -128,7 +128,7 @@ class Sizer:
             search, replicas = await asyncio.to_thread(self._hardest, trusting(idle, slo))
         while replicas:
             workload, load = search.share(replicas, self.routing, self._count(search, replicas))
-            await self._try(Step(self.step.planned, workload, load), replicas)
+            await self._try(LoadStep(self.step.planned, workload, load), replicas)
             replicas = next_replicas(self._trials, slo, search.least)
             first_miss = len(self._trials) == 1 and self._trials[0].meets_slo is False
             if first_miss and (await self._idle(search)).meets_slo is False:
@@ -155,9 +155,9 @@ class Sizer:
         name = f"{self.step.workload.name}, idle at {search.demand.rate:.4g} req/s"
         workload = replace(independent(search.demand.workload.take(count)), name=name)
         load = replace(self.step.load, concurrency=1, rate=None, requests=count, duration_s=None)
-        return await self._try(Step(self.step.planned, workload, load), None)
+        return await self._try(LoadStep(self.step.planned, workload, load), None)
 
-    async def _try(self, step: Step, replicas: int | None) -> Trial:
+    async def _try(self, step: LoadStep, replicas: int | None) -> Trial:
         assert step.slo is not None
         # Another rate or another routing may have had a share of the same name.
         cells = self.runner.journal.results.cells
@@ -171,7 +171,7 @@ class Sizer:
         return self._trials[-1]
 
 
-def _trial_requests(step: Step, rate: float, life_s: float) -> int:
+def _trial_requests(step: LoadStep, rate: float, life_s: float) -> int:
     needed_s = min(queue_shows_s(rate, life_s), LONGEST_TRIAL_S)
     return step.planned.requests or max(round(rate * (step.planned.duration or needed_s)), 2)
 
@@ -179,7 +179,7 @@ def _trial_requests(step: Step, rate: float, life_s: float) -> int:
 async def _check(runner: Runner, engine: PlannedEngine, calibration: Calibration) -> None:
     """Every load of the plan. A workload with only closed loops is sent in an open one too."""
 
-    async def measure(step: Step, capacity: float) -> None:
+    async def measure(step: LoadStep, capacity: float) -> None:
         cell = await runner.measure(PlannedCell(engine, step))
         if cell.requests_ok:
             comparison = compare(calibration.server, step, cell)
@@ -197,4 +197,4 @@ async def _check(runner: Runner, engine: PlannedEngine, calibration: Calibration
             rate = float(f"{share * capacity:.3g}")
             count = _trial_requests(step, rate, life_s=0)
             load = replace(step.load, concurrency=None, rate=rate, requests=count, duration_s=None)
-            await measure(Step(step.planned, step.workload, load), capacity)
+            await measure(LoadStep(step.planned, step.workload, load), capacity)

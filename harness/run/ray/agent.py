@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from harness.devices.host import module_command
 from harness.load.frames import framed, read_frame
 from harness.plan.schema import Plan
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.progress import Progress
 from harness.results.run import Results
 
@@ -19,7 +19,7 @@ QUIET_S = 1.0
 
 class Assignment(Struct, kw_only=True):
     plan: Plan  # With this node's engines alone.
-    steps: tuple[Step, ...]  # Whole, so that the node needs no workload file.
+    steps: tuple[LoadStep, ...]  # Whole, so that the node needs no workload file.
     so_far: Results
     timed: bool
 

@@ -12,7 +12,7 @@ from harness.load.pool import PATIENCE_S
 from harness.load.worker_process import WorkerLost
 from harness.plan.schedule import Schedule
 from harness.plan.schema import PlannedEngine
-from harness.plan.steps import Step
+from harness.plan.steps import LoadStep
 from harness.progress import Progress
 from harness.results.folder import write_atomically
 from harness.results.run import Environment, Results
@@ -78,7 +78,7 @@ class _Driver:
             plan=replace(
                 self.schedule.plan, engines=engines, ray=None, quant=(), fidelity=fidelity
             ),
-            steps=tuple(Step(s.planned, s.workload, replace(s.load, ray=None)) for s in steps),
+            steps=tuple(LoadStep(s.planned, s.workload, replace(s.load, ray=None)) for s in steps),
             so_far=self.journal.results,
             timed=self.timed,
         )
