@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.plan.reading import make_plan
-from harness.plan.steps import StepMaker
+from harness.plan.steps import LoadStepMaker
 from harness.results.sizing import BatchingModel, Calibration, Probed
 from harness.size.prediction import predict
 
@@ -49,7 +49,7 @@ def predicting_s(trace: Path) -> float:
     (planned,) = plan.workloads
     (load,) = planned.levels()
     calibration = Calibration(engine="gpu", server=SERVER, probed=PROBED, probing_s=0)
-    step = StepMaker(plan, context=None, tokenizer=None).make(planned, load)
+    step = LoadStepMaker(plan, context=None, tokenizer=None).make(planned, load)
     predict(calibration, step, REPLICAS)
     return time.process_time() - began_s
 

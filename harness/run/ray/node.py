@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from harness.load.frames import framed, read_frame
 from harness.plan.schedule import arrange
-from harness.plan.steps import StepMaker
+from harness.plan.steps import LoadStepMaker
 from harness.progress import Progress
 from harness.results.run import Results
 from harness.run.bench import enumerate_cells
@@ -52,7 +52,7 @@ class Courier:
 
 
 async def carry_out(assignment: Assignment, folder: Path, courier: Courier) -> None:
-    schedule = arrange(StepMaker(assignment.plan, None, None), assignment.steps)
+    schedule = arrange(LoadStepMaker(assignment.plan, None, None), assignment.steps)
     async with open_runner(schedule, Setup(folder, courier.tell)) as runner:
         # The whole run's nonce, labels and finished cells: the same prompts, and no name twice.
         whole, here = assignment.so_far.environment, runner.journal.results.environment
