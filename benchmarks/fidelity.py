@@ -17,7 +17,7 @@ from harness.plan.defaults import MODEL
 from harness.plan.reading import make_plan
 from harness.plan.schema import PlannedEngine
 from harness.plan.tables import Table
-from workloads.corpus import SEPARATOR, passages
+from workloads.generate.corpus import SEPARATOR, passages
 
 REFERENCE = "llamacpp"
 OPENING_CHARACTERS = 400  # Of each passage. The whole text would take a CPU three times as long.

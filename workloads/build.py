@@ -7,16 +7,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokendyno_waits import waiting
-from workloads.batches import batched
 from workloads.counting import TokenCounter
 from workloads.errors import WorkloadError
 from workloads.fitting import fit, scale
 from workloads.frozen import looks_frozen, thaw
-from workloads.images import with_images
-from workloads.lengths import MAX_TOKENS, parse_lengths
-from workloads.mix import MAX_REQUESTS, Mix, generate, output_lengths
-from workloads.mixfile import looks_like_mix, read_mix
-from workloads.natural import with_natural_text
+from workloads.generate.embedding_batches import batched
+from workloads.generate.images import with_images
+from workloads.generate.lengths import MAX_TOKENS, parse_lengths
+from workloads.generate.mix import MAX_REQUESTS, Mix, generate, output_lengths
+from workloads.generate.mix_file import looks_like_mix, read_mix
+from workloads.generate.natural_text import with_natural_text
 from workloads.presets import PRESETS
 from workloads.readers.trace import Trace
 from workloads.request import Request

@@ -1,7 +1,7 @@
 """The built-in workloads."""
 
-from workloads.lengths import Lengths
-from workloads.mix import Mix, RequestClass
+from workloads.generate.lengths import Lengths
+from workloads.generate.mix import Mix, RequestClass
 
 
 def _heavy_tail(median: int, sigma: float, longest: int) -> Lengths:

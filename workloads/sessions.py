@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from workloads.errors import WorkloadError
 from workloads.fitting import keep
-from workloads.mix import MAX_REQUESTS
+from workloads.generate.mix import MAX_REQUESTS
 from workloads.request import Request
 from workloads.workload import Workload
 

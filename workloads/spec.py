@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from workloads.errors import WorkloadError
-from workloads.lengths import parse_lengths
-from workloads.mix import MAX_REQUESTS
+from workloads.generate.lengths import parse_lengths
+from workloads.generate.mix import MAX_REQUESTS
 from workloads.presets import PRESETS
 from workloads.request import MAX_THINK_S
 from workloads.text import suggest

@@ -11,7 +11,7 @@ from harness.engines.logprobs import NoAnswer, Predictor, Prompt
 from harness.engines.probe import Match, compare_tokenizers
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
-from workloads.corpus import text_ending_with
+from workloads.generate.corpus import text_ending_with
 from workloads.vocabulary import load_tokenizer
 
 NEW_TOKENS = 16

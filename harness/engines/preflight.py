@@ -15,7 +15,7 @@ from harness.engines.engine import Engine
 from harness.engines.probe import Match, Probe, compare_tokenizers, probe, probe_ignore_eos
 from harness.load.target import Endpoint, Target
 from tokendyno_errors import PreflightError
-from workloads.prompts import Prompts
+from workloads.generate.prompts import Prompts
 from workloads.request import Request
 from workloads.workload import Workload
 

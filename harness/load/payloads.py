@@ -2,7 +2,7 @@
 
 from harness.load.target import Target
 from workloads.body import Body, Json, Route, limit_key
-from workloads.prompts import Prompts
+from workloads.generate.prompts import Prompts
 from workloads.request import Request
 from workloads.workload import Workload
 

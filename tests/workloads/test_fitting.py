@@ -4,7 +4,7 @@ from tests.workloads.samples import FILES, arrivals, lengths, load, save
 from workloads.build import build
 from workloads.errors import WorkloadError
 from workloads.frozen import freeze, thaw
-from workloads.prompts import Prompts
+from workloads.generate.prompts import Prompts
 from workloads.spec import WorkloadSpec
 
 

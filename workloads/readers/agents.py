@@ -11,7 +11,7 @@ from workloads.counting import TokenCounter
 from workloads.errors import WorkloadError
 from workloads.readers.columns import Row, RowError, quote
 from workloads.readers.fields import Fields, label, listing
-from workloads.readers.lengths import Keyed, block_tokens, hash_ids
+from workloads.readers.length_traces import Keyed, block_tokens, hash_ids
 from workloads.readers.numbers import seconds, token_count
 from workloads.request import Request
 from workloads.text import read_head

@@ -13,7 +13,7 @@ from workloads.features import is_structured
 from workloads.readers import columns
 from workloads.readers.columns import Row, RowError, key_of, quote
 from workloads.readers.fields import DEFAULT_OUTPUT_TOKENS, Fields, valid_text
-from workloads.readers.lengths import Keyed
+from workloads.readers.length_traces import Keyed
 from workloads.readers.numbers import token_count
 from workloads.request import Request
 

@@ -10,7 +10,7 @@ from workloads.counting import TokenCounter
 from workloads.readers import columns
 from workloads.readers.columns import Row, RowError, key_of, quote
 from workloads.readers.fields import Fields, label, valid_text
-from workloads.readers.lengths import Keyed
+from workloads.readers.length_traces import Keyed
 from workloads.request import Message, Request
 
 Messages = tuple[Message, ...]

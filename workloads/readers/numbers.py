@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from workloads.lengths import MAX_TOKENS
+from workloads.generate.lengths import MAX_TOKENS
 from workloads.readers.columns import RowError, quote
 from workloads.request import MAX_THINK_S
 

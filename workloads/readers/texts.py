@@ -15,7 +15,7 @@ from workloads.readers.conversations import (
     system_prompt,
 )
 from workloads.readers.fields import Fields, valid_text
-from workloads.readers.lengths import Keyed, read_lengths
+from workloads.readers.length_traces import Keyed, read_lengths
 from workloads.request import Message, Request
 
 

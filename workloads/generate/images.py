@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from workloads.errors import WorkloadError
-from workloads.lengths import parse_lengths
+from workloads.generate.lengths import parse_lengths
 from workloads.request import Request
 
 Size = tuple[int, int]

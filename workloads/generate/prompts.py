@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from workloads.body import Json
 from workloads.errors import WorkloadError
-from workloads.images import picture_url
+from workloads.generate.images import picture_url
 from workloads.request import Request
 from workloads.vocabulary import load_tokenizer, vocabulary_of
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from tests.workloads.samples import load
-from workloads.prompts import Prompts
+from workloads.generate.prompts import Prompts
 from workloads.request import Request
 
 WORDS = [a + b + c for a in "bdkmst" for b in "aeiou" for c in string.ascii_lowercase]

@@ -14,7 +14,7 @@ SEPARATOR = "\n\n"
 @cache
 def passages() -> tuple[str, ...]:
     """Unrelated passages of about 200 to 400 tokens each."""
-    text = files("workloads").joinpath("corpus.txt").read_text(encoding="utf-8")
+    text = files("workloads.generate").joinpath("corpus.txt").read_text(encoding="utf-8")
     return tuple(text.rstrip("\n").split("\n%%\n"))
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from workloads.lengths import MAX_TOKENS, Lengths, parse_lengths
+from workloads.generate.lengths import MAX_TOKENS, Lengths, parse_lengths
 from workloads.request import Request
 
 MAX_REQUESTS = 1_000_000

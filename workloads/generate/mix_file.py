@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from workloads.errors import WorkloadError
-from workloads.lengths import Lengths, parse_lengths
-from workloads.mix import Mix, RequestClass
+from workloads.generate.lengths import Lengths, parse_lengths
+from workloads.generate.mix import Mix, RequestClass
 from workloads.text import read_text, suggest
 
 _CLASSES = re.compile(r"^\s*\[\[\s*classes\s*\]\]", re.MULTILINE)

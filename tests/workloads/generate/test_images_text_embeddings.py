@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from tests.workloads.samples import load, save
-from workloads.corpus import text_ending_with
 from workloads.errors import WorkloadError
-from workloads.natural import TASKS
-from workloads.prompts import Prompts
+from workloads.generate.corpus import text_ending_with
+from workloads.generate.natural_text import TASKS
+from workloads.generate.prompts import Prompts
 from workloads.vocabulary import load_tokenizer
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from workloads.corpus import passages, text_ending_with
 from workloads.counting import TokenCounter
 from workloads.errors import WorkloadError
+from workloads.generate.corpus import passages, text_ending_with
 from workloads.request import Request
 
 # A draft does badly on new text, and well on text that the prompt already holds.

@@ -1,0 +1,1 @@
+"""Generates workloads: presets, mixes of request classes, and their prompts and images."""
