@@ -1,10 +1,11 @@
 """What a plug-in needs in order to add a kind of engine. See docs/engines.md."""
 
-from harness.engines.adapter import HOST, Adapter, Launch, settings
+from harness.engines.adapter import Adapter, Launch, settings
 from harness.engines.client import Client
-from harness.engines.engine import Engine
 from harness.engines.identity import Identity
+from harness.engines.process import HOST
 from harness.engines.prometheus_names import Dialect
+from harness.engines.running import RunningServer as Engine
 from harness.engines.search_space import Dimension, either, numbers
 from harness.load.target import Target
 from harness.verdict.diagnosis import Advice

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from msgspec import Struct, field
 
@@ -13,8 +13,11 @@ from harness.engines.identity import Identity, Json
 from harness.engines.installation import package_version
 from harness.engines.limits import Limits, round_up, settle
 from harness.engines.logprobs import Predictor
+from harness.engines.process import HOST
 from harness.engines.prometheus_names import Dialect
+from harness.engines.running import RunningServer
 from harness.engines.search_space import BATCH_LIMIT, Dimension, numbers
+from harness.engines.spec_fields import SpecFields
 from harness.load.target import Target
 from harness.models.gguf.header import is_gguf
 from harness.models.loaded import LoadedModel, as_loaded
@@ -24,11 +27,6 @@ from harness.results.doctor import Check, State
 from harness.verdict.diagnosis import Advice
 from workloads.workload import Workload
 
-if TYPE_CHECKING:
-    from harness.engines.engine import Engine
-    from harness.engines.spec import EngineSpec
-
-HOST = "127.0.0.1"
 # The largest KV block of any engine here. vLLM keeps one block back.
 SPARE_TOKENS = 256
 
@@ -85,17 +83,17 @@ class Adapter:
         return False
 
     @classmethod
-    def adapt(cls, engine: "Engine", workload: Workload, target: Target) -> Target:
+    def adapt(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
         """What its requests need, as far as that is known before any is sent."""
         return target
 
     @classmethod
-    async def work_around(cls, engine: "Engine", workload: Workload, target: Target) -> Target:
+    async def work_around(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
         """Once a plain request has worked: probe for the faults of some builds, and avoid them."""
         return target
 
     @classmethod
-    async def tokenize(cls, engine: "Engine", text: str) -> object:
+    async def tokenize(cls, engine: RunningServer, text: str) -> object:
         """The server's token ids, without special ones. None if it cannot be asked."""
         if cls.tokenize_route is None:
             return None
@@ -103,7 +101,7 @@ class Adapter:
         return (await engine.client.post(cls.tokenize_route, body)).json.get("tokens")
 
     @classmethod
-    async def reset_cache(cls, engine: "Engine") -> bool:
+    async def reset_cache(cls, engine: RunningServer) -> bool:
         """Forget every cached prompt, and say whether that worked."""
         if cls.reset_route is None:
             return False
@@ -130,7 +128,7 @@ class Adapter:
 
     # One engine that we start.
 
-    def __init__(self, spec: "EngineSpec", limits: Limits, model: Model, on_gpu: bool) -> None:
+    def __init__(self, spec: SpecFields, limits: Limits, model: Model, on_gpu: bool) -> None:
         self.spec = spec
         self.limits = settle(limits, model, on_gpu)
         self.model = model
@@ -138,7 +136,7 @@ class Adapter:
         self._peak_tokens = limits.kv_tokens or limits.slots * limits.context
 
     @classmethod
-    def model_in_flags(cls, spec: "EngineSpec") -> Model | None:
+    def model_in_flags(cls, spec: SpecFields) -> Model | None:
         """The model that the user's own flags name, in place of the plan's."""
         return None
 

@@ -11,17 +11,14 @@ from msgspec.structs import replace
 
 from harness.engines.client import Client
 from harness.engines.identity import Identity, Json, as_count, as_objects
-from harness.engines.registry import GENERIC_KIND, adapters
-from tokendyno_errors import UsageError
+from harness.engines.registry import adapters
+from harness.engines.running import NotUp
+from harness.engines.spec_fields import GENERIC_KIND
 
 USUAL_KEY_ENV = "OPENAI_API_KEY"
 OPENAI_ROUTE = re.compile(r"/((chat/)?completions|embeddings|models)$")
 API_VERSION = re.compile(r"/v\d")
 NO_SUCH_ROUTE = (None, 404, 405)
-
-
-class NotUp(UsageError):
-    """Why a server is not ready, before there is a record to put it in."""
 
 
 async def connect(client: Client, own_key_env: str | None = None) -> tuple[Client, list[Json]]:
@@ -49,15 +46,6 @@ async def identify(client: Client, kind: str, card: Json) -> tuple[str, Identity
                 if identity := await adapter.recognise(client, card):
                     return each, identity
     return kind, Identity(context=as_count(card.get("max_model_len")))
-
-
-def listed_as(name: str, listed: Sequence[str]) -> str | None:
-    """A server may list a model with a default tag, under a prefix, or in another case."""
-
-    def bare(name: str) -> str:
-        return name.lower().removesuffix(":latest").removeprefix("models/")
-
-    return name if name in listed else next((it for it in listed if bare(it) == bare(name)), None)
 
 
 def _bases(client: Client) -> list[Client]:

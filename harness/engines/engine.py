@@ -1,4 +1,4 @@
-"""A server that is up: one that we started, or one that we attached to."""
+"""Starts an engine, or attaches to a server that is already running."""
 
 import asyncio
 import os
@@ -8,23 +8,21 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from harness.devices.nvidia import NVML_ORDER
-from harness.engines.adapter import HOST, Adapter, Launch
-from harness.engines.client import Client
-from harness.engines.discovery import NotUp, connect, identify, listed_as
-from harness.engines.identity import Identity
+from harness.engines.adapter import Adapter, Launch
+from harness.engines.discovery import connect, identify
 from harness.engines.kinds import adapter_for, model_of
 from harness.engines.limits import Limits
-from harness.engines.process import ServerProcess, free_port, listening
-from harness.engines.registry import adapters, broken_plugins
-from harness.engines.spec import EngineSpec, expand
+from harness.engines.process import HOST, ServerProcess, free_port, listening
+from harness.engines.registry import adapter_or_generic, broken_plugins
+from harness.engines.running import NotUp, RunningServer, listed_as
+from harness.engines.spec import EngineSpec
+from harness.engines.spec_fields import expand
 from harness.keys import secrets_of, with_key
-from harness.models.loaded import LoadedModel
-from harness.models.resolve import Model
 from harness.results.engines import LOG_ENDS, EngineRecord
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
@@ -43,77 +41,24 @@ class StartError(Exception):
         self.record = record
 
 
-class Engine:
+class Engine(RunningServer):
+    """A running server together with the adapter of its kind."""
+
     def __init__(self, spec: EngineSpec, limits: Limits) -> None:
-        self.spec = spec
-        self.limits = limits
-        self.record = EngineRecord(label=spec.label, kind=spec.kind, url=spec.url)
-        self.model: Model | None = None
-        self.loaded: LoadedModel | None = None  # If we started it, and understand its model.
-        self.weights: str | None = None  # Equal for engines that should give the same answers.
-        self.adapter = adapters().get(spec.kind, Adapter)  # Once it is up, by what it says it is.
-        self.identity = Identity()
-        self.models: tuple[str, ...] = ()  # The names that it serves under.
-        self.asked_name = str(spec.body.get("model") or spec.model or limits.model or "")
-        self.client = Client(
-            url=spec.url or "",
-            headers=expand(spec.headers),
-            api_key_env=spec.api_key_env,
-        )
-        self.process: ServerProcess | None = None
-        self.speculates = self.random_weights = False  # As far as its flags tell.
+        super().__init__(spec, limits)
+        self.spec: EngineSpec = spec
+        self.adapter = adapter_or_generic(spec.kind)  # Replaced once the server is recognised.
 
     @property
-    def url(self) -> str:
-        return self.client.url
-
-    @property
-    def pid(self) -> int | None:
-        return self.process.pid if self.process else None
-
-    @property
-    def served_name(self) -> str:
-        """Of several, the one that the user named; of one, that one."""
-        if len(self.models) == 1 or not self.asked_name:
-            return (*self.models, "default")[0]
-        return listed_as(self.asked_name, self.models) or self.asked_name
-
-    @property
-    def patience_s(self) -> float:
-        """For a small request. A server that has just started may still be compiling kernels."""
-        return 240.0 if self.process else 30.0
-
-    def alive(self) -> bool:
-        return self.process is None or self.process.ending() is None
-
-    async def responsive(self) -> bool:
-        """False for a server that has died or hangs, also if its first process lives on."""
-        status = (await self.client.get("/health")).status
-        return self.alive() and status is not None and status < 500
-
-    def log_tail(self) -> str:
-        return self.process.log_tail() if self.process else ""
-
-    def note(self, *notes: str) -> None:
-        self.record = replace(self.record, notes=tuple(dict.fromkeys(self.record.notes + notes)))
-
-    def show(self, settings: Mapping[str, object]) -> None:
-        known = {name: str(value) for name, value in settings.items() if value is not None}
-        self.record = replace(self.record, settings=self.record.settings | known)
-
-    async def complete_one(self, **fields: Any) -> bool:
-        body = {"model": self.served_name, "prompt": "Hi", "max_tokens": 1, "temperature": 0}
-        return (await self.client.post("/v1/completions", body | fields, self.patience_s)).ok
+    def takes_token_ids(self) -> bool:
+        return self.adapter.takes_token_ids
 
     async def reset_cache(self) -> bool:
-        """Forget every cached prompt, and say whether that worked. A server that we did not
-        start may have other users, and is left alone."""
-        return self.process is not None and await self.adapter.reset_cache(self)
+        """Empty the prefix cache, and return whether that worked.
 
-    async def stop(self) -> None:
-        if self.process:
-            with waiting(f"stopping {self.spec.label}"):
-                await self.process.stop()
+        A server that we did not start may have other users, so it is left alone.
+        """
+        return self.process is not None and await self.adapter.reset_cache(self)
 
 
 def command_line(spec: EngineSpec, limits: Limits) -> tuple[str, ...]:
@@ -242,7 +187,7 @@ async def _get_to_know(engine: Engine, own_key_env: str | None = None) -> None:
     engine.models = tuple(str(card["id"]) for card in cards if "id" in card)
     card = next((card for card in cards if card.get("id") == engine.served_name), {})
     kind, identity = await identify(engine.client, engine.spec.kind, card)
-    engine.adapter, engine.identity = adapters().get(kind, Adapter), identity
+    engine.adapter, engine.identity = adapter_or_generic(kind), identity
     engine.record = replace(
         engine.record,
         kind=kind,

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter
 from harness.engines.limits import Limits
-from harness.engines.registry import adapter_of, adapters, broken_plugins
-from harness.engines.spec import EngineSpec, expand
+from harness.engines.registry import adapter_of, adapter_or_generic, adapters, broken_plugins
+from harness.engines.spec import EngineSpec
+from harness.engines.spec_fields import expand
 from harness.models.resolve import Model, resolve
 from tokendyno_errors import SpecError
 
@@ -34,7 +35,7 @@ def adapter_for(spec: EngineSpec, limits: Limits) -> Adapter:
 
 def model_of(spec: EngineSpec, limits: Limits) -> Model | None:
     """The engine's own model or else the plan's, without its weights."""
-    model = adapters().get(spec.kind, Adapter).model_in_flags(spec)
+    model = adapter_or_generic(spec.kind).model_in_flags(spec)
     if model is None:
         if not (name := spec.model or limits.model):
             return None

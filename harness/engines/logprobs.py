@@ -14,11 +14,10 @@ from msgspec import Struct
 
 from harness.answers.fidelity import Prediction
 from harness.engines.identity import Json
+from harness.engines.running import RunningServer
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-
-    from harness.engines.engine import Engine
 
 TOP_TOKENS = 20  # The most that vLLM gives, unless it was started to give more.
 OPENAI_TOP_TOKENS = 5
@@ -109,7 +108,7 @@ class Predictor:
     patience_s = PATIENCE_S
     fields: ClassVar[Mapping[str, Any]] = {}  # For each request to /v1/completions.
 
-    def __init__(self, engine: "Engine", tokenizer: "Tokenizer | None") -> None:
+    def __init__(self, engine: RunningServer, tokenizer: "Tokenizer | None") -> None:
         self.engine = engine
         self.tokenizer = tokenizer
         self.failure = ""  # The last response that was no success.
@@ -120,7 +119,7 @@ class Predictor:
 
     async def generate(self, prompt: Prompt, count: int, slot: int) -> list[Prediction]:
         """Up to `count` greedy tokens. No other request of ours in flight has this `slot`."""
-        given = list(prompt.ids) if self.engine.adapter.takes_token_ids else prompt.text
+        given = list(prompt.ids) if self.engine.takes_token_ids else prompt.text
         asked: list[Json] = [{"logprobs": TOP_TOKENS}, {"logprobs": OPENAI_TOP_TOKENS}, {}]
         for logprobs in asked:
             if choice := await self.complete(prompt=given, max_tokens=count, **logprobs):
@@ -193,7 +192,7 @@ class PrefixPredictor(Predictor):
 
     scoring = Scoring.BY_PREFIXES
 
-    def __init__(self, engine: "Engine", tokenizer: "Tokenizer | None") -> None:
+    def __init__(self, engine: RunningServer, tokenizer: "Tokenizer | None") -> None:
         super().__init__(engine, tokenizer)
         self._known: dict[tuple[int, ...], Prediction | None] = {}  # Engines often write alike.
 

@@ -3,18 +3,17 @@
 import re
 from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
 from harness.engines.client import Response
+from harness.engines.engine import Engine
 from harness.engines.identity import as_count, as_object, as_objects
+from harness.engines.running import RunningServer
 from harness.load.target import ROUTES, Target
 from harness.protocols.outcome import PASSING_STATUSES
 from workloads.vocabulary import load_tokenizer
-
-if TYPE_CHECKING:
-    from harness.engines.engine import Engine
 
 SHORT_QUESTION = "Reply with the single word OK."
 PLAIN = "the quick brown fox ran over the hill and far away"
@@ -56,7 +55,11 @@ class Match(Enum):
 
 
 async def probe(
-    engine: "Engine", target: Target, prompt: str | list[int], max_tokens: int = 2, **fields: Any
+    engine: RunningServer,
+    target: Target,
+    prompt: str | list[int],
+    max_tokens: int = 2,
+    **fields: Any,
 ) -> Probe:
     if target.endpoint == "embeddings":
         return await _probe_embeddings(engine, target, {"input": [prompt]} | fields)
@@ -83,7 +86,7 @@ async def probe(
     )
 
 
-async def _probe_embeddings(engine: "Engine", target: Target, fields: dict[str, Any]) -> Probe:
+async def _probe_embeddings(engine: RunningServer, target: Target, fields: dict[str, Any]) -> Probe:
     body = {"model": target.model} | fields | target.body
     sent = {key: value for key, value in body.items() if value is not None}
     response = await engine.client.post(ROUTES["embeddings"], sent, engine.patience_s)
@@ -96,7 +99,7 @@ async def _probe_embeddings(engine: "Engine", target: Target, fields: dict[str, 
     )
 
 
-async def probe_ignore_eos(engine: "Engine", target: Target) -> Probe:
+async def probe_ignore_eos(engine: RunningServer, target: Target) -> Probe:
     """Tempt the server to stop early."""
     fields: dict[str, Any] = {"ignore_eos": True, "max_tokens": 8, "temperature": 0}
     if end_ids := end_token_ids(engine, target):
@@ -107,7 +110,7 @@ async def probe_ignore_eos(engine: "Engine", target: Target) -> Probe:
     return await probe(engine, target, SHORT_QUESTION, **fields)
 
 
-def end_token_ids(engine: "Engine", target: Target) -> list[int]:
+def end_token_ids(engine: RunningServer, target: Target) -> list[int]:
     """The model's own first. llama.cpp also ends at special tokens that it knows by name."""
     model, path = engine.model, target.tokenizer
     if model is None or path is None:
@@ -117,7 +120,7 @@ def end_token_ids(engine: "Engine", target: Target) -> list[int]:
     return [*(model.config.eos_token_ids if model.config else ()), *named]
 
 
-async def compare_tokenizers(engine: "Engine", path: Path) -> Match:
+async def compare_tokenizers(engine: Engine, path: Path) -> Match:
     tokenizer = load_tokenizer(path)
     for text, mismatch in ((PLAIN, Match.OTHER_VOCABULARY), (AWKWARD, Match.SAME_VOCABULARY)):
         theirs = await engine.adapter.tokenize(engine, text)

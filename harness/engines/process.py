@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from harness.devices.host import module_command
-from harness.engines.adapter import HOST
 from harness.keys import redact_file, redacted
 
+HOST = "127.0.0.1"
 PORTS = range(10_100, 16_000)
 GRACE_S = 10
 TAIL_LINES = 20

@@ -12,7 +12,6 @@ from harness.engines.prometheus_names import Dialect
 from tokendyno_errors import SpecError
 
 GROUP = "tokendyno.engines"
-GENERIC_KIND = "openai"  # Of a server that no adapter recognises.
 
 
 class BrokenPlugin(SpecError):
@@ -57,6 +56,11 @@ def adapters() -> dict[str, type[Adapter]]:
     """By kind: all that load."""
     loaded = {kind: _load(kind) for kind in _entry_points()}
     return {kind: adapter for kind, adapter in loaded.items() if not isinstance(adapter, str)}
+
+
+def adapter_or_generic(kind: str) -> type[Adapter]:
+    """Return the kind's adapter, or the base class if its plug-in is broken."""
+    return adapters().get(kind, Adapter)
 
 
 def broken_plugins() -> dict[str, str]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from harness.capacity.run import find_capacity
 from harness.engines.engine import fetch_weights
-from harness.engines.spec import START_TIMEOUT_S
+from harness.engines.spec_fields import START_TIMEOUT_S
 from harness.plan.schedule import PlannedCell
 from harness.plan.schema import PlannedEngine
 from harness.progress import Progress

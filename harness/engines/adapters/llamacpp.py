@@ -11,18 +11,19 @@ from msgspec.structs import replace
 
 from harness.answers.fidelity import Prediction
 from harness.devices.host import GIB, MIB, cpu_has_avx, usable_cores
-from harness.engines.adapter import HOST, Launch, settings
+from harness.engines.adapter import Launch, settings
 from harness.engines.banned_tokens import tokens_to_ban
 from harness.engines.client import Client
-from harness.engines.engine import Engine
 from harness.engines.flags import Flags
 from harness.engines.gguf_adapter import GPU_BATCH_TOKENS, GgufAdapter
 from harness.engines.identity import Identity, Json, as_count, as_object, as_text
 from harness.engines.installation import output_of, unless_set
 from harness.engines.logprobs import TOP_TOKENS, PrefixPredictor, Prompt, Tokens, likeliest, parse
+from harness.engines.process import HOST
 from harness.engines.prometheus_names import Dialect
+from harness.engines.running import RunningServer
 from harness.engines.search_space import Dimension, either, numbers
-from harness.engines.spec import EngineSpec, expand
+from harness.engines.spec_fields import SpecFields, expand
 from harness.load.target import Target
 from harness.models.resolve import Model, resolve
 from harness.verdict.diagnosis import Advice
@@ -153,7 +154,7 @@ class Llamacpp(GgufAdapter):
         return (await client.get("/props")).status == 401
 
     @classmethod
-    def adapt(cls, engine: Engine, workload: Workload, target: Target) -> Target:
+    def adapt(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
         # By default it samples with top-k, top-p and min-p, which the others leave off. Its greedy
         # choice is fastest as a top-k of 1, which spares it a softmax over the vocabulary.
         fields: dict[str, Any] = {"top_k": int(workload.temperature == 0), "top_p": 1, "min_p": 0}
@@ -167,7 +168,7 @@ class Llamacpp(GgufAdapter):
         return replace(target, defaults=fields, keep_alive=False, pinned_slots=pinned)
 
     @classmethod
-    async def work_around(cls, engine: Engine, workload: Workload, target: Target) -> Target:
+    async def work_around(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
         """Builds such as b7700 forget ignore_eos, and others fail on half a character."""
         if "logit_bias" in target.body:
             return target
@@ -176,11 +177,11 @@ class Llamacpp(GgufAdapter):
         return replace(target, defaults=target.defaults | bans) if banned else target
 
     @classmethod
-    async def tokenize(cls, engine: Engine, text: str) -> object:
+    async def tokenize(cls, engine: RunningServer, text: str) -> object:
         return (await engine.client.post("/tokenize", {"content": text})).json.get("tokens")
 
     @classmethod
-    async def reset_cache(cls, engine: Engine) -> bool:
+    async def reset_cache(cls, engine: RunningServer) -> bool:
         """A slot's cache is its last prompt."""
         slots = range(engine.identity.slots or 0)
         replaced = all([await engine.complete_one(id_slot=slot) for slot in slots])
@@ -188,7 +189,7 @@ class Llamacpp(GgufAdapter):
         return replaced and host_cache in (None, "0")
 
     @classmethod
-    def model_in_flags(cls, spec: EngineSpec) -> Model | None:
+    def model_in_flags(cls, spec: SpecFields) -> Model | None:
         flags = Flags(spec.flags, cls.aliases)
         file = flags.value("--model")
         if repository := flags.value("--hf-repo"):

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from harness.answers.fidelity import Prediction
-from harness.engines.adapter import HOST, Launch, settings
+from harness.engines.adapter import Launch, settings
 from harness.engines.client import Client
-from harness.engines.discovery import NotUp
-from harness.engines.engine import Engine
 from harness.engines.gguf_adapter import GPU_BATCH_TOKENS, GgufAdapter
 from harness.engines.identity import Identity, Json, as_count, as_object, as_objects, as_text
 from harness.engines.logprobs import Choice, PrefixPredictor, Prompt, Tokens, parse
+from harness.engines.process import HOST
+from harness.engines.running import NotUp, RunningServer
 from harness.engines.search_space import Dimension, either
-from harness.engines.spec import expand
+from harness.engines.spec_fields import expand
 from harness.load.target import Target
 from harness.models.gguf.no_eos import disguised, endless_copy
 from harness.paths import cache_dir
@@ -86,7 +86,7 @@ class Ollama(GgufAdapter):
         )
 
     @classmethod
-    def adapt(cls, engine: Engine, workload: Workload, target: Target) -> Target:
+    def adapt(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
         name, _, tag = target.model.rpartition(":")
         ours = tag == RAW_TAG and f"{name}:{CHAT_TAG}" in engine.models
         if ours and target.endpoint == "chat":
@@ -101,7 +101,7 @@ class Ollama(GgufAdapter):
         return replace(target, defaults={"ignore_eos": None})
 
     @classmethod
-    async def reset_cache(cls, engine: Engine) -> bool:
+    async def reset_cache(cls, engine: RunningServer) -> bool:
         """Only unloading the model does that."""
         unload = {"model": engine.served_name, "keep_alive": 0}
         unloaded = await engine.client.post("/api/generate", unload, LOAD_TIMEOUT_S)

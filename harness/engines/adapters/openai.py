@@ -21,7 +21,7 @@ class Openai(Adapter):
 
     @property
     def random_weights(self) -> bool:
-        return not self.spec.takes_model
+        return not (self.program or self.spec.has_model_placeholder)
 
     def launch(self, weights: Path, port: int) -> Launch:
         places = {

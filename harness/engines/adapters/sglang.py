@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from harness.answers.fidelity import Prediction
-from harness.engines.adapter import HOST, Adapter, Launch, settings
+from harness.engines.adapter import Adapter, Launch, settings
 from harness.engines.client import Client
 from harness.engines.identity import Identity, Json, as_count, as_object, as_text
 from harness.engines.installation import unless_set
@@ -18,6 +18,7 @@ from harness.engines.logprobs import (
     likeliest,
     parse,
 )
+from harness.engines.process import HOST
 from harness.engines.prometheus_names import Dialect
 from harness.engines.search_space import Dimension, either, numbers
 from harness.verdict.diagnosis import Advice

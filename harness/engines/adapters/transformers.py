@@ -7,12 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness.engines.adapter import HOST, Adapter, Launch, settings
+from harness.engines.adapter import Adapter, Launch, settings
 from harness.engines.client import Client
-from harness.engines.engine import Engine
 from harness.engines.identity import Identity, Json, as_object
 from harness.engines.installation import package_version
 from harness.engines.limits import round_up
+from harness.engines.process import HOST
+from harness.engines.running import RunningServer
 from harness.load.target import Target
 from harness.verdict.diagnosis import Advice
 from workloads.workload import Workload
@@ -37,7 +38,7 @@ class Transformers(Adapter):
         return Identity() if {"/load_model", "/v1/responses"} <= routes.keys() else None
 
     @classmethod
-    def adapt(cls, engine: Engine, workload: Workload, target: Target) -> Target:
+    def adapt(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
         """It answers 422 to every field that OpenAI's API lacks."""
         fields: dict[str, Any] = {"ignore_eos": None, "priority": None}
         if workload.ignore_eos:

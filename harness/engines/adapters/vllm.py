@@ -8,11 +8,12 @@ import zlib
 from pathlib import Path
 from typing import ClassVar
 
-from harness.engines.adapter import HOST, Adapter, Launch, settings
+from harness.engines.adapter import Adapter, Launch, settings
 from harness.engines.client import Client
 from harness.engines.identity import Identity, Json, as_count, as_text
 from harness.engines.installation import output_of, unless_set
 from harness.engines.logprobs import PromptLogprobs
+from harness.engines.process import HOST
 from harness.engines.prometheus_names import Dialect
 from harness.engines.search_space import Dimension, either, numbers
 from harness.paths import cache_dir

@@ -2,7 +2,8 @@ import pytest
 
 from harness.engines.kinds import check_specs
 from harness.engines.limits import Limits
-from harness.engines.spec import EngineSpec, expand, parse_spec
+from harness.engines.spec import EngineSpec, parse_spec
+from harness.engines.spec_fields import expand
 from tokendyno_errors import SpecError
 
 

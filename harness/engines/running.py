@@ -1,0 +1,103 @@
+"""Holds what is known about a running server, whatever its kind."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from harness.engines.client import Client
+from harness.engines.identity import Identity
+from harness.engines.limits import Limits
+from harness.engines.process import ServerProcess
+from harness.engines.spec_fields import SpecFields, expand
+from harness.models.loaded import LoadedModel
+from harness.models.resolve import Model
+from harness.results.engines import EngineRecord
+from tokendyno_errors import UsageError
+from tokendyno_waits import waiting
+
+
+class NotUp(UsageError):
+    """A server did not become ready. The message says why."""
+
+
+class RunningServer:
+    """A server that we started or attached to, as an adapter's methods receive it."""
+
+    def __init__(self, spec: SpecFields, limits: Limits) -> None:
+        self.spec = spec
+        self.limits = limits
+        self.record = EngineRecord(label=spec.label, kind=spec.kind, url=spec.url)
+        self.model: Model | None = None
+        self.loaded: LoadedModel | None = None  # If we started it, and understand its model.
+        self.weights: str | None = None  # Equal for engines that should give the same answers.
+        self.identity = Identity()
+        self.models: tuple[str, ...] = ()  # The names that it serves under.
+        self.asked_name = str(spec.body.get("model") or spec.model or limits.model or "")
+        self.client = Client(
+            url=spec.url or "",
+            headers=expand(spec.headers),
+            api_key_env=spec.api_key_env,
+        )
+        self.process: ServerProcess | None = None
+        self.speculates = self.random_weights = False  # As far as its flags tell.
+
+    @property
+    def url(self) -> str:
+        return self.client.url
+
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid if self.process else None
+
+    @property
+    def served_name(self) -> str:
+        """Of several, the one that the user named; of one, that one."""
+        if len(self.models) == 1 or not self.asked_name:
+            return (*self.models, "default")[0]
+        return listed_as(self.asked_name, self.models) or self.asked_name
+
+    @property
+    def patience_s(self) -> float:
+        """For a small request. A server that has just started may still be compiling kernels."""
+        return 240.0 if self.process else 30.0
+
+    @property
+    def takes_token_ids(self) -> bool:
+        return False
+
+    def alive(self) -> bool:
+        return self.process is None or self.process.ending() is None
+
+    async def responsive(self) -> bool:
+        """False for a server that has died or hangs, also if its first process lives on."""
+        status = (await self.client.get("/health")).status
+        return self.alive() and status is not None and status < 500
+
+    def log_tail(self) -> str:
+        return self.process.log_tail() if self.process else ""
+
+    def note(self, *notes: str) -> None:
+        self.record = replace(self.record, notes=tuple(dict.fromkeys(self.record.notes + notes)))
+
+    def show(self, settings: Mapping[str, object]) -> None:
+        known = {name: str(value) for name, value in settings.items() if value is not None}
+        self.record = replace(self.record, settings=self.record.settings | known)
+
+    async def complete_one(self, **fields: Any) -> bool:
+        body = {"model": self.served_name, "prompt": "Hi", "max_tokens": 1, "temperature": 0}
+        return (await self.client.post("/v1/completions", body | fields, self.patience_s)).ok
+
+    async def stop(self) -> None:
+        if self.process:
+            with waiting(f"stopping {self.spec.label}"):
+                await self.process.stop()
+
+
+def listed_as(name: str, listed: Sequence[str]) -> str | None:
+    """A server may list a model with a default tag, under a prefix, or in another case."""
+
+    def bare(name: str) -> str:
+        return name.lower().removesuffix(":latest").removeprefix("models/")
+
+    return name if name in listed else next((it for it in listed if bare(it) == bare(name)), None)
