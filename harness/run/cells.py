@@ -10,7 +10,7 @@ from harness.plan.schedule import PlannedCell
 from harness.protocols.outcome import Outcome
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.run import Cell
-from harness.telemetry.samples import Samples
+from harness.telemetry.rows import Samples
 from harness.telemetry.summary import cost_per_million_tokens, summarise, timeline
 from harness.verdict.judge import verdict_of
 from harness.verdict.rules.client import FELL_BEHIND

@@ -33,7 +33,7 @@ from harness.run.journal import Journal, Setup, open_journal
 from harness.run.server import Server, Watchdog
 from harness.run.servers import Servers
 from harness.telemetry.rates import device_rates
-from harness.telemetry.samples import write_samples
+from harness.telemetry.rows import write_samples
 from harness.verdict.diagnosis import diagnose
 from harness.verdict.judge import judge
 from harness.verdict.rules.work import uncleared_cache

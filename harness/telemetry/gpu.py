@@ -11,7 +11,7 @@ import pynvml
 
 from harness.devices.nvidia import installed_gpus, within_reach
 from harness.telemetry.processes import NOT_LOCAL, environment_of, family
-from harness.telemetry.samples import GpuSample, GpuTenancy, Missing, Row
+from harness.telemetry.rows import GpuSample, GpuTenancy, Missing, Row
 from harness.telemetry.series import ACTIVITY_LAG_S
 from harness.telemetry.source import SamplingTarget, UnavailableError
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from harness.devices.host import usable_cores
-from harness.telemetry.samples import HostSample, ProcessSample, Profiler, Row
+from harness.telemetry.rows import HostSample, ProcessSample, Profiler, Row
 from harness.telemetry.source import SamplingTarget, UnavailableError
 
 NOT_LOCAL = "The server is not a process that we can see on this machine."

@@ -11,7 +11,7 @@ import msgspec
 
 from harness.devices.host import module_command
 from harness.engines.registry import dialects
-from harness.telemetry.samples import GpuSample, Missing, Row, Samples, Turn, decode_row
+from harness.telemetry.rows import GpuSample, Missing, Row, Samples, Turn, decode_row
 from harness.telemetry.source import SamplingTarget
 
 ANSWER_TIMEOUT_S = 30.0
@@ -77,7 +77,7 @@ class Sampler:
         try:
             # In a session of its own, Ctrl-C passes it by. It ends when its input closes.
             self._process = await asyncio.create_subprocess_exec(
-                *module_command("harness.telemetry.sampling"),
+                *module_command("harness.telemetry.collector"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.DEVNULL,

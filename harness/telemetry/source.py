@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from harness.engines.prometheus_names import Dialect
-from harness.telemetry.samples import Row
+from harness.telemetry.rows import Row
 
 
 class SamplingTarget(Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from harness.results.telemetry import GpuUse, HostUse, ProcessUse, Telemetry, Timeline
-from harness.telemetry.samples import (
+from harness.telemetry.rows import (
     GpuSample,
     GpuTenancy,
     HostSample,
@@ -18,7 +18,7 @@ from harness.telemetry.samples import (
     Samples,
 )
 from harness.telemetry.series import Series
-from harness.telemetry.server_use import ServerSeries
+from harness.telemetry.server_summary import ServerSeries
 
 # NVML's reasons for low clocks: hardware slowdown, two thermal slowdowns, and the power brake.
 THROTTLED = 0x08 | 0x20 | 0x40 | 0x80

@@ -15,7 +15,7 @@ from harness.engines.kinds import adapter_for
 from harness.engines.limits import Limits
 from harness.engines.registry import dialects
 from harness.engines.spec import EngineSpec
-from harness.telemetry.server import read_series
+from harness.telemetry.scrape import read_series
 from tests.harness.engines.fakes import FakeServer, attached
 
 LIMITS = Limits(model="synthetic:tiny", dtype="bfloat16", context=256, slots=4, kv_bytes=1 << 20)

@@ -10,8 +10,8 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from harness.telemetry.rows import GpuSample, HostSample, encode_row
 from harness.telemetry.sampler import Sampler
-from harness.telemetry.samples import GpuSample, HostSample, encode_row
 from harness.telemetry.summary import summarise, timeline
 from harness.verdict.rules.machine import machine_findings
 from tests.harness.telemetry.fakes import build_driver

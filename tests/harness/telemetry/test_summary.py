@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness.engines.registry import dialects
-from harness.telemetry.samples import (
+from harness.telemetry.rows import (
     FILE_NAME,
     GpuSample,
     GpuTenancy,
@@ -15,7 +15,7 @@ from harness.telemetry.samples import (
     read_samples,
     write_samples,
 )
-from harness.telemetry.server import read_series
+from harness.telemetry.scrape import read_series
 from harness.telemetry.summary import cost_per_million_tokens, summarise, timeline
 from tokendyno_errors import UsageError
 

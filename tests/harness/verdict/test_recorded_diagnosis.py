@@ -12,7 +12,7 @@ from harness.results.engines import EngineRecord
 from harness.results.findings import Verdict
 from harness.results.run import Cell
 from harness.run.cells import with_telemetry
-from harness.telemetry.samples import read_samples
+from harness.telemetry.rows import read_samples
 from harness.verdict.diagnosis import diagnose
 
 RECORDED = Path(__file__).parent / "recorded"

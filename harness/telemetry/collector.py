@@ -13,8 +13,8 @@ import msgspec
 
 from harness.telemetry.gpu import GpuSource
 from harness.telemetry.processes import HostSource, ProcessSource, engine_processes
-from harness.telemetry.samples import Missing, Row, Turn, encode_row
-from harness.telemetry.server import ServerSource
+from harness.telemetry.rows import Missing, Row, Turn, encode_row
+from harness.telemetry.scrape import ServerSource
 from harness.telemetry.source import SamplingTarget, Source, UnavailableError
 
 # Short cells need close samples, and long ones do not: periods grow with the time gone by.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from harness.engines.registry import dialects
 from harness.results.telemetry import ServerUse
-from harness.telemetry.samples import Samples, ServerSample
+from harness.telemetry.rows import Samples, ServerSample
 from harness.telemetry.series import Series
 
 

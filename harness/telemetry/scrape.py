@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.engines.prometheus_names import Dialect
-from harness.telemetry.samples import Row, ServerSample
+from harness.telemetry.rows import Row, ServerSample
 from harness.telemetry.source import SamplingTarget, UnavailableError
 
 TIMEOUT_S = 5.0
