@@ -7,9 +7,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from harness.results.folder import load_results, write_atomically
-from reports import markdown
 from reports.document import Document, charts_in
-from reports.run import run_document
+from reports.render import markdown
+from reports.views.report import run_document
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
 
@@ -27,7 +27,7 @@ def write_report(folder: Path) -> Path:
 
 
 def render_html(document: Document, drawn: dict[str, str] | None = None) -> str:
-    from reports import html
+    from reports.render import html
 
     return html.render(document, drawn or pictures(document), pictures(document, narrow=True))
 
@@ -39,7 +39,7 @@ def pictures(document: Document, narrow: bool = False) -> dict[str, str]:
         return {}
     drawn: dict[str, str] = {}
     with waiting("drawing the charts", lambda: f"{len(drawn)} of {len(charts)}"):
-        from reports.drawing import draw
+        from reports.charts.drawing import draw
 
         for chart in charts:
             drawn[chart.file_name] = draw(replace(chart, narrow=narrow))

@@ -12,9 +12,11 @@ import msgspec
 
 from harness.results.folder import PLAN, RESULTS, is_vllm_result, load_results
 from harness.results.run import Results
-from reports import digest, files, markdown, spreadsheet, terminal, vllm
+from reports import files
 from reports.document import Document
-from reports.screen import COLUMNS, one_screen
+from reports.render import markdown, spreadsheet, terminal, vllm_result
+from reports.render.screen import COLUMNS, one_screen
+from reports.views import summary_export
 from tokendyno_errors import UsageError
 from workloads.text import open_text, read_head
 
@@ -46,7 +48,7 @@ def read_run(path: Path) -> Results:
         raise UsageError(f"{path} is only a part of a run. Give its folder, {path.parent}")
     if os.path.isfile(path) and is_vllm_result(read_head(path)):
         with open_text(path) as file:
-            return vllm.read(path, file.read())
+            return vllm_result.read(path, file.read())
     return load_results(path)
 
 
@@ -78,13 +80,17 @@ def emit(
 def run_exports(document: Document, results: Results, summary: bool) -> Exports:
     def as_csv() -> str:
         if summary:
-            return spreadsheet.render_rows(digest.rows(results), digest.LEADING)
+            return spreadsheet.render_rows(summary_export.rows(results), summary_export.LEADING)
         return spreadsheet.render(results)
 
     return {
         "csv": as_csv,
-        "json": lambda: render_json(digest.of_run(document, results) if summary else results),
-        "vllm": lambda: vllm.render(digest.typical_cells(results) if summary else results),
+        "json": lambda: render_json(
+            summary_export.of_run(document, results) if summary else results
+        ),
+        "vllm": lambda: vllm_result.render(
+            summary_export.typical_cells(results) if summary else results
+        ),
     }
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from harness.devices.nvidia import gpus
 from harness.results.folder import RESULTS, load_results
-from reports import files, terminal
+from reports import files
+from reports.render import terminal
 from studies.pages import STUDIES, study_document, write_page
 from studies.publishing import CHECKOUT, publish
 from studies.study import Study

@@ -1,10 +1,9 @@
 """Why llama.cpp falls behind vLLM as the batch grows."""
 
 from harness.results.run import Results
-from reports import columns
 from reports.document import Block, section
-from reports.grid import Grid
-from reports.sections import charts, limits, profiles, throughput
+from reports.views.bench import bottlenecks, charts, columns, profiles, throughput
+from reports.views.bench.grid import Grid
 from studies.study import Study, only
 
 CLOSE_UP = "close-up"
@@ -18,7 +17,7 @@ def view(results: Results, grid: Grid) -> list[Block]:
         *section("As the batch grows", [*charts.throughput(sweep), *throughput.tables(sweep)]),
         *section("One load, close up", throughput.stacked(close_up, EVIDENCE)),
         *section("Where the time goes", profiles.blocks(results.profiles)),
-        *section("What limits each engine", limits.blocks(close_up)),
+        *section("What limits each engine", bottlenecks.blocks(close_up)),
     ]
 
 

@@ -1,13 +1,12 @@
 """Who waits under each scheduling policy."""
 
 from harness.results.run import Cell, Results
-from reports import columns
-from reports.chart import Chart
-from reports.columns import Column
+from reports.charts.chart import Chart
 from reports.document import Block, section
-from reports.grid import Grid
-from reports.sections import charts
-from reports.tables import point_table
+from reports.views.bench import charts, columns
+from reports.views.bench.columns import Column
+from reports.views.bench.grid import Grid
+from reports.views.bench.tables import point_table
 from studies.study import Study
 
 

@@ -1,11 +1,10 @@
 """What each optimisation of the reference engine is worth."""
 
 from harness.results.run import Results
-from reports import columns
-from reports.chart import Chart
+from reports.charts.chart import Chart
 from reports.document import Block, section
-from reports.grid import Grid
-from reports.sections import charts, throughput
+from reports.views.bench import charts, columns, throughput
+from reports.views.bench.grid import Grid
 from studies.study import Study, only
 
 EVIDENCE = (columns.TTFT_P50, columns.TPOT_P50, columns.ITL_P99)

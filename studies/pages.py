@@ -5,11 +5,13 @@ import shlex
 from pathlib import Path
 
 from harness.results.run import Results
-from reports import files, markdown
+from reports import files
 from reports.document import Block, Code, Details, Document, Heading, Paragraph
-from reports.grid import grid_of
-from reports.run import subtitle, title
-from reports.sections import findings, setup, sizing
+from reports.render import markdown
+from reports.views import size
+from reports.views.bench import findings, setup
+from reports.views.bench.grid import grid_of
+from reports.views.report import subtitle, title
 from studies import (
     batch_scaling,
     fairness,
@@ -43,7 +45,7 @@ NOTICE = (
 
 
 def study_document(study: Study, results: Results) -> Document:
-    results = sizing.without_probes(results)
+    results = size.without_probes(results)
     grid = grid_of(results)
     trust = findings.trust(results, grid, setup.differences(results))
     blocks: list[Block] = [

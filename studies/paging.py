@@ -1,13 +1,12 @@
 """What paging saves: wasted KV memory, and blocks shared between samples and between beams."""
 
 from harness.results.run import Results
-from reports import columns
-from reports.chart import Chart
+from reports.charts.chart import Chart
 from reports.document import Block, Entry, Table, section
-from reports.figures import MISSING
-from reports.grid import Grid
-from reports.sections import charts, throughput
-from reports.tables import estimate_entry, figure_entry, meanings, ratio_between
+from reports.numbers import MISSING
+from reports.views.bench import charts, columns, throughput
+from reports.views.bench.grid import Grid
+from reports.views.bench.tables import estimate_entry, figure_entry, meanings, ratio_between
 from studies.study import Study, only
 
 PLAIN = "plain"

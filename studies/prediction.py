@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from harness.results.run import Results
 from harness.results.sizing import Comparison, Figures
-from reports import columns
-from reports.chart import Chart, Line, Lines
+from reports.charts.chart import Chart, Line, Lines
 from reports.document import Block, section
-from reports.grid import Grid
-from reports.predictions import side_by_side
-from reports.sections import sizing
-from reports.tables import point_table
+from reports.views import size
+from reports.views.bench import columns
+from reports.views.bench.grid import Grid
+from reports.views.bench.tables import point_table
+from reports.views.predict import side_by_side
 from studies.study import Study
 
 PLOTTED: dict[str, Callable[[Figures], float | None]] = {
@@ -26,9 +26,9 @@ def view(results: Results, grid: Grid) -> list[Block]:
     panels = [_panel(checks, name) for name in PLOTTED]
     chart = Chart("errors", "Predicted against measured", panels, "Each dot is one load.")
     return [
-        *section("The errors", [*sizing.answer(results), *[chart] * bool(checks)]),
+        *section("The errors", [*size.answer(results), *[chart] * bool(checks)]),
         *section("Every load", side_by_side(checks) or measured),
-        *section("The models", sizing.models(results.calibration)),
+        *section("The models", size.models(results.calibration)),
     ]
 
 

@@ -12,8 +12,8 @@ from harness.results.folder import PLAN, load_results, save_results
 from harness.results.profile import Profile
 from harness.results.run import Results
 from reports import files
-from reports.run import run_document
-from reports.sections.setup import without_output
+from reports.views.bench.setup import without_output
+from reports.views.report import run_document
 
 CHECKOUT = Path(__file__).absolute().parents[1]
 MOST_KERNELS = 20

@@ -1,11 +1,10 @@
 """What each precision gains in speed and memory, and what it costs in fidelity."""
 
 from harness.results.run import Results
-from reports import columns
 from reports.document import Block, section
-from reports.grid import Grid
-from reports.sections import fidelity
-from reports.tables import point_table
+from reports.views.bench import columns, fidelity
+from reports.views.bench.grid import Grid
+from reports.views.bench.tables import point_table
 from studies.study import Study
 
 

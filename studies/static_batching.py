@@ -1,12 +1,11 @@
 """Static against continuous batching, with the gain split into scheduling and memory."""
 
 from harness.results.run import Results
-from reports import columns
-from reports.chart import Chart
+from reports.charts.chart import Chart
 from reports.document import Block, Entry, Table, section
-from reports.grid import Grid
-from reports.sections import charts
-from reports.tables import estimate_entry, point_table, ratio_between
+from reports.views.bench import charts, columns
+from reports.views.bench.grid import Grid
+from reports.views.bench.tables import estimate_entry, point_table, ratio_between
 from studies.study import Study
 
 GAINS = {

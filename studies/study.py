@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.results.run import Results
 from reports.document import Block
-from reports.grid import Grid
+from reports.views.bench.grid import Grid
 
 PLANS = Path(__file__).parent / "plans"
 

@@ -182,8 +182,8 @@ def report(
 ) -> str:
     """As `tokendyno report`, or with more runs `tokendyno compare`, as text."""
     from reports import formats
-    from reports.compare import comparison_document, merged, run_names
-    from reports.run import run_document
+    from reports.views.compare import comparison_document, merged, run_names
+    from reports.views.report import run_document
 
     given = [run, *others]
     paths = [each.folder if isinstance(each, Run) else Path(each) for each in given]

@@ -29,7 +29,7 @@ class WatchedCommand(OptionsByHeading):
     """Any command may have to wait: for a download, say, or a large file."""
 
     def invoke(self, ctx: Any) -> Any:
-        from reports.waits import waits_shown
+        from reports.render.waits import waits_shown
 
         with waits_shown():
             return super().invoke(ctx)

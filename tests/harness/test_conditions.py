@@ -10,8 +10,8 @@ from harness.gate.options import GateRules
 from harness.precision import Precision
 from harness.results.engines import EngineRecord, Hardware
 from harness.results.run import Environment, Results, WorkloadRecord
-from reports import terminal
-from reports.compare import comparison_document
+from reports.render import terminal
+from reports.views.compare import comparison_document
 from tests.harness.gate.speeds import STEADY, cells
 from tokendyno_errors import UsageError
 

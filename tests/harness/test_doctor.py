@@ -1,8 +1,8 @@
 import asyncio
 
 from harness.doctor import checkup
-from reports.doctor import doctor_document
-from reports.terminal import render
+from reports.render.terminal import render
+from reports.views.doctor import doctor_document
 
 
 def test_it_says_what_is_found_and_how_to_get_the_rest(tmp_path, monkeypatch):

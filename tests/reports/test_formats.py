@@ -12,10 +12,11 @@ from markdown_it import MarkdownIt
 
 from harness.results.folder import load_results, save_results
 from harness.results.metrics import Failure
-from reports import files, junit, markdown, spreadsheet, terminal
+from reports import files
+from reports.charts.drawing import draw
 from reports.document import Code, Document, Note, Notes, Paragraph, charts_in
-from reports.drawing import draw
-from reports.run import run_document
+from reports.render import junit, markdown, spreadsheet, terminal
+from reports.views.report import run_document
 from tests.reports.samples import cell, engine, full_run, observed, results
 from tokendyno.cli import main
 

@@ -13,7 +13,8 @@ from harness.models.architecture import Architecture
 from harness.plan.reading import make_plan
 from harness.plan.writing import plan_text
 from harness.results.folder import load_results, save_results
-from reports import columns, markdown
+from reports.render import markdown
+from reports.views.bench import columns
 from studies.__main__ import publish_run
 from studies.pages import CLOSE, OPEN, STUDIES, study_document
 from studies.publishing import CHECKOUT
@@ -51,7 +52,7 @@ def run_folder(tmp_path, monkeypatch):
     (folder / "cells").mkdir(parents=True)
     save_results(folder, made_up_run(STUDIES["static-batching"]))
     # Drawing is slow, and has tests of its own.
-    monkeypatch.setattr("reports.drawing.draw", lambda chart: "<svg/>")
+    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: "<svg/>")
     return folder
 
 

@@ -20,7 +20,7 @@ def cli(capsys, tmp_path, monkeypatch):
     # On a busy machine the client's delays rival requests this short, and would spoil the cells.
     monkeypatch.setattr("harness.thresholds.LAG_FLOOR_MS", 1e9)
     monkeypatch.setattr("harness.thresholds.MIN_HELD_MS", 1e9)
-    monkeypatch.setattr("reports.waits.UNNOTICED_S", 600)  # There, anything may be a wait.
+    monkeypatch.setattr("reports.render.waits.UNNOTICED_S", 600)  # There, anything may be a wait.
 
     def run(*words):
         arguments = [str(word) for word in words]

@@ -31,7 +31,7 @@ def url():
 
 @pytest.fixture(autouse=True)
 def no_charts(monkeypatch):
-    monkeypatch.setattr("reports.drawing.draw", lambda chart: "<svg/>")
+    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: "<svg/>")
 
 
 def test_a_failed_write_stops_the_run_with_its_cause_and_the_run_resumes(cli, url):

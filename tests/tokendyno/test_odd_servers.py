@@ -18,7 +18,7 @@ ONCE = ("--input-len", 16, "--repeats", 1, "--warmup", 0)
 
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
-    monkeypatch.setattr("reports.drawing.draw", lambda chart: f"<svg>{chart!r}</svg>")
+    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: f"<svg>{chart!r}</svg>")
 
 
 def honestly(handler, body):

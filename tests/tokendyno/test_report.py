@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tokendyno
-from reports.screen import LINES
+from reports.render.screen import LINES
 
 RUN = Path(__file__).parents[2] / "docs/results/make-bench"
 

@@ -38,8 +38,8 @@ def bench(
     from harness.plan.preview import preview
     from harness.plan.schedule import make_schedule
     from harness.run.bench import enumerate_cells, is_sound
-    from reports.preview import preview_document
-    from reports.terminal import show
+    from reports.render.terminal import show
+    from reports.views.dry_run import preview_document
     from tokendyno.commands.running import run_watched, show_run
 
     options = options.located()

@@ -31,8 +31,8 @@ def compare(
       tokendyno compare runs/NAME vllm-result.json
     """
     from harness.conditions import parse_aspects
-    from reports.compare import comparison_document, merged, run_names
     from reports.formats import emit, read_run, refuse_to_overwrite
+    from reports.views.compare import comparison_document, merged, run_names
 
     allowed = parse_aspects(allow_different or [])
     named = dict(zip(run_names(runs), map(read_run, runs), strict=True))

@@ -9,7 +9,7 @@ def doctor() -> None:
     import asyncio
 
     from harness.doctor import checkup
-    from reports.doctor import doctor_document
-    from reports.terminal import show
+    from reports.render.terminal import show
+    from reports.views.doctor import doctor_document
 
     show(doctor_document(asyncio.run(checkup())))

@@ -62,9 +62,9 @@ def fit(
     """
     from harness.fit.estimate import fit_model
     from harness.models.resolve import at_revision
-    from reports.fit import fit_document
     from reports.formats import render_json
-    from reports.terminal import show
+    from reports.render.terminal import show
+    from reports.views.fit import fit_document
 
     name = at_revision(model, revision)
     answer = fit_model(name, input_len, output_len, gpu or [], dtype, quantization, kv_cache_dtype)

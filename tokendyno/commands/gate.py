@@ -79,8 +79,8 @@ def gate(
 
     from harness.gate.options import parse_rules
     from reports.formats import show
-    from reports.gate import gate_document, gate_junit, write_gate_files
-    from reports.screen import one_screen
+    from reports.render.screen import one_screen
+    from reports.views.gate import gate_document, gate_junit, write_gate_files
 
     rules = parse_rules(margin, metric or [], floor or [], allow_different or [], max_kl)
     commands = baseline_command, candidate_command

@@ -37,7 +37,7 @@ def history(
     """
     from harness.history.run import read_history
     from reports.formats import deliver, refuse_to_overwrite
-    from reports.history import history_document, history_exports
+    from reports.views.history import history_document, history_exports
 
     if as_json and form not in (None, HistoryFormat.JSON):
         raise UsageError(f"Give --json or --format {form}, not both.")

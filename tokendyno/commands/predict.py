@@ -42,8 +42,8 @@ def predict(
     """
     from harness.size.predict import predictions
     from reports.formats import render_json
-    from reports.predictions import predictions_document
-    from reports.terminal import show
+    from reports.render.terminal import show
+    from reports.views.predict import predictions_document
 
     flags = options.flags() | {"engines": engines}
     predicted = predictions(run, flags, replicas, routing)

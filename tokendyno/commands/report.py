@@ -31,7 +31,7 @@ def report(
       tokendyno report runs/NAME --format csv > cells.csv
     """
     from reports.formats import emit, read_run, refuse_to_overwrite, restore_report
-    from reports.run import run_document
+    from reports.views.report import run_document
 
     results = read_run(run)
     refuse_to_overwrite(output, [run])

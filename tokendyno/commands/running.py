@@ -11,11 +11,11 @@ from harness.results.folder import RESULTS, load_results
 from harness.results.run import Results
 from harness.run.journal import Setup
 from harness.run.runner import Answer, Chooser, run
-from reports.figures import counted
 from reports.files import write_report
 from reports.formats import show
-from reports.live import live_view
-from reports.run import run_document
+from reports.numbers import counted
+from reports.render.live import live_view
+from reports.views.report import run_document
 from tokendyno.commands.options import RunOptions
 from tokendyno.exits import ExitCode
 from tokendyno_errors import WriteError

@@ -28,8 +28,8 @@ def trace(
     """
     from harness.profiling.summary import summarise_trace
     from reports.formats import render_json
-    from reports.terminal import show
-    from reports.trace import trace_document
+    from reports.render.terminal import show
+    from reports.views.trace import trace_document
 
     summaries = [summarise_trace(file, operators=operators) for file in files]
     if as_json:

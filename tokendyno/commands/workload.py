@@ -50,8 +50,8 @@ def workload(
       tokendyno workload log.csv input_column=in output_column=out --freeze log.jsonl.gz
     """
     from reports.formats import render_json
-    from reports.terminal import show
-    from reports.workload import presets_document, workload_document
+    from reports.render.terminal import show
+    from reports.views.workload import presets_document, workload_document
     from workloads import frozen
     from workloads.build import build
     from workloads.errors import WorkloadError

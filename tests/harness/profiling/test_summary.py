@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness.profiling import json_stream
 from harness.profiling.summary import summarise_trace
-from reports.trace import overview
+from reports.views.trace import overview
 from tests.harness.profiling.traces import STEP, span, write
 from tokendyno_errors import ProfileError
 

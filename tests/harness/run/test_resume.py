@@ -9,8 +9,8 @@ from harness.results.findings import Finding, Severity, Verdict
 from harness.results.folder import load_results, save_results
 from harness.run import cells
 from harness.run.resume import refuse_to_mix
-from reports import markdown
-from reports.run import run_document
+from reports.render import markdown
+from reports.views.report import run_document
 from tests.harness.run.runs import bench
 from tests.reports.samples import cell, engine, results
 from tokendyno_errors import UsageError

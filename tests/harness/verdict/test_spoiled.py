@@ -7,10 +7,10 @@ from harness.gate.options import GateRules
 from harness.metrics.slo import parse_slo
 from harness.results.findings import Finding, Severity
 from harness.results.metrics import Distribution
-from reports import columns
 from reports.document import words_of
-from reports.grid import grid_of
-from reports.tables import figure_entry
+from reports.views.bench import columns
+from reports.views.bench.grid import grid_of
+from reports.views.bench.tables import figure_entry
 from tests.harness.gate.speeds import STEADY, cells, side
 
 

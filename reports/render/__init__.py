@@ -1,0 +1,1 @@
+"""Renderers, which write a document or a run in one output format each."""

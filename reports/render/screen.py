@@ -1,0 +1,92 @@
+"""A document's short form: as much of its summary as fits on one screen, and what was left out."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reports.document import (
+    Block,
+    Code,
+    Document,
+    Notes,
+    Paragraph,
+    Summary,
+    Table,
+    Tone,
+    advising_once,
+    one_line,
+)
+from reports.numbers import counted, listed
+from reports.render import terminal
+from reports.render.layout import aligned, parts
+
+LINES = 28
+COLUMNS = 100
+FEWEST_ROWS = 3
+MOST_LIMITS = 4
+MOST_FINDINGS = 3
+
+
+def one_screen(document: Document, width: int = COLUMNS) -> Document:
+    """The answer and the alarms are never cut, so enough of them can overflow the screen."""
+    whole = document.summary
+    if whole is None:
+        return document
+    for shown in _ever_shorter(whole, width):
+        short = Document(document.title, _blocks(shown, whole), document.subtitle)
+        if terminal.render(short, width).count("\n") <= LINES:
+            break
+    return short
+
+
+def _ever_shorter(whole: Summary, width: int) -> Iterator[Summary]:
+    """What is given up first: advice, then the larger tables, then notes, and last of all rows."""
+    shown = replace(
+        whole,
+        limits=advising_once(whole.limits[:MOST_LIMITS]),
+        findings=advising_once(whole.findings[:MOST_FINDINGS]),
+    )
+    terse = replace(
+        shown,
+        limits=[replace(note, advice="") for note in shown.limits],
+        findings=[replace(note, advice="") for note in shown.findings],
+    )
+    tables = [table for table in whole.tables if len(table.rows) < LINES]
+    tables = tables or [replace(table, rows=table.rows[:LINES]) for table in whole.tables[-1:]]
+    for chosen in [[_narrowed(table, width, whole.spare_columns)] for table in tables] or [[]]:
+        yield replace(shown, tables=chosen)
+        yield (terse := replace(terse, tables=chosen))
+    yield (terse := replace(terse, findings=terse.findings[:1]))
+    yield (terse := replace(terse, limits=terse.limits[:2]))
+    for table in terse.tables:
+        for count in range(len(table.rows) - 1, FEWEST_ROWS - 1, -1):
+            yield (terse := replace(terse, tables=[replace(table, rows=table.rows[:count])]))
+    yield replace(terse, limits=terse.limits[:1])
+    yield replace(terse, limits=terse.limits[:1], findings=())
+
+
+def _narrowed(table: Table, width: int, spare: frozenset[str]) -> Table:
+    """Without its spare columns, last first, where it would otherwise have to be split."""
+    for at, heading in reversed(list(enumerate(table.columns))):
+        if heading in spare and len(parts(aligned(table), width)) > 1:
+            columns = [*table.columns[:at], *table.columns[at + 1 :]]
+            rows = [[*row[:at], *row[at + 1 :]] for row in table.rows]
+            table = replace(table, columns=columns, rows=rows)
+    return table
+
+
+def _blocks(shown: Summary, whole: Summary) -> list[Block]:
+    notes = [*shown.alarms, *shown.limits, *shown.findings]
+    blocks: list[Block] = [*shown.answer, *shown.tables, *([Notes(notes)] if notes else [])]
+    if step := shown.next_step:
+        blocks.append(Code(f"# Next: {one_line(step.purpose)}\n{step.command}"))
+    return [*blocks, Paragraph(_left_out(shown, whole), Tone.MUTED)]
+
+
+def _left_out(shown: Summary, whole: Summary) -> str:
+    missing = {
+        "row": len(whole.tables[0].rows) - len(shown.tables[0].rows) if whole.tables else 0,
+        "limit": len(whole.limits) - len(shown.limits),
+        "finding": len(whole.findings) - len(shown.findings),
+    }
+    more = [counted(count, f"more {noun}") for noun, count in missing.items() if count]
+    return f"This is a summary: --full adds {listed([*more, whole.rest])}."

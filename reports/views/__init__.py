@@ -1,0 +1,1 @@
+"""Views, one per command. Each builds a document from its command's results."""

@@ -1,0 +1,268 @@
+"""The answer in a sentence: who is fastest, where, by how much, and on what evidence."""
+
+from collections.abc import Collection, Sequence
+
+from harness.results.findings import Verdict
+from reports.document import Block, Note, Notes, Paragraph, Tone
+from reports.numbers import listed, number
+from reports.views.bench import columns, repeats
+from reports.views.bench.grid import (
+    Figure,
+    Grid,
+    Level,
+    Point,
+    grouped,
+    is_tie,
+    name_levels,
+    token_rate,
+)
+
+Contests = dict[Level, list[Point]]  # The points at each load, lightest load and fastest first.
+
+LEVEL = 1.1  # Past this, a tie is not called level.
+MOST_NAMED = 3
+SUSPECT = "No winner is named, as the figures are suspect (!): "
+
+
+def blocks(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
+    """`unranked` engines gave wrong or different answers, and so cannot win."""
+    sentences = {name: _sentence(grid, _ranked(grid, name, unranked)) for name in grid.workloads}
+    if len(sentences) == 1:
+        return [Paragraph(sentences[grid.workloads[0]], Tone.STRONG)]
+    notes = [Note(f"{name} — {sentence}") for name, sentence in sentences.items()]
+    return [Notes(notes)]
+
+
+def in_brief(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
+    """The first workload's sentence, and of the others only who leads."""
+    first, *others = grid.workloads
+    text = _sentence(grid, _ranked(grid, first, unranked))
+    if others:
+        outcomes: dict[str, list[str]] = {}
+        for name in others:
+            outcomes.setdefault(_outcome(grid, _ranked(grid, name, unranked)), []).append(name)
+        outcomes.pop("", None)
+        rest = [f"{said} on {listed(names, MOST_NAMED)}" for said, names in outcomes.items()]
+        text = f"{first} — {text}" + f" Elsewhere, {'; '.join(rest)}." * bool(rest)
+    return [Paragraph(text, Tone.STRONG)]
+
+
+def leader(grid: Grid) -> Point | None:
+    """The best figure of the first workload, whether or not it is a clear lead."""
+    points = _ranked(grid, grid.workloads[0], ())
+    figure = columns.ranking(points).figure
+    return max(points, key=lambda point: point.mean(figure) or 0, default=None)
+
+
+def _ranked(grid: Grid, workload: str, unranked: Collection[str]) -> list[Point]:
+    usable = (point for point in grid.on(workload) if point.usable and point.mean(token_rate))
+    return [point for point in usable if point.engine not in unranked]
+
+
+def _rate(point: Point) -> float:
+    return point.mean(token_rate) or 0.0
+
+
+def _goodput(point: Point) -> float:
+    return point.mean(columns.GOODPUT.figure) or 0.0
+
+
+def _speed(point: Point) -> str:
+    return f"{number(_rate(point))} {columns.headline([point]).heading}"
+
+
+def _at(level: Level) -> str:
+    return "in the replay" if level.unit == "replay" else f"at {level}"
+
+
+def _sentence(grid: Grid, points: Sequence[Point]) -> str:
+    if not points:
+        return "There is no valid throughput to report. See the findings."
+    if columns.ranking(points) is columns.GOODPUT:
+        return _by_goodput(grid, points)
+    missed = any(point.samples(columns.GOODPUT.figure) for point in points)
+    return "No request met the SLO. " * missed + _by_speed(grid, points)
+
+
+def _by_speed(grid: Grid, points: Sequence[Point]) -> str:
+    closed = [point for point in points if point.level.unit == "stream"]
+    if contests := _contests(closed):
+        return _contest(grid, contests) + _doubt(grid, contests)
+    return _alone(closed) if closed else _open_loop(grid, points)
+
+
+def _contests(points: Sequence[Point]) -> Contests:
+    closed = [point for point in points if point.level.unit == "stream"]
+    by_level = grouped(sorted(closed, key=_rate, reverse=True), lambda point: point.level)
+    levels = sorted(by_level, key=lambda level: level.value)
+    return {level: by_level[level] for level in levels if len(by_level[level]) > 1}
+
+
+def _outcome(grid: Grid, points: Sequence[Point]) -> str:
+    """At the heaviest load, or by the best goodput. Empty where there was no contest."""
+    figure = columns.ranking(points).figure
+    if columns.ranking(points) is columns.GOODPUT:
+        ranked = _at_their_best(points)
+    else:
+        ranked = next(reversed(_contests(points).values()), [])
+    if len(ranked) < 2:
+        return ""
+    if _are_suspect(ranked[:2]):
+        return "the figures are suspect"
+    return (
+        "it is a tie" if _ties(grid, ranked[0], ranked[1], figure) else f"{ranked[0].engine} leads"
+    )
+
+
+def _are_suspect(points: Sequence[Point]) -> bool:
+    return any(point.verdict == Verdict.SUSPECT for point in points)
+
+
+def _on_evidence(points: Sequence[Point]) -> str:
+    """How a sentence opens that sets these points against each other."""
+    if _are_suspect(points):
+        return "On suspect figures (!), "
+    return "On one repeat, " if any(len(point.usable) < 2 for point in points) else ""
+
+
+def _alone(points: Sequence[Point]) -> str:
+    best = max(points, key=_rate)
+    lightest = next(point for point in points if point.engine == best.engine)
+    opening = _on_evidence([best, lightest]) * _are_suspect([best, lightest])
+    peak = f"{_speed(best)} {_at(best.level)}"
+    if lightest is best:
+        return f"{opening}{best.engine} gives {peak}."
+    gain = number(_rate(best) / _rate(lightest))
+    return f"{opening}{best.engine} peaks at {peak}, {gain}× its rate {_at(lightest.level)}."
+
+
+def _open_loop(grid: Grid, points: Sequence[Point]) -> str:
+    """The arrivals set the throughput here, so it is the wait that tells engines apart."""
+    level = points[-1].level
+    rivals = [point for point in points if point.level == level]
+    streamed = any(point.samples(columns.TTFT_P50.figure) for point in rivals)
+    name, column = ("TTFT", columns.TTFT_P50) if streamed else ("latency", columns.E2E_P50)
+    waits = {
+        point.engine: wait for point in rivals if (wait := point.mean(column.figure)) is not None
+    }
+    if not waits:
+        return _alone(rivals)
+    best, *others = sorted((p for p in rivals if p.engine in waits), key=lambda p: waits[p.engine])
+    others = _worth_naming(grid, best, others)
+    against = [
+        f"{number(waits[other.engine])} ms for {other.engine}"
+        + " (within noise)" * _ties(grid, other, best, column.figure)
+        for other in others
+    ]
+    opening = _on_evidence([best, *others]) * bool(others or _are_suspect([best]))
+    text = f"{opening}{best.engine} gives {_speed(best)} {_at(level)}, with a median {name} of "
+    return f"{text}{number(waits[best.engine])} ms{f', against {listed(against)}' * bool(others)}."
+
+
+def _at_their_best(points: Sequence[Point]) -> list[Point]:
+    """Each engine at the load of its most goodput, which a heavier load can lose again."""
+    known = (point for point in points if point.samples(columns.GOODPUT.figure))
+    sweeps = grouped(known, lambda point: point.engine).values()
+    return sorted((max(sweep, key=_goodput) for sweep in sweeps), key=_goodput, reverse=True)
+
+
+def _by_goodput(grid: Grid, points: Sequence[Point]) -> str:
+    figure = columns.GOODPUT.figure
+    best, *others = ranked = _at_their_best(points)
+    named = _worth_naming(grid, best, others)
+    margins = [
+        _margin(grid, best, other, figure) + f" {_at(other.level)}" * (other.level != best.level)
+        for other in named
+        if _goodput(other)
+    ]
+    result = f"{number(_goodput(best))} req/s within the SLO {_at(best.level)}"
+    result += f", {listed(margins)}." if margins else "."
+    if never := [other.engine for other in others if not _goodput(other)]:
+        result += f" No request to {listed(never, MOST_NAMED)} met it."
+    if unknown := {point.engine for point in points} - {point.engine for point in ranked}:
+        result += f" The goodput of {listed(sorted(unknown), MOST_NAMED)} could not be measured."
+    if _are_suspect([best, *named]):
+        return f"{SUSPECT}{best.engine} has a goodput of {result}"
+    if not others:
+        return f"{best.engine} has a goodput of {result}"
+    if _ties(grid, best, others[0], figure):
+        return f"A tie for the most goodput: {best.engine} serves {result}"
+    return f"{_on_evidence(ranked[:2])}{best.engine} has the most goodput: {result}"
+
+
+def _worth_naming(grid: Grid, best: Point, others: Sequence[Point]) -> list[Point]:
+    """The runner-up, and each other kind of engine at its best. Among one kind, also the last."""
+    kinds = grouped(others, lambda point: grid.kinds.get(point.engine, point.engine))
+    kinds.pop(grid.kinds.get(best.engine, best.engine), None)
+    champions = [group[0] for group in kinds.values()] if grid.kinds and kinds else others[-1:]
+    return [other for other in others if other is others[0] or other in champions]
+
+
+def _ties(grid: Grid, a: Point, b: Point, figure: Figure = token_rate) -> bool:
+    ours, theirs = a.samples(figure), b.samples(figure)
+    if not all([*ours, *theirs]):  # A zero has no logarithm, and so the ratio has no interval.
+        return min(ours) <= max(theirs)
+    ratio = grid.ratio(a, b, figure)
+    return ratio is None or is_tie(ratio)
+
+
+def _doubt(grid: Grid, contests: Contests) -> str:
+    """Noise makes a tie as well as equal speed does."""
+    *_, (best, *others) = contests.values()
+    pairs = [(first, second) for first, second, *_ in contests.values()]
+    pairs += [(best, other) for other in _worth_naming(grid, best, others)]
+    wide = [
+        (ratio.high, repeats.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable))))
+        for a, b in pairs
+        if (ratio := grid.ratio(a, b)) and is_tie(ratio)
+        if ratio.high and ratio.high > 1 + repeats.WIDE
+    ]
+    if not wide:
+        return ""
+    widest, repeats = map(max, zip(*wide, strict=True))
+    return (
+        f" The repeats vary so much that a tie may hide {number(widest)}×: "
+        f"{repeats.in_words(repeats)} would tell."
+    )
+
+
+def _margin(grid: Grid, best: Point, other: Point, figure: Figure = token_rate) -> str:
+    ratio, tie = grid.ratio(best, other, figure), _ties(grid, best, other, figure)
+    if ratio is None or (tie and ratio.value <= LEVEL):
+        return f"level with {other.engine}"
+    return f"{number(ratio.value)}× {other.engine}{' (within noise)' * tie}"
+
+
+def _contest(grid: Grid, contests: Contests) -> str:
+    level, (best, *others) = list(contests.items())[-1]
+    named = _worth_naming(grid, best, others)
+    result = f"{_speed(best)} {_at(level)}, {listed([_margin(grid, best, o) for o in named])}"
+    if _are_suspect([best, *named]):
+        return f"{SUSPECT}{best.engine} gives {result}."
+    leads: dict[str, list[Level]] = {}
+    undecided: dict[str, list[Level]] = {}
+    for level, ranked in contests.items():
+        if said := _no_lead(grid, ranked, best.engine):
+            undecided.setdefault(said, []).append(level)
+        else:
+            leads.setdefault(ranked[0].engine, []).append(level)
+    if not leads:
+        return f"A tie for the lead: {best.engine} gives {result}."
+    opening = _on_evidence([p for won in leads.values() for at in won for p in contests[at][:2]])
+    if list(leads) == [best.engine] and not undecided:
+        everywhere = " at every load" if len(contests) > 1 else ""
+        return f"{opening}{best.engine} is fastest{everywhere}: {result}."
+    standings = [f"{engine} leads at {name_levels(levels)}" for engine, levels in leads.items()]
+    standings += [f"{said} at {name_levels(levels)}" for said, levels in undecided.items()]
+    return f"{opening}{'; '.join(standings)}. {best.engine} gives {result}."
+
+
+def _no_lead(grid: Grid, ranked: Sequence[Point], winner: str) -> str:
+    """Why no engine leads at a load, if none does. A tie that the winner has lost is named."""
+    first, second, *_ = ranked
+    if _are_suspect([first, second]):
+        return "the figures are suspect (!)"
+    if not _ties(grid, first, second):
+        return ""
+    tied = sorted(p.engine for p in ranked if p is first or _ties(grid, first, p))
+    return "it is a tie" if winner in tied else f"{listed(tied)} tie"

@@ -1,0 +1,61 @@
+"""What held each engine back."""
+
+from collections.abc import Iterator
+
+from harness.results.findings import Diagnosis
+from harness.verdict.diagnosis import UNCLEAR, up_to_date
+from reports.document import Block, Details, Note, Notes, advising_once
+from reports.numbers import listed
+from reports.views.bench.grid import Grid, Point, grouped
+
+MOST_NAMED = 3
+
+
+def met_at(point: Point) -> tuple[Diagnosis, ...]:
+    """The likeliest first."""
+    return up_to_date(point.usable[-1]) if point.usable else ()
+
+
+def blocks(grid: Grid) -> list[Block]:
+    """Each limit that an engine met, at the heaviest load where it did. The rest is folded away."""
+    latest = {(point.engine, limit.bound): (point, limit) for point, limit in _met(grid)}
+    shown = advising_once(_merged(grid, list(latest.values())))
+    every = [_note(grid, point, limit) for point, limit in _met(grid)]
+    folded: list[Block] = [Details("At every load", [Notes(every)])] * (len(every) > len(shown))
+    return [Notes(shown), *folded] if shown else []
+
+
+def in_brief(grid: Grid) -> list[Note]:
+    """Each engine's likeliest limit, at the heaviest load of the first workload that shows one."""
+    chief: dict[str, tuple[Point, Diagnosis]] = {}
+    for point, limit in _met(grid):
+        earlier, _ = chief.get(point.engine, (None, None))
+        if earlier is None or (earlier is not point and earlier.workload == point.workload):
+            chief[point.engine] = point, limit
+    known_first = sorted(chief.values(), key=lambda met: met[1].bound == UNCLEAR)
+    return _merged(grid, known_first, alike=True)
+
+
+def _met(grid: Grid) -> Iterator[tuple[Point, Diagnosis]]:
+    """By engine. That no limit was found is worth saying only of one that never met any."""
+    by_engine = grouped(grid.points, lambda point: point.engine)
+    for engine in grid.engines:
+        met = [(point, limit) for point in by_engine.get(engine, ()) for limit in met_at(point)]
+        yield from [each for each in met if each[1].bound != UNCLEAR] or met[-1:]
+
+
+def _merged(grid: Grid, met: list[tuple[Point, Diagnosis]], alike: bool = False) -> list[Note]:
+    """One note for the engines that met no limit, and with `alike`, for those that met the same."""
+    groups: dict[tuple[str, str], list[tuple[Point, Diagnosis]]] = {}
+    for point, limit in met:
+        shared = alike or limit.bound == UNCLEAR
+        groups.setdefault((limit.bound, "" if shared else point.engine), []).append((point, limit))
+    return [
+        _note(grid, *first, [point.engine for point, _ in others])
+        for first, *others in groups.values()
+    ]
+
+
+def _note(grid: Grid, point: Point, limit: Diagnosis, others: list[str] | None = None) -> Note:
+    likewise = f" Likewise {listed(others, MOST_NAMED)}." if others else ""
+    return Note(f"{point.engine} {grid.place([point])}: {limit.message}{likewise}", limit.advice)

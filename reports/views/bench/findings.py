@@ -1,0 +1,234 @@
+"""Whether the figures can be trusted."""
+
+from collections.abc import Iterator, Sequence
+
+from harness.results.engines import EngineRecord
+from harness.results.findings import Finding, Severity, Verdict
+from harness.results.run import Results
+from reports.document import Block, Code, Note, Notes, Paragraph, Tone, advising_once
+from reports.numbers import counted, listed
+from reports.views.bench import repeats
+from reports.views.bench.grid import Grid, Point, grid_of, grouped
+from reports.views.bench.tables import MARKS, NOTED, TONES
+
+MOST_SAMPLE_CHARACTERS = 200
+MOST_CAUSES = 2  # That a summary spells out, of engines that failed and of invalid cells.
+
+
+def unranked(results: Results) -> set[str]:
+    return {check.engine for check in results.agreement if check.agrees is False}
+
+
+def warnings(results: Results) -> list[Block]:
+    """What a reader must know before any figure."""
+    wrong: dict[str, list[str]] = {}
+    for check in (check for check in results.agreement if check.agrees is False):
+        wrong.setdefault(check.reference, []).append(check.engine)
+    sentences = [
+        f"{listed(labels)} do not give {reference}'s answers, so they are not ranked."
+        if labels[1:]
+        else f"{labels[0]} does not give {reference}'s answers, so it is not ranked."
+        for reference, labels in wrong.items()
+    ]
+    if shortfall := results.shortfall:
+        sentences.insert(0, f"This run is incomplete: {shortfall}. --resume measures the rest.")
+    invalid = sum(cell.verdict == Verdict.INVALID for cell in results.cells)
+    if invalid and not results.capacity:
+        cells = counted(len(results.cells), "cell")
+        verb = "is invalid (✗) and enters" if invalid == 1 else "are invalid (✗) and enter"
+        sentences.append(f"{invalid} of {cells} {verb} no ratio.")
+    unfair = handicaps(results)
+    return [Paragraph(" ".join(sentences), Tone.BAD), *unfair] if sentences else unfair
+
+
+def handicaps(results: Results, prefix: str = "") -> list[Block]:
+    """Once for all the variants of a build."""
+    held_back: dict[str, list[str]] = {}
+    for engine in results.environment.engines:
+        for handicap in engine.handicaps:
+            held_back.setdefault(handicap, []).append(prefix + engine.label)
+    return [Paragraph(f"{listed(labels)}: {text}", Tone.WARN) for text, labels in held_back.items()]
+
+
+def caveat(results: Results) -> list[Block]:
+    """Follows the answer, so that it is not quoted without its doubts."""
+    suspect = sum(cell.verdict == Verdict.SUSPECT for cell in results.cells)
+    share = f"{suspect} of {counted(len(results.cells), 'cell')} {'is' if suspect == 1 else 'are'}"
+    doubts = [f"{share} suspect (!): see the findings."] * bool(suspect)
+    if invalid := _fewest_valid_replies(results):
+        doubts.append(f"The share of valid tool calls and JSON was as low as {listed(invalid)}.")
+    return [Paragraph(" ".join(doubts), Tone.WARN)] if doubts else []
+
+
+def _fewest_valid_replies(results: Results) -> list[str]:
+    """For each engine that gave an invalid one: its lowest share in any cell."""
+    lowest: dict[str, float] = {}
+    for cell in results.cells:
+        if cell.valid_reply_share is not None:
+            lowest[cell.engine] = min(cell.valid_reply_share, lowest.get(cell.engine, 1))
+    return [f"{share:.1%} for {engine}" for engine, share in lowest.items() if share < 1]
+
+
+def trust(results: Results, grid: Grid, more: Sequence[Note] = ()) -> list[Block]:
+    notes = [
+        *_all_valid(results),
+        *_verdicts(grid, Severity.INVALID),
+        *_failures(grid.points),
+        *_verdicts(grid, Severity.SUSPECT),
+        *_too_few_repeats(grid),
+        *_footnotes(grid),
+        *_agreement(results),
+        *(Note(note) for note in results.notes),
+        *more,
+    ]
+    blocks: list[Block] = [Notes(advising_once(notes))] if notes else []
+    for engine in (engine for engine in results.environment.engines if engine.error):
+        reason, log = _why_it_failed(engine)
+        blocks.append(Paragraph(reason, Tone.BAD))
+        blocks += [Code(log, "text")] if log.strip() else []
+    return blocks
+
+
+def alarms(engines: Sequence[EngineRecord], grid: Grid) -> list[Note]:
+    """For a summary: every engine that failed, and every one with an invalid cell."""
+    failed = [engine for engine in engines if engine.error]
+    notes = []
+    for engine in failed[:MOST_CAUSES]:
+        reason, log = _why_it_failed(engine)
+        last = "".join(f" {_clipped(line)}" for line in log.strip().splitlines()[-1:])
+        notes.append(Note(_clipped(reason) + last, tone=Tone.BAD, mark="✗"))
+    if more := [engine.label for engine in failed[MOST_CAUSES:]]:
+        notes.append(Note(f"{listed(more)} failed too.", tone=Tone.BAD, mark="✗"))
+    labels = {engine.label for engine in failed}
+    ran = [point for point in grid.points if point.engine not in labels]
+    causes = list(_by_cause(ran, Severity.INVALID).items())
+    notes += [_cause(grid, *cause, Severity.INVALID) for cause in causes[:MOST_CAUSES]]
+    if more := list({point.engine: 0 for _, hit in causes[MOST_CAUSES:] for point in hit}):
+        text = f"Cells of {listed(more)} are invalid for other reasons."
+        notes.append(Note(text, tone=Tone.BAD, mark="✗"))
+    return notes
+
+
+def in_brief(results: Results, more: Sequence[Note] = ()) -> list[Note]:
+    """For a summary: the findings that bear on the answer, the weightiest first."""
+    grid = grid_of(results)
+    suspect = _by_cause(grid.points, Severity.SUSPECT)
+    wrong = [note for note in _agreement(results) if note.tone is Tone.BAD]
+    return [
+        *wrong[:1],
+        *(_cause(grid, *cause, Severity.SUSPECT) for cause in suspect.items()),
+        *_failures([point for point in grid.points if point.usable]),
+        *_too_few_repeats(grid),
+        *more,
+        *wrong[1:],
+        *(Note(note) for note in results.notes),
+    ] or _all_valid(results) * (not results.capacity)
+
+
+def _all_valid(results: Results) -> list[Note]:
+    valid = results.cells and all(cell.verdict == Verdict.VALID for cell in results.cells)
+    return [Note("Every cell is valid.", tone=Tone.GOOD, mark="✓")] if valid else []
+
+
+def _why_it_failed(engine: EngineRecord) -> tuple[str, str]:
+    """A sentence that names the engine, and the end of its log."""
+    reason, _, log = (engine.error or "").partition("\n")
+    return reason if reason.startswith(f"{engine.label} ") else f"{engine.label}: {reason}", log
+
+
+def _clipped(text: str) -> str:
+    return text[:MOST_SAMPLE_CHARACTERS] + "…" * (len(text) > MOST_SAMPLE_CHARACTERS)
+
+
+def _too_few_repeats(grid: Grid) -> list[Note]:
+    repeated = any(len(point.usable) > 1 for point in grid.points)
+    if not repeated or not (repeats := repeats.repeats_wanted(grid)):
+        return []
+    text = (
+        f"Some intervals are wider than ±{repeats.WIDE:.0%}. "
+        f"It would take {repeats.in_words(repeats)} to bring them within ±{repeats.NARROW:.0%}."
+    )
+    return [Note(text, tone=Tone.WARN)]
+
+
+def _by_cause(points: Sequence[Point], severity: Severity) -> dict[str, list[Point]]:
+    causes: dict[str, list[Point]] = {}
+    for point in points:
+        for code in _found(point, severity):
+            causes.setdefault(code, []).append(point)
+    return causes
+
+
+def _cause(grid: Grid, code: str, hit: Sequence[Point], severity: Severity) -> Note:
+    """The first engine's evidence, and the names of the others."""
+    (engine, points), *others = grouped(hit, lambda point: point.engine).items()
+    finding, verdict = _found(points[-1], severity)[code], Verdict(severity)
+    text = f"{engine} {grid.place(points)} is {verdict}{_in_some(points, code)}. {finding.message}"
+    text += f" Likewise {listed([label for label, _ in others])}." * bool(others)
+    return Note(text, finding.advice, TONES[verdict], MARKS[verdict])
+
+
+def _in_some(points: Sequence[Point], code: str) -> str:
+    cells = [cell for point in points for cell in point.cells]
+    count = sum(any(found.code == code for found in cell.findings) for cell in cells)
+    return f" in {count} of {len(cells)} repeats" if count < len(cells) else ""
+
+
+def _found(point: Point, severity: Severity) -> dict[str, Finding]:
+    findings = (finding for cell in point.cells for finding in cell.findings)
+    return {finding.code: finding for finding in findings if finding.severity == severity}
+
+
+def _verdicts(grid: Grid, severity: Severity) -> Iterator[Note]:
+    """A note for each engine and code, with the evidence from its heaviest load."""
+    alike: dict[tuple[str, str, str], list[list[Point]]] = {}
+    for points in grouped(grid.points, lambda point: point.engine).values():
+        for code, hit in _by_cause(points, severity).items():
+            alike.setdefault((code, grid.place(hit), _in_some(hit, code)), []).append(hit)
+    for (code, _, _), hits in alike.items():
+        # A caveat that many engines share has a common cause, such as a busy machine.
+        if severity == Severity.SUSPECT and len(hits) > 2:
+            hits = [[point for hit in hits for point in hit]]
+        yield from (_cause(grid, code, hit, severity) for hit in hits)
+
+
+def _failures(points: Sequence[Point]) -> Iterator[Note]:
+    counts: dict[tuple[str, str], int] = {}
+    samples: dict[tuple[str, str], str] = {}
+    for point in points:
+        for failure in (failure for cell in point.cells for failure in cell.failures):
+            key = (point.engine, failure.cause)
+            counts[key] = counts.get(key, 0) + failure.count
+            samples.setdefault(key, failure.sample)
+    for (engine, cause), count in counts.items():
+        sample = _clipped(samples[engine, cause])
+        yield Note(f"{engine}: {counted(count, 'request')} failed ({cause}).", sample, Tone.WARN)
+
+
+def _footnotes(grid: Grid) -> Iterator[Note]:
+    """A note leaves the verdict alone, and is given once however many cells have it."""
+    notes = [(point, _found(point, Severity.NOTE)) for point in grid.points]
+    for code in dict.fromkeys(code for _, found in notes for code in found):
+        (point, finding), *others = [(p, found[code]) for p, found in notes if code in found]
+        where = f"{point.engine} {grid.place([point])}"
+        if others:
+            where += f", and {len(others)} more"
+        mark = NOTED if finding.figures else ""
+        yield Note(
+            f"{finding.message.removesuffix('.')} ({where}).", finding.advice, Tone.MUTED, mark
+        )
+
+
+def _agreement(results: Results) -> Iterator[Note]:
+    agreeing = [check for check in results.agreement if check.agrees]
+    if len(agreeing) > 2:
+        engines = listed([check.engine for check in agreeing])
+        yield Note(f"{engines} agree with {agreeing[0].reference}.", tone=Tone.GOOD, mark="✓")
+    styles = {True: (Tone.GOOD, "✓"), False: (Tone.BAD, "✗"), None: (Tone.MUTED, "")}
+    measured = {found.engine for found in results.fidelity}
+    for check in results.agreement:
+        if check.agrees is None and {check.engine, check.reference} <= measured:
+            continue  # Their fidelity says what this could not.
+        if not check.agrees or len(agreeing) <= 2:
+            text = f"{check.engine} against {check.reference}: {check.message}"
+            yield Note(text, "", *styles[check.agrees])

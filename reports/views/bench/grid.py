@@ -1,0 +1,179 @@
+"""A run's cells, gathered into points: the repeats of one engine, workload and load."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import TypeVar
+
+from harness.metrics import statistics
+from harness.results.findings import Verdict
+from harness.results.metrics import Estimate
+from harness.results.run import Cell, Results
+from reports.numbers import counted, listed
+
+Figure = Callable[[Cell], float | None]
+Key = TypeVar("Key")
+
+# One repeat says nothing about noise, so a gap smaller than this is not called a lead.
+SINGLE_REPEAT_TIE = 0.05
+
+
+def token_rate(cell: Cell) -> float | None:
+    """Of output, or for embeddings of input."""
+    return cell.headline_rate
+
+
+@dataclass(frozen=True)
+class Level:
+    """How hard an engine was driven. With neither figure, by the workload's own timestamps."""
+
+    concurrency: int | None
+    rate: float | None
+
+    @property
+    def unit(self) -> str:
+        if self.rate is not None:
+            # `vllm bench serve` can set both.
+            return "req/s" if self.concurrency is None else f"req/s, {self.concurrency} at once"
+        return "replay" if self.concurrency is None else "stream"
+
+    @property
+    def value(self) -> float:
+        return self.rate or self.concurrency or 0
+
+    @property
+    def figure(self) -> str:
+        return f"{self.value:,.0f}" if self.value >= 1000 else f"{self.value:.4g}"
+
+    def __str__(self) -> str:
+        if self.unit == "stream":
+            return counted(self.value, "stream")
+        return "replay" if self.unit == "replay" else f"{self.figure} {self.unit}"
+
+
+def name_levels(levels: Sequence[Level]) -> str:
+    """1, 8 and 64 streams."""
+    *first, last = levels
+    return listed(
+        [*(level.figure if level.unit == last.unit else str(level) for level in first), str(last)]
+    )
+
+
+@dataclass(frozen=True)
+class Point:
+    engine: str
+    workload: str
+    level: Level
+    cells: tuple[Cell, ...]
+
+    @property
+    def usable(self) -> tuple[Cell, ...]:
+        return tuple(cell for cell in self.cells if cell.verdict != Verdict.INVALID)
+
+    @property
+    def verdict(self) -> Verdict:
+        """Invalid only if every repeat is. Otherwise the rest stand, with a caveat."""
+        if not self.usable:
+            return Verdict.INVALID
+        sound = all(cell.verdict == Verdict.VALID for cell in self.cells)
+        return Verdict.VALID if sound else Verdict.SUSPECT
+
+    @property
+    def embeds(self) -> bool:
+        return any(cell.inputs_per_s is not None for cell in self.cells)
+
+    @property
+    def shown(self) -> tuple[Cell, ...]:
+        return self.usable or self.cells
+
+    def samples(self, figure: Figure) -> list[float]:
+        return [value for cell in self.shown if (value := figure(cell)) is not None]
+
+    def mean(self, figure: Figure) -> float | None:
+        samples = self.samples(figure)
+        return fmean(samples) if samples else None
+
+    def estimate(self, figure: Figure) -> Estimate | None:
+        samples = self.samples(figure)
+        return statistics.mean(samples) if samples else None
+
+
+@dataclass(frozen=True)
+class Grid:
+    points: tuple[Point, ...]  # By workload, then load, then engine.
+    engines: tuple[str, ...]
+    paired: bool = False  # Equal repeats ran back to back.
+    noun: str = "engine"  # What is being compared.
+    kinds: Mapping[str, str] = field(default_factory=dict)  # Of engine, by label, where known.
+
+    @property
+    def workloads(self) -> list[str]:
+        return list(dict.fromkeys(point.workload for point in self.points))
+
+    def on(self, workload: str) -> list[Point]:
+        return [point for point in self.points if point.workload == workload]
+
+    def ratio(self, a: Point, b: Point, figure: Figure = token_rate) -> Estimate | None:
+        """a ÷ b. An invalid cell enters no ratio."""
+        above, below = (
+            {cell.repeat: value for cell in point.usable if (value := figure(cell)) is not None}
+            for point in (a, b)
+        )
+        if not above or not any(below.values()):
+            return None
+        if not all([*above.values(), *below.values()]):  # As goodput can be. It has no logarithm.
+            return Estimate(fmean(above.values()) / fmean(below.values()))
+        pairs = sorted(above.keys() & below.keys())
+        if self.paired and len(pairs) > 1:
+            return statistics.ratio(
+                [above[repeat] for repeat in pairs],
+                [below[repeat] for repeat in pairs],
+                paired=True,
+            )
+        return statistics.ratio(list(above.values()), list(below.values()), paired=False)
+
+    def place(self, points: Sequence[Point]) -> str:
+        """Where some of one engine's points lie, in words: "at 1 and 8 streams on chat"."""
+        engine = points[0].engine
+        if 1 < len(points) == sum(point.engine == engine for point in self.points):
+            return "at every load"
+        places = []
+        for workload, found in grouped(points, lambda point: point.workload).items():
+            levels = name_levels([point.level for point in found]).replace("replay", "its pace")
+            places.append(f"at {levels}" + (f" on {workload}" if self.workloads[1:] else ""))
+        return ", ".join(places)
+
+
+def is_tie(ratio: Estimate) -> bool:
+    if ratio.half_width is None:
+        return abs(ratio.value - 1) < SINGLE_REPEAT_TIE
+    return ratio.covers(1)
+
+
+def grouped(points: Iterable[Point], key: Callable[[Point], Key]) -> dict[Key, list[Point]]:
+    groups: dict[Key, list[Point]] = {}
+    for point in points:
+        groups.setdefault(key(point), []).append(point)
+    return groups
+
+
+def grid_of(results: Results, noun: str = "engine") -> Grid:
+    repeats: dict[tuple[str, str, Level], list[Cell]] = {}
+    for cell in results.cells:
+        key = (cell.engine, cell.workload, Level(cell.concurrency, cell.rate))
+        repeats.setdefault(key, []).append(cell)
+    kinds = {record.label: record.kind for record in results.environment.engines}
+    measured = [cell.engine for cell in results.cells]
+    engines = [label for label in dict.fromkeys([*kinds, *measured]) if label in measured]
+    workloads = [record.name for record in results.workloads]
+    workloads += dict.fromkeys(cell.workload for cell in results.cells)
+    points = sorted(
+        (Point(*key, tuple(cells)) for key, cells in repeats.items()),
+        key=lambda point: (
+            workloads.index(point.workload),
+            point.level.unit,
+            point.level.value,
+            engines.index(point.engine),
+        ),
+    )
+    return Grid(tuple(points), tuple(engines), results.environment.alternated, noun, kinds)

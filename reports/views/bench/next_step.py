@@ -1,0 +1,83 @@
+"""The command to try after a run: first what mends the run, and then the next question."""
+
+from pathlib import Path
+
+from harness.paths import private
+from harness.results.findings import Verdict
+from harness.results.folder import PLAN
+from harness.results.run import Results
+from reports.document import Step
+from reports.views.bench import answer, findings
+from reports.views.bench.grid import Grid
+from reports.views.bench.repeats import repeats_wanted
+from reports.views.bench.setup import shell_line, without_output
+
+RESUMABLE = ("bench", "capacity", "profile", "tune", "size")
+EXAMPLE_SLO = "ttft.p99=500ms,tpot.p99=50ms"
+FLEET = 10  # To size for so many times one replica's capacity is only an example.
+
+
+def step(purpose: str, *words: object) -> Step:
+    return Step(purpose, shell_line(["tokendyno", *(private(str(word)) for word in words)]))
+
+
+def after(results: Results, grid: Grid, run: Path | None) -> Step | None:
+    """`run` is where the results were read from. Without it no command can name them."""
+    if run is None:
+        return None
+    folder = run if run.is_dir() else run.parent
+    verb = results.environment.command[1:2] or ("bench",)
+    if verb[0] not in RESUMABLE or not (folder / PLAN).is_file():
+        return step("see the charts", "report", run, "--output", "report.html")
+    if not results.complete:
+        return step("measure the rest", *_resuming(results.environment.command, folder))
+    if _has_faults(results):
+        return step("read what went wrong", "report", run, "--full")
+    return _next_question(results, grid, folder)
+
+
+def _resuming(command: tuple[str, ...], folder: Path) -> list[object]:
+    """The folder's plan holds all of a benchmark. Other commands have flags of their own."""
+    if command[1:2] in ((), ("bench",)):
+        return ["bench", "--resume", "--out", folder]
+    return [*without_output(command)[1:], "--resume", "--out", folder]
+
+
+def _has_faults(results: Results) -> bool:
+    """A search tries what may fail, so for it only the lack of an answer is a fault."""
+    if results.tuning:
+        return not all(tuning.baseline for tuning in results.tuning)
+    if results.capacity:
+        return not any(search.rate for search in results.capacity)
+    invalid = any(cell.verdict == Verdict.INVALID for cell in results.cells)
+    failed = any(engine.error for engine in results.environment.engines)
+    return invalid or failed or bool(findings.unranked(results))
+
+
+def _next_question(results: Results, grid: Grid, folder: Path) -> Step:
+    plan = folder / PLAN
+    if results.tuning:
+        return step("measure the answer beside the defaults", "bench", folder / "tuned.toml")
+    if results.calibration:
+        return step("ask about another load", "predict", folder, "--concurrency", "8,32")
+    if results.capacity:
+        best = max(results.capacity, key=lambda search: search.rate or 0)
+        flags = "--engine", best.engine, "--rate", f"{FLEET * (best.rate or 0):.3g}"
+        return step("count the replicas for your own rate", "size", plan, *flags)
+    if not grid.points:
+        return step("time what was profiled", "bench", plan)
+    if any(point.verdict == Verdict.SUSPECT for point in grid.points):
+        return step("measure again, without what made the figures suspect", "bench", plan)
+    if repeats := repeats_wanted(grid):
+        return step(
+            "tell a lead from noise, with more repeats", "bench", plan, "--repeats", repeats
+        )
+    leader = answer.leader(grid)
+    started = {engine.label for engine in results.environment.engines if engine.command}
+    if leader is None or len(grid.workloads) > 1:
+        return step("see the charts", "report", folder, "--output", "report.html")
+    if leader.engine in started and (streams := leader.level.concurrency):
+        flags = "--engine", leader.engine, "--concurrency", str(streams)
+        return step(f"search for {leader.engine}'s best settings", "tune", plan, *flags)
+    slo = next((each.slo for each in results.workloads if each.slo), EXAMPLE_SLO)
+    return step("find the highest rate within an SLO", "capacity", plan, "--slo", slo)

@@ -1,0 +1,103 @@
+"""Where each engine's time went: kernel classes side by side, idle time included."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from harness.profiling.classes import CLASSES
+from harness.results.profile import Profile, TraceSummary
+from harness.results.run import Point
+from reports.charts.chart import Chart, Stack, Stacks
+from reports.document import Block, Details, Heading, Note, Notes, Paragraph, Summary, Table, Tone
+from reports.numbers import counted, listed, percent
+from reports.views import trace
+
+TOP_KERNELS = 5
+MOST_NAMED = 6
+MOST_OVERVIEWS = 2  # More would crowd the table out of a summary.
+FEWEST_ROWS = 4
+
+
+def blocks(profiles: Sequence[Profile], folded: bool = True) -> list[Block]:
+    """Each engine's longest kernels and gaps are folded away, unless they are the main thing."""
+    blocks: list[Block] = []
+    for index, (load, rivals) in enumerate(_by_load(profiles).items(), start=1):
+        engines = [profile.engine for profile in rivals]
+        summaries = _summaries(rivals)
+        details = [block for profile in rivals for block in _details(profile)]
+        blocks += [
+            Heading(str(load), level=3),
+            trace.side_by_side(engines, summaries),
+            _chart(engines, summaries, f"kernel-classes-{index}"),
+            Notes(_overviews(rivals)),
+            *([Details("The longest kernels and gaps", details)] if folded else details),
+        ]
+    return blocks
+
+
+def largest_classes(profiles: Sequence[Profile]) -> str:
+    """Of the last load."""
+    *_, (load, rivals) = _by_load(profiles).items()
+    sides, _ = trace.class_times(_summaries(rivals))
+    largest = [
+        f"{name} for {profile.engine} ({percent(side[name] / (sum(side.values()) or 1))})"
+        for profile, side in zip(rivals, sides, strict=True)
+        for name in [max(side, key=side.__getitem__)]
+    ]
+    return f"On {load}, the most time goes to {listed(largest, MOST_NAMED)}."
+
+
+def summary(profiles: Sequence[Profile]) -> Summary:
+    """Of the last load."""
+    *others, rivals = _by_load(profiles).values()
+    table = trace.side_by_side([profile.engine for profile in rivals], _summaries(rivals))
+    return Summary(
+        answer=[Paragraph(largest_classes(profiles), Tone.STRONG)],
+        tables=[
+            _without_middle(table, count) for count in range(len(table.rows), FEWEST_ROWS - 1, -1)
+        ]
+        or [table],
+        limits=_overviews(rivals) if len(rivals) <= MOST_OVERVIEWS else [],
+        rest=f"{counted(len(others), 'more load')} and " * bool(others) + "each engine's kernels",
+    )
+
+
+def _without_middle(table: Table, count: int) -> Table:
+    """The smallest classes go. Idle time and the sum, which come last, stay."""
+    return dataclasses.replace(table, rows=[*table.rows[: count - 2], *table.rows[-2:]])
+
+
+def _by_load(profiles: Sequence[Profile]) -> dict[Point, list[Profile]]:
+    loads: dict[Point, list[Profile]] = {}
+    for profile in profiles:
+        load = Point(profile.workload, profile.concurrency, profile.rate)
+        loads.setdefault(load, []).append(profile)
+    return loads
+
+
+def _summaries(rivals: Sequence[Profile]) -> list[TraceSummary]:
+    return [replace(each.summary, output_tokens=each.output_tokens) for each in rivals]
+
+
+def _overviews(rivals: Sequence[Profile]) -> list[Note]:
+    return [Note(f"{each.engine}: {trace.overview(each.summary).text}") for each in rivals]
+
+
+def _details(profile: Profile) -> list[Block]:
+    return [
+        Paragraph(f"{profile.engine}, from {profile.trace}:", Tone.MUTED),
+        *trace.details(profile.summary, TOP_KERNELS),
+    ]
+
+
+def _chart(engines: Sequence[str], summaries: Sequence[TraceSummary], name: str) -> Chart:
+    sides, per_token = trace.class_times(summaries)
+    order = [*CLASSES.values(), trace.IDLE]
+    stacks = [
+        Stack(engine, {label: side[label] for label in order if side.get(label, 0) > 0})
+        for engine, side in zip(engines, sides, strict=True)
+    ]
+    panel = Stacks("µs per generated token" if per_token else "ms", stacks, muted=trace.IDLE)
+    caption = "From a pass of its own, because a profiler slows an engine down."
+    return Chart(name, "Time by kernel class", [panel], caption, list(CLASSES.values()))

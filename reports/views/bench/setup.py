@@ -1,0 +1,161 @@
+"""What ran, on what, what the words mean, and how to run it again."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from harness.metrics.compute import DEFINITIONS
+from harness.results.engines import NONE, EngineRecord
+from harness.results.run import Environment, Results
+from reports.document import Block, Code, Details, Note, Table, one_line
+from reports.numbers import MISSING, counted, listed, number
+
+TERMS = {
+    "Cell": "One engine, one workload, one load, one repeat. Tables give means over repeats.",
+    **DEFINITIONS,
+    "Ceiling": "An estimate: bytes read ÷ memory bandwidth, plus prefill FLOPs ÷ matrix rate.",
+    "! Suspect": "The figures need a caveat.",
+    "✗ Invalid": "The figures do not describe the work asked for, and enter no ratio.",
+}
+WEIGHTY = ("model", "revision", "dtype")
+CPU_NAME_FILLER = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
+
+
+def shell_line(command: Sequence[str]) -> str:
+    """Quoted for a shell, but for the names that a run records in place of its own folders."""
+    words = []
+    for word in command:
+        folder = next(filter(word.startswith, ("~/", "$TOKENDYNO_CACHE/")), "")
+        words.append(folder + shlex.quote(word.removeprefix(folder)))
+    return " ".join(words)
+
+
+def without_output(command: tuple[str, ...]) -> tuple[str, ...]:
+    """Where the run was written is no part of how to run it again."""
+    return tuple(
+        word
+        for before, word in zip(("", *command), command, strict=False)
+        if "--out" not in (before, word.partition("=")[0]) and word != "--resume"
+    )
+
+
+def hardware(environment: Environment) -> str | None:
+    """The GPUs, or else the processor."""
+    gpus = Counter(environment.gpus)
+    if gpus:
+        return ", ".join(
+            name if count == 1 else f"{count} × {name}" for name, count in gpus.items()
+        )
+    return processor(environment)
+
+
+def processor(environment: Environment) -> str | None:
+    cores = counted(environment.cpu_count, "core") if environment.cpu_count else None
+    name = CPU_NAME_FILLER.sub("", environment.cpu or "")
+    return ", ".join(filter(None, [name, cores])) or None
+
+
+def only_attached(environment: Environment) -> bool:
+    """Then the machine on record ran the client, and none of the servers."""
+    return bool(environment.engines) and not any(each.command for each in environment.engines)
+
+
+def engine_facts(engine: EngineRecord) -> dict[str, str | None]:
+    return {
+        "model": engine.model,
+        "revision": engine.revision and engine.revision[:12],
+        "body": engine.body,
+        **engine.settings,
+    }
+
+
+def differing(facts: Sequence[Mapping[str, str | None]]) -> list[str]:
+    """The keys for which two of the sides give different values."""
+    keys = dict.fromkeys(key for side in facts for key in side)
+    return [key for key in keys if len({side.get(key) for side in facts} - {None}) > 1]
+
+
+def weighty(results: Results) -> list[Note]:
+    """The differences that a summary has room for."""
+    unlike = [note for key, note in _unlike(results.environment).items() if key in WEIGHTY]
+    return [*unlike, *_remarks(results)]
+
+
+def _unlike(environment: Environment) -> dict[str, Note]:
+    facts = [engine_facts(engine) for engine in environment.engines]
+    notes = {}
+    for key in differing(facts):
+        sides: dict[str, list[str]] = {}
+        for engine, side in zip(environment.engines, facts, strict=True):
+            sides.setdefault(side.get(key) or "unknown", []).append(engine.label)
+        values = "; ".join(f"{value} for {listed(labels)}" for value, labels in sides.items())
+        notes[key] = Note(f"The engines differ in {key}: {values}.")
+    return notes
+
+
+def differences(results: Results) -> list[Note]:
+    """Whatever kept the engines from doing quite the same thing."""
+    caveats = dict.fromkeys(cell.ceiling.note for cell in results.cells if cell.ceiling)
+    unlike = _unlike(results.environment).values()
+    return [*unlike, *_remarks(results), *(Note(caveat) for caveat in caveats if caveat)]
+
+
+def _remarks(results: Results) -> list[Note]:
+    """What was changed in a workload, or in an engine's set-up."""
+    remarks: dict[str, list[str]] = {}
+    for workload in results.workloads:
+        for note in workload.notes:
+            remarks.setdefault(note, []).append(workload.name)
+    for engine in results.environment.engines:
+        for note in engine.notes:
+            remarks.setdefault(note, []).append(engine.label)
+    return [Note(f"{listed(names)}: {note}") for note, names in remarks.items()]
+
+
+def definitions() -> list[Block]:
+    rows = [[term, meaning] for term, meaning in TERMS.items()]
+    return [Details("Definitions", [Table(["term", "meaning"], rows, prose=[1])])]
+
+
+def reproduction(results: Results) -> list[Block]:
+    environment = results.environment
+    owner = "client's " if only_attached(environment) else ""
+    facts = {
+        "started": environment.started,
+        **{f"tag {key}": value for key, value in results.tags.items()},
+        f"{owner}GPU": hardware(environment) if environment.gpus else None,
+        f"{owner}CPU": processor(environment),
+        "versions": ", ".join(f"{name} {value}" for name, value in environment.versions.items()),
+    }
+    rows = [[name, value] for name, value in facts.items() if value]
+    for workload in results.workloads:
+        body = f", each with {workload.body}" if workload.body not in (None, NONE) else ""
+        described = f"{workload.description} (hash {workload.hash}){body}"
+        rows.append([f"workload {workload.name}", described])
+    blocks: list[Block] = [Code(shell_line(environment.command))] if environment.command else []
+    blocks.append(Table(["", ""], rows, prose=[1]))
+    if environment.engines:
+        blocks.append(Details("Engines and their commands", _engines(environment)))
+    return blocks
+
+
+def _engines(environment: Environment) -> list[Block]:
+    rows = [
+        [
+            engine.label,
+            f"{engine.kind} {engine.version or ''}",
+            number(engine.ready_s),
+            number(engine.first_token_s),
+            ", ".join(f"{key} {value}" for key, value in engine.settings.items()) or MISSING,
+        ]
+        for engine in environment.engines
+    ]
+    headings = ["engine", "version", "ready, s", "first token, s", "settings"]
+    commands = [
+        f"# {one_line(engine.label)}\n{shell_line(engine.command)}"
+        if engine.command
+        else one_line(f"# {engine.label} was already running at {engine.url}")
+        for engine in environment.engines
+    ]
+    return [Table(headings, rows, prose=[1, 4]), Code("\n".join(commands))]

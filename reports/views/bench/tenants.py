@@ -1,0 +1,69 @@
+"""Figures by tenant and by class of request, so that a good p99 cannot hide who starves."""
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from harness.results.metrics import Group
+from harness.results.run import Cell
+from reports.document import Block, Details, Entry, Table
+from reports.numbers import number
+from reports.views.bench import columns
+from reports.views.bench.grid import Grid, Point
+from reports.views.bench.tables import marked, point_table, row_names
+
+GroupsOf = Callable[[Cell], Sequence[Group]]
+
+MOST_GROUPS = 6
+FIGURES: dict[str, Callable[[Group], float | None]] = {
+    "output tok/s": lambda group: group.output_tokens_per_s,
+    "TTFT p50": lambda group: group.ttft_ms.p50,
+    "TTFT max": lambda group: group.ttft_ms.max,
+    "TPOT p50": lambda group: group.tpot_ms.p50,
+    "E2E p50": lambda group: group.e2e_ms.p50,
+}
+
+
+def blocks(grid: Grid) -> list[Block]:
+    tenants = table(grid, "tenant", lambda cell: cell.tenants)
+    classes = table(grid, "class", lambda cell: cell.classes)
+    if not tenants:
+        return [*classes]
+    fairness = point_table(grid, [columns.FAIRNESS, columns.WORST_WAIT, columns.STALL])
+    return [*tenants, *fairness, *([Details("By class of request", classes)] if classes else [])]
+
+
+def mean_of(groups: Sequence[Group], figure: Callable[[Group], float | None]) -> float | None:
+    samples = [value for group in groups if (value := figure(group)) is not None]
+    return fmean(samples) if samples else None
+
+
+def repeats_by_name(point: Point, groups_of: GroupsOf) -> dict[str, list[Group]]:
+    repeats: dict[str, list[Group]] = {}
+    for cell in point.shown:
+        for group in groups_of(cell):
+            repeats.setdefault(group.name, []).append(group)
+    return repeats
+
+
+def table(grid: Grid, noun: str, groups_of: GroupsOf) -> list[Table]:
+    points = [point for point in grid.points if len(repeats_by_name(point, groups_of)) > 1]
+    if not points:
+        return []
+    headings, names = row_names(grid, points)
+    every = [group for point in points for cell in point.shown for group in groups_of(cell)]
+    known = {name: read for name, read in FIGURES.items() if mean_of(every, read) is not None}
+    rows: list[list[Entry]] = []
+    caption = "Times in ms."
+    for name, point in zip(names, points, strict=True):
+        groups = repeats_by_name(point, groups_of)
+        shown = sorted(groups)
+        if len(shown) > MOST_GROUPS:
+            shown.sort(key=lambda key: mean_of(groups[key], FIGURES["TTFT max"]) or math.inf)
+            shown = shown[: -MOST_GROUPS - 1 : -1]
+            caption = f"Times in ms. The {MOST_GROUPS} that waited longest; results.json has all."
+        name[-1] = marked(str(name[-1]), point)
+        for key in shown:
+            figures = [number(mean_of(groups[key], figure)) for figure in known.values()]
+            rows.append([*(name if key == shown[0] else [""] * len(name)), key, *figures])
+    return [Table([*headings, noun, *known], rows, keys=len(headings) + 1, caption=caption)]

@@ -1,0 +1,213 @@
+"""A gate's decision and its reasons, as a document and as JUnit XML."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from harness.gate.decision import Breakdown, Check, Decision, Figure, Outcome
+from reports.document import (
+    Block,
+    Document,
+    Note,
+    Notes,
+    Paragraph,
+    Step,
+    Summary,
+    Table,
+    Text,
+    Tone,
+    section,
+)
+from reports.files import render_html, writing
+from reports.numbers import MISSING, counted, listed, number, with_interval
+from reports.render import junit, markdown
+from reports.views.bench.next_step import step
+
+TONES = {
+    Outcome.PASS: Tone.GOOD,
+    Outcome.INCONCLUSIVE: Tone.WARN,
+    Outcome.NOT_COMPARABLE: Tone.BAD,
+    Outcome.FAIL: Tone.BAD,
+}
+MARKS = {
+    Outcome.PASS: "✓",
+    Outcome.INCONCLUSIVE: "?",
+    Outcome.NOT_COMPARABLE: "!",
+    Outcome.FAIL: "✗",
+}
+ADVICE = {
+    Outcome.INCONCLUSIVE: "Use longer cells, more repeats or a quieter machine. Rerunning until it "
+    "passes would hide real slowdowns.",
+    Outcome.NOT_COMPARABLE: "That is never a pass: put it right, and run the gate again.",
+}
+MORE_TIME = "Give it a larger --budget, fewer loads or shorter answers."
+CAPTION = (
+    "A slowdown is throughput lost or latency gained; below zero, the candidate is faster. "
+    "Its bounds are one-sided, and ± is a 95% interval."
+)
+MOST_NAMED = 3
+KERNELS = "kernel, µs an output token"
+HOLM = (
+    "A lower bound above zero is not yet a fail. Among several checks one may clear zero by "
+    "chance, so it must also hold after Holm's correction."
+)
+JUNIT: dict[Outcome, Literal["passed", "failure", "error"]] = {
+    Outcome.PASS: "passed",
+    Outcome.INCONCLUSIVE: "error",
+    Outcome.NOT_COMPARABLE: "error",
+    Outcome.FAIL: "failure",
+}
+
+
+def gate_document(
+    decision: Decision, subtitle: str, allow_inconclusive: bool, runs: Sequence[Path] = ()
+) -> Document:
+    """`runs` hold the figures, for the command that the summary suggests."""
+    outcome = decision.outcome
+    answer = Paragraph(_sentence(decision, allow_inconclusive), TONES[outcome])
+    notes = [*_reasons(decision.checks, decision), *map(Note, decision.notes)]
+    blocks = [
+        answer,
+        *_table(decision.checks, decision, CAPTION),
+        *([Notes(notes)] if notes else []),
+        *section("Where the time went", _breakdowns(decision)),
+    ]
+    return Document(f"Gate: {outcome}", blocks, subtitle, _summary(decision, answer, runs))
+
+
+def _summary(decision: Decision, answer: Paragraph, runs: Sequence[Path]) -> Summary:
+    """The worst checks come first. One without figures has no row, so its reason is never cut."""
+    checks = sorted(decision.checks, key=lambda check: -list(Outcome).index(check.outcome))
+    unmeasured: dict[str, list[Check]] = {}
+    for check in checks:
+        if check.outcome is not Outcome.PASS and not check.candidate:
+            unmeasured.setdefault(check.reason, []).append(check)
+    alarms = [_reason(alike, decision) for alike in unmeasured.values()]
+    others = [check for check in checks if check.candidate or check.outcome is Outcome.PASS]
+    return Summary(
+        answer=[answer],
+        tables=_table(checks, decision, "Below zero, the candidate is faster."),
+        alarms=alarms[:MOST_NAMED],
+        limits=[Note(f"{cell}: {found.summary}") for cell, found in _by_cell(decision).items()],
+        findings=[*alarms[MOST_NAMED:], *_reasons(others, decision), *map(Note, decision.notes)],
+        next_step=_next_step(list(dict.fromkeys(runs))),
+        rest="the details",
+    )
+
+
+def _next_step(runs: Sequence[Path]) -> Step | None:
+    verb = "compare" if runs[1:] else "report"
+    return step("see every figure of both sides", verb, *runs, "--full") if runs else None
+
+
+def _table(checks: Sequence[Check], decision: Decision, caption: str) -> list[Table]:
+    columns = ("cell", "metric", "baseline", "candidate", "slowdown", "bounds", "outcome")
+    rows = [_row(check, decision) for check in checks if check.candidate]
+    return [Table(columns, rows, keys=2, prose=[6], caption=caption)] if rows else []
+
+
+def _reasons(checks: Sequence[Check], decision: Decision) -> list[Note]:
+    """The table says enough of a figure that passed."""
+    explained = [c for c in checks if c.outcome is not Outcome.PASS or not c.slowdown]
+    excused = any(_excused_by_holm(check, decision.margin) for check in checks)
+    return [*(_reason([check], decision) for check in explained), *[Note(HOLM)] * excused]
+
+
+def _reason(alike: Sequence[Check], decision: Decision) -> Note:
+    names, first = listed([_name(check, decision) for check in alike], MOST_NAMED), alike[0]
+    return Note(f"{names}: {first.reason}", tone=TONES[first.outcome], mark=MARKS[first.outcome])
+
+
+def _by_cell(decision: Decision) -> dict[str, Breakdown]:
+    """One for each load, however many of its metrics failed."""
+    return {_cell(check, decision): check.breakdown for check in decision.checks if check.breakdown}
+
+
+def _breakdowns(decision: Decision) -> list[Block]:
+    blocks: list[Block] = []
+    for cell, breakdown in _by_cell(decision).items():
+        blocks.append(Paragraph(f"{cell}: {breakdown.summary}"))
+        for title, figures in (("figure", breakdown.figures), (KERNELS, breakdown.kernels)):
+            if figures:
+                columns = (title, "baseline", "candidate", "change")
+                blocks.append(Table(columns, [_figure_row(figure) for figure in figures]))
+    return blocks
+
+
+def _figure_row(figure: Figure) -> list[str]:
+    change = f"{figure.candidate / figure.baseline - 1:+.1%}" if figure.baseline else "new"
+    return [figure.name, number(figure.baseline), number(figure.candidate), change]
+
+
+def gate_junit(decision: Decision, allow_inconclusive: bool) -> str:
+    cases = []
+    for check in decision.checks:
+        excused = allow_inconclusive and check.outcome is Outcome.INCONCLUSIVE
+        outcome = "skipped" if excused else JUNIT[check.outcome]
+        cases.append(junit.Case(_name(check, decision), outcome, check.reason))
+    return junit.render("tokendyno gate", cases)
+
+
+def write_gate_files(
+    pages: Sequence[tuple[Path, Document]],
+    junit_xml: str,
+    junit_files: Sequence[Path],
+    job_summary: tuple[Path, Document] | None,
+    html_page: tuple[Path, Document] | None,
+) -> None:
+    """A CI job's summary may already hold other steps' text, so it is appended to."""
+    jobs = [(path, markdown.render(document), "w") for path, document in pages]
+    jobs += [(html_page[0], render_html(html_page[1]), "w")] if html_page else []
+    jobs += [(path, junit_xml, "w") for path in junit_files]
+    jobs += [(job_summary[0], f"\n{markdown.render(job_summary[1])}", "a")] if job_summary else []
+    for path, content, mode in jobs:
+        with writing(path), path.open(mode, encoding="utf-8") as file:
+            file.write(content)
+
+
+def _sentence(decision: Decision, allow_inconclusive: bool) -> str:
+    outcome, margin = decision.outcome, f"{decision.margin * 100:g}%"
+    count = sum(check.outcome is outcome for check in decision.checks)
+    share = f"{count} of {counted(len(decision.checks), 'check')}"
+    sentence = {
+        Outcome.PASS: f"Every check passed: any slowdown is under the margin of {margin}.",
+        Outcome.FAIL: f"The candidate failed {share}. The margin is {margin}.",
+        Outcome.INCONCLUSIVE: f"In {share}, a slowdown of {margin} is neither shown nor ruled out.",
+        Outcome.NOT_COMPARABLE: f"In {share}, the two sides cannot be compared.",
+    }[outcome]
+    advice = ADVICE.get(outcome, "")
+    if decision.out_of_time:
+        sentence, advice = f"{sentence} {decision.out_of_time}", MORE_TIME
+    if outcome is Outcome.INCONCLUSIVE and allow_inconclusive:
+        return f"{sentence} --allow-inconclusive lets that through."
+    return f"{sentence} {advice}".strip()
+
+
+def _excused_by_holm(check: Check, margin: float) -> bool:
+    """Its row reads like a fail, since the bounds shown are those of the check taken alone."""
+    slowdown = check.slowdown
+    if check.outcome is not Outcome.INCONCLUSIVE or slowdown is None:
+        return False
+    return slowdown.value > margin and (slowdown.low or 0) > 0
+
+
+def _cell(check: Check, decision: Decision) -> str:
+    several = len({each.engine for each in decision.checks}) > 1
+    return " · ".join(str(part) for part in (several and check.engine, check.point) if part)
+
+
+def _name(check: Check, decision: Decision) -> str:
+    return " · ".join(filter(None, (_cell(check, decision), check.subject)))
+
+
+def _row(check: Check, decision: Decision) -> list[str | Text]:
+    slowdown = check.slowdown
+    return [
+        _cell(check, decision),
+        check.subject,
+        with_interval(check.baseline),
+        with_interval(check.candidate),
+        f"{slowdown.value:+.1%}" if slowdown else MISSING,
+        f"{slowdown.low:+.1%} to {slowdown.high:+.1%}" if slowdown else MISSING,
+        Text(check.outcome, TONES[check.outcome]),
+    ]

@@ -1,0 +1,185 @@
+"""The report of a run: the answer first, then the evidence, then how to run it again."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from harness.results.run import Results
+from reports.document import Block, Document, FileOnly, Note, Paragraph, Summary, Tone, section
+from reports.numbers import counted
+from reports.views import capacity, size, tune
+from reports.views.bench import (
+    answer,
+    bottlenecks,
+    charts,
+    columns,
+    fidelity,
+    findings,
+    next_step,
+    profiles,
+    ranking,
+    setup,
+    tenants,
+    throughput,
+    utilisation,
+)
+from reports.views.bench.grid import Grid, grid_of
+
+
+def run_document(results: Results, run: Path | None = None) -> Document:
+    """`run` is where the results lie, for the command that the summary suggests."""
+    shown = _worth_showing(results)
+    grid = grid_of(shown)
+    if results.tuning:
+        blocks, own = _tuning_blocks(results, shown, grid), _tuning_summary(results, grid)
+    elif results.calibration:
+        blocks, own = _sizing_blocks(results, shown, grid), size.summary(results)
+    else:
+        blocks, own = _bench_blocks(results, grid), _bench_summary(results, grid)
+    appendix = FileOnly([*setup.definitions(), *section("Reproduce", setup.reproduction(shown))])
+    caveats = [*setup.weighty(shown), *fidelity.caveats(shown)]
+    summary = replace(
+        own,
+        answer=[*findings.warnings(shown), *own.answer],
+        alarms=[*findings.alarms(shown.environment.engines, grid), *own.alarms],
+        findings=[*own.findings, *findings.in_brief(capacity.passed(shown), caveats)],
+        next_step=next_step.after(results, grid, run),
+    )
+    return Document(title(results), [*blocks, appendix], subtitle(shown, grid), summary)
+
+
+def _worth_showing(results: Results) -> Results:
+    """Tens of trials would swamp a search's finalists, and probes are only a means to a model."""
+    if results.tuning:
+        return tune.finalists(results)
+    return size.without_probes(results) if results.calibration else results
+
+
+def _bench_blocks(results: Results, grid: Grid) -> list[Block]:
+    unranked = findings.unranked(results)
+    ranked = ranking.tables(results, grid, unranked)[:1] if _by_goodput(results, grid) else []
+    return [
+        *findings.warnings(results),
+        *_answer(results, grid, answer.blocks),
+        *section("By goodput", ranked),
+        *section("Speed, memory and fidelity", fidelity.blocks(results, grid)),
+        *section("Capacity", capacity.blocks(results.capacity)),
+        *measurements(grid),
+        *section("Where the time goes", profiles.blocks(results.profiles, bool(grid.points))),
+        *section("What limits it", bottlenecks.blocks(grid)),
+        *section("Findings", findings.trust(results, grid, setup.differences(results))),
+    ]
+
+
+def _by_goodput(results: Results, grid: Grid) -> bool:
+    contested = len(grid.engines) > 1 and not results.capacity
+    return contested and columns.ranking(grid.points) is columns.GOODPUT
+
+
+def _answer(
+    results: Results, grid: Grid, rank: Callable[[Grid, set[str]], list[Block]]
+) -> list[Block]:
+    if results.capacity:
+        return capacity.answer(results)
+    if not grid.points and results.profiles:
+        return [Paragraph(profiles.largest_classes(results.profiles), Tone.STRONG)]
+    if not grid.points:
+        return [Paragraph("This run has no finished cell.")]
+    withheld = [Paragraph("No winner is named, as the missing cells could overturn it.")]
+    ranked = rank(grid, findings.unranked(results)) if results.complete else withheld
+    return [*ranked, *findings.caveat(results)]
+
+
+def _bench_summary(results: Results, grid: Grid) -> Summary:
+    if searches := results.capacity:
+        return Summary(
+            answer=capacity.answer(results),
+            tables=[capacity.brackets(searches)],
+            limits=capacity.limits(searches),
+            rest="every probe",
+        )
+    if results.profiles and not grid.points:
+        return profiles.summary(results.profiles)
+    profiled = [Note(profiles.largest_classes(results.profiles))] if results.profiles else []
+    return Summary(
+        answer=_answer(results, grid, answer.in_brief),
+        tables=ranking.tables(results, grid, findings.unranked(results)),
+        spare_columns=ranking.SPARE,
+        limits=[*bottlenecks.in_brief(grid), *profiled],
+        rest="the other tables" + " and profiles" * bool(results.profiles),
+    )
+
+
+def _tuning_blocks(results: Results, final: Results, grid: Grid) -> list[Block]:
+    return [
+        *tune.answer(results),
+        *findings.handicaps(final),
+        *findings.caveat(final),
+        *section("What each flag gives", tune.contributions(results.tuning)),
+        *section("Trials", tune.blocks(results)),
+        *section("The finalists", [*throughput.tables_by_kind(grid), *utilisation.latency(grid)]),
+        *section("What limits it", bottlenecks.blocks(grid)),
+        *section("Findings", findings.trust(final, grid)),
+    ]
+
+
+def _tuning_summary(results: Results, grid: Grid) -> Summary:
+    own, searched = tune.summary(results), [each for each in results.tuning if each.trials]
+    return replace(
+        own,
+        tables=own.tables or [tune.leaders(each) for each in searched[:1]],
+        alarms=[Note(tune.tally(each), tone=Tone.MUTED) for each in searched],
+        limits=bottlenecks.in_brief(grid),
+    )
+
+
+def _sizing_blocks(results: Results, shown: Results, grid: Grid) -> list[Block]:
+    return [
+        *findings.warnings(shown),
+        *size.answer(results),
+        *size.sections(results),
+        *section("Speed, memory and fidelity", fidelity.blocks(shown, grid)),
+        *section("Findings", findings.trust(shown, grid, setup.differences(shown))),
+    ]
+
+
+def measurements(grid: Grid) -> list[Block]:
+    """The charts and tables, which a comparison of runs shares."""
+    if not columns.any_measured(grid.points):
+        return []
+    speed = [
+        *charts.throughput(grid),
+        *throughput.tables_by_kind(grid),
+        *utilisation.requests(grid),
+    ]
+    return [
+        *section("Throughput", speed),
+        *section("Speculation", utilisation.speculation(grid)),
+        *section("Latency", [*charts.latency(grid), *utilisation.latency(grid)]),
+        *section("Sessions", utilisation.sessions(grid)),
+        *section("Who waits", tenants.blocks(grid)),
+        *section("Utilisation", [*charts.timelines(grid), *utilisation.utilisation(grid)]),
+    ]
+
+
+def title(results: Results) -> str:
+    environment = results.environment
+    models = [environment.model, *(engine.model for engine in environment.engines)]
+    return next(filter(None, models), "Benchmark")
+
+
+def subtitle(results: Results, grid: Grid) -> str:
+    environment = results.environment
+    repeats = max((len(point.cells) for point in grid.points), default=0)
+    parts = [
+        environment.dtype if environment.dtype != "auto" else None,
+        None if setup.only_attached(environment) else setup.hardware(environment),
+        _workloads(results),
+        counted(repeats, "repeat") if repeats else None,
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def _workloads(results: Results) -> str:
+    names = [workload.name for workload in results.workloads]
+    return counted(len(names), "workload") if len(names) > 1 else "".join(names)

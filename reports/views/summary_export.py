@@ -1,0 +1,72 @@
+"""The short form as data: a summary's sentences, and a row of means for each engine and load."""
+
+from msgspec.structs import replace
+
+from harness.results.findings import Verdict
+from harness.results.run import Cell, Results
+from reports.document import Code, Document, Paragraph
+from reports.views.bench import bottlenecks, columns, findings
+from reports.views.bench.grid import grid_of, token_rate
+
+LEADING = ("engine", "workload", "concurrency", "rate", "repeats", "verdict")
+WITH_INTERVAL = (columns.OUTPUT, columns.GOODPUT)
+MEANS = (columns.INPUT, columns.TTFT_P50, columns.TTFT_P99, columns.TPOT_P50, columns.TPOT_P99)
+
+
+def sentences(document: Document) -> dict[str, object]:
+    """All that the summary has to say: data has no screen to fit."""
+    summary = document.summary
+    assert summary is not None
+    return {
+        "title": document.title,
+        "answer": [each.text for each in summary.answer if isinstance(each, Paragraph | Code)],
+        "alarms": [note.text for note in summary.alarms],
+        "limits": [note.text for note in summary.limits],
+        "findings": [note.text for note in summary.findings],
+        "next": summary.next_step and summary.next_step.command,
+    }
+
+
+def of_run(document: Document, results: Results) -> dict[str, object]:
+    return sentences(document) | {"complete": results.complete, "rows": rows(results)}
+
+
+def rows(results: Results) -> list[dict[str, object]]:
+    """An engine that failed before any cell has a row too."""
+    grid, unranked = grid_of(results), findings.unranked(results)
+    kls = {each.engine: each.kl.value for each in results.fidelity if each.kl}
+    errors = {
+        each.label: each.error.split("\n")[0] for each in results.environment.engines if each.error
+    }
+    found: list[dict[str, object]] = []
+    for point in grid.points:
+        level = point.level
+        names = point.engine, point.workload, level.concurrency, level.rate
+        row: dict[str, object] = dict(
+            zip(LEADING, (*names, len(point.cells), point.verdict.value), strict=True)
+        )
+        for column in WITH_INTERVAL:
+            estimate = point.estimate(column.figure)
+            for suffix, part in (("", "value"), (".low", "low"), (".high", "high")):
+                row[column.name + suffix] = getattr(estimate, part, None)
+        row |= {column.name: point.mean(column.figure) for column in MEANS}
+        row["memory_bytes"] = point.mean(columns.MEMORY.figure)
+        row["gpu.memory_bytes"] = point.mean(columns.GPU_MEMORY.figure)
+        row["kl"] = kls.get(point.engine)
+        row["limit"] = next((limit.bound for limit in bottlenecks.met_at(point)), None)
+        row["wrong_answers"] = point.engine in unranked
+        found.append(row | {"error": errors.get(point.engine)})
+    found += [
+        {"engine": name, "error": why} for name, why in errors.items() if name not in grid.engines
+    ]
+    return [row | {"run_complete": results.complete} for row in found]
+
+
+def typical_cells(results: Results) -> Results:
+    """The repeat of median speed at each load, and every invalid one."""
+    cells: list[Cell] = []
+    for point in grid_of(results).points:
+        by_speed = sorted(point.usable, key=lambda cell: token_rate(cell) or 0)
+        cells += by_speed[len(by_speed) // 2 :][:1]
+        cells += [cell for cell in point.cells if cell.verdict == Verdict.INVALID]
+    return replace(results, cells=tuple(cells))

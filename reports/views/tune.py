@@ -1,0 +1,310 @@
+"""What `tune` found: the command to run, its gain, and what each flag gives."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from harness.engines.search_space import named
+from harness.gate.options import higher_is_better
+from harness.metrics import statistics
+from harness.metrics.slo import parse_slo
+from harness.results.metrics import Estimate
+from harness.results.run import Cell, Results
+from harness.results.tuning import Contribution, Ending, Stage, Trial, Tuning
+from harness.tune.objective import CAPACITY, GOODPUT, THROUGHPUT
+from reports.charts.chart import Chart, Line, Lines
+from reports.document import (
+    Block,
+    Code,
+    Details,
+    Entry,
+    Note,
+    Paragraph,
+    Summary,
+    Table,
+    Text,
+    Tone,
+)
+from reports.numbers import MISSING, clock, counted, listed, number, with_interval
+from reports.views.bench.setup import shell_line
+
+UNITS = {THROUGHPUT: "output tok/s", GOODPUT: "good req/s", CAPACITY: "req/s within the SLO"}
+
+
+def unit(tuning: Tuning) -> str:
+    return UNITS.get(tuning.objective, tuning.objective)
+
+
+def evidence(tuning: Tuning, label: str | None) -> list[Trial]:
+    """A setting's fresh trials, or without pairs, all that it has."""
+    measured = [each for each in tuning.trials if each.engine == label and each.value is not None]
+    return [each for each in measured if each.stage is Stage.CONFIRMATION or not tuning.pairs]
+
+
+def chosen(tuning: Tuning) -> list[Trial]:
+    label = next((each.engine for each in tuning.trials if each.setting == tuning.setting), None)
+    return evidence(tuning, label)
+
+
+def cells_of(results: Results, trials: Sequence[Trial]) -> list[Cell]:
+    keys = {(trial.engine, trial.repeat) for trial in trials}
+    return [cell for cell in results.cells if (cell.engine, cell.repeat) in keys]
+
+
+def finalists(results: Results) -> Results:
+    """The run as if it had measured only each engine's baseline and challenger."""
+    trials = [
+        trial
+        for tuning in results.tuning
+        for label in (tuning.baseline, tuning.challenger)
+        for trial in evidence(tuning, label)
+    ]
+    probes = results.tuning[0].objective == CAPACITY  # Whose loads are not alike.
+    labels = {trial.engine for trial in trials}
+    labels |= {tuning.engine for tuning in results.tuning if tuning.baseline != tuning.engine}
+    environment = results.environment
+    engines = tuple(each for each in environment.engines if each.label in labels)
+    return replace(
+        results,
+        environment=replace(environment, engines=engines, alternated=len(results.tuning) == 1),
+        cells=() if probes else tuple(cells_of(results, trials)),
+        agreement=tuple(each for each in results.agreement if each.engine in labels),
+    )
+
+
+def answer(results: Results) -> list[Block]:
+    blocks: list[Block] = []
+    for tuning in results.tuning:
+        blocks += _verdict(tuning)
+        blocks += [Paragraph(text, Tone.WARN) for text in _caveats(results, tuning)]
+    plan = "tuned.toml, in the run folder, is a plan with the defaults and this answer."
+    return [*blocks, *_at_their_best(results.tuning), Paragraph(plan, Tone.MUTED)]
+
+
+def summary(results: Results) -> Summary:
+    tunings = results.tuning
+    return Summary(
+        answer=[block for tuning in tunings for block in _verdict(tuning)],
+        tables=_at_their_best(tunings) or contributions(tunings),
+        findings=[
+            Note(f"{tuning.engine}: " * (len(tunings) > 1) + text, tone=Tone.WARN)
+            for tuning in tunings
+            for text in _caveats(results, tuning)
+        ],
+        rest="the trials and the finalists' tables",
+    )
+
+
+def _verdict(tuning: Tuning) -> list[Block]:
+    if tuning.baseline is None:
+        return [Paragraph(_nothing_ran(tuning), Tone.BAD)]
+    return [Code(shell_line(tuning.command)), Paragraph(_gain(tuning), Tone.STRONG)]
+
+
+def _nothing_ran(tuning: Tuning) -> str:
+    if not tuning.trials:
+        return f"No trial of {tuning.engine} has ended."
+    tried = counted(len({trial.setting for trial in tuning.trials}), "setting")
+    return f"{tuning.engine} ran with none of {tried}. Its defaults: {tuning.trials[0].reason}"
+
+
+def _level(trials: Sequence[Trial]) -> Estimate:
+    return statistics.mean([trial.value or 0.0 for trial in trials])
+
+
+def _ratio(gain: Estimate) -> str:
+    interval = f" (95% interval {gain.low:.2f} to {gain.high:.2f})" if gain.low else ""
+    return f"{gain.value:.2f}×{interval}"
+
+
+def _gain(tuning: Tuning) -> str:
+    base = _level(evidence(tuning, tuning.baseline)).value
+    theirs = "the defaults" if tuning.baseline == tuning.engine else "the first setting that ran"
+    level = f"{theirs} are" if theirs == "the defaults" else f"{theirs} is"
+    as_good = f"{tuning.engine}: {level} as good as anything tried"
+    as_good += "" if tuning.finished else " so far (unconfirmed)"
+    as_good += f", with {number(base)} {unit(tuning)}."
+    if tuning.gain is None:
+        return as_good
+    rival = evidence(tuning, tuning.challenger)
+    flags, ours = named(rival[0].setting), _level(rival).value
+    gain = f"{_ratio(tuning.gain)} {theirs}" if base else f"more than {theirs}"
+    figures = f"{gain}: {number(ours)} {unit(tuning)} against {number(base)}"
+    pairs = counted(tuning.pairs, "fresh pair")
+    if tuning.confirmed:
+        return f"{tuning.engine} with {flags} gives {figures}. Confirmed in {pairs}."
+    if rival[0].setting == tuning.setting:
+        why = "Too few pairs could be measured" if tuning.finished else "The search was stopped"
+        return (
+            f"Unconfirmed: the best so far is {tuning.engine} with {flags}, at {figures}. "
+            f"{why}, and the best of many trials is usually too good."
+        )
+    if tuning.pairs:
+        return f"{as_good} In {pairs}, the best other setting ({flags}) gave {figures}."
+    return as_good
+
+
+def _caveats(results: Results, tuning: Tuning) -> list[str]:
+    if tuning.baseline is None:
+        return []
+    texts, trials = [], chosen(tuning)
+    if tuning.baseline != tuning.engine:
+        base = named(evidence(tuning, tuning.baseline)[0].setting)
+        reason = tuning.trials[0].reason
+        texts.append(f"The defaults gave no figure, so {base} stands in for them. {reason}")
+    if tuning.pairs and not tuning.restarted:
+        texts.append(
+            "The budget was too small to restart the engine for each pair, so the interval does "
+            "not cover how one start differs from the next."
+        )
+    if tuning.objective != CAPACITY and (slo := results.workloads[0].slo):
+        found = [parse_slo(slo).breaches(cell) for cell in cells_of(results, trials)]
+        if missed := [breaches[0] for breaches in found if breaches]:
+            share = f"{len(missed)} of {counted(len(found), 'trial')}"
+            texts.append(f"At this load it missed the SLO in {share}: {missed[-1]}.")
+    records = {record.label: record for record in results.environment.engines}
+    ours, theirs = (records.get(label or "") for label in (trials[0].engine, tuning.baseline))
+    if ours and theirs and ours.precision != theirs.precision:
+        alike = {label for label, each in records.items() if each.precision == ours.precision}
+        kls = [each.kl.value for each in results.fidelity if each.engine in alike and each.kl]
+        cost = f"a KL of {kls[0]:.2g} nats a token" if kls else "a KL that --max-kl would bound"
+        texts.append(f"It runs in another precision than the defaults, at {cost}.")
+    return texts
+
+
+def _at_their_best(tunings: Sequence[Tuning]) -> list[Table]:
+    ran = [(tuning, chosen(tuning)) for tuning in tunings if tuning.baseline]
+    if len(ran) < 2:
+        return []
+    higher = higher_is_better(tunings[0].objective)
+    ran.sort(key=lambda side: _level(side[1]).value, reverse=higher)
+    values = [[trial.value for trial in trials if trial.value] for _, trials in ran]
+    rows: list[list[Entry]] = []
+    for (tuning, trials), ours in zip(ran, values, strict=True):
+        level, comparable = _level(trials), ours and values[0] and ours is not values[0]
+        share = _ratio(statistics.ratio(ours, values[0], paired=False)) if comparable else MISSING
+        rows.append([tuning.engine, with_interval(level), share])
+    headings = ["at its best", unit(tunings[0]), f"÷ {ran[0][0].engine}"]
+    return [Table(headings, rows, caption="They were tuned in turn, so drift does not cancel.")]
+
+
+def contributions(tunings: Sequence[Tuning]) -> list[Table]:
+    rows = [
+        [tuning.engine, shlex.join(each.flag), *_effect(each)]
+        for tuning in tunings
+        for each in tuning.contributions
+    ]
+    caption = "From trials that left the flags out one by one. These figures have no interval."
+    headings = ["engine", "flag", "with it ÷ without", "in the command"]
+    return [Table(headings, rows, keys=2, prose=[3], caption=caption)] if rows else []
+
+
+def _effect(contribution: Contribution) -> list[Entry]:
+    gain = MISSING if contribution.gain is None else f"{contribution.gain:.2f}×"
+    if not contribution.kept:
+        return [gain, Text("no: it contributes nothing", Tone.MUTED)]
+    if contribution.needed:
+        return [gain, "yes: without it the engine fails, or never meets the SLO"]
+    return [gain, "yes" if contribution.gain else "yes: there was no time to try without it"]
+
+
+MOST_LEADERS = 5
+BEST, OTHER, BASE, RIVAL, LOST = NAMES = (
+    "best so far",
+    "other settings",
+    "defaults",
+    "challenger",
+    "dropped or failed",
+)
+TONES = {Ending.DROPPED: Tone.MUTED, Ending.FAILED: Tone.WARN}
+
+
+def blocks(results: Results) -> list[Block]:
+    found: list[Block] = []
+    for tuning in (each for each in results.tuning if each.trials):
+        found += [
+            Paragraph(tally(tuning)),
+            leaders(tuning),
+            *([_chart(results, tuning)] if tuning.baseline else []),
+            Details(f"Every trial of {tuning.engine}", [_table(tuning, tuning.trials)]),
+        ]
+    return found
+
+
+def leaders(tuning: Tuning) -> Table:
+    searched = [trial for trial in tuning.trials if trial.stage is Stage.SEARCH]
+    best = sorted(searched, key=lambda trial: (trial.value is None, -trial.score))
+    return _table(tuning, best[:MOST_LEADERS], "The best of the search, by one trial each.")
+
+
+def tally(tuning: Tuning) -> str:
+    trials = tuning.trials
+    endings = Counter(trial.ending for trial in trials)
+    fates = listed([f"{endings[ending]} {ending}" for ending in Ending if endings[ending]])
+    return (
+        f"{tuning.engine}: {counted(len(trials), 'trial')} in {clock(trials[-1].ended_s)}, "
+        f"{fates}. The space has {counted(tuning.settings, 'setting')}."
+    )
+
+
+def _table(tuning: Tuning, trials: Sequence[Trial], caption: str = "") -> Table:
+    rows: list[list[Entry]] = [
+        [
+            trial.engine,
+            clock(trial.ended_s),
+            trial.stage,
+            named(trial.setting),
+            number(trial.value),
+            Text(f"{trial.ending}. {trial.reason}", TONES[trial.ending]) if trial.reason else "",
+        ]
+        for trial in trials
+    ]
+    headings = ["label", "at", "stage", "flags", unit(tuning), ""]
+    width = len(headings) - (not any(trial.reason for trial in trials))
+    return Table(headings[:width], [row[:width] for row in rows], prose=[2, 3, 5], caption=caption)
+
+
+def _chart(results: Results, tuning: Tuning) -> Chart:
+    roles = {tuning.baseline: BASE, tuning.challenger: RIVAL}
+    groups = {name: list[Trial]() for name in (OTHER, BASE, RIVAL, LOST)}
+    for trial in tuning.trials:
+        groups[LOST if trial.value is None else roles.get(trial.engine, OTHER)].append(trial)
+    groups = {name: trials for name, trials in groups.items() if trials}
+    minutes = tuning.trials[-1].ended_s > 600
+    per_s = 1 / 60 if minutes else 1
+    over_time = [_best_so_far(tuning, per_s)] + [
+        _dots(name, [(trial.ended_s * per_s, trial.value or 0) for trial in trials])
+        for name, trials in groups.items()
+    ]
+    against = [
+        _dots(name, [(c.e2e_ms.p99, c.headline_rate) for c in cells_of(results, trials)])
+        for name, trials in groups.items()
+        if name != LOST
+    ]
+    rate = "input tok/s" if any(cell.inputs_per_s for cell in results.cells) else "output tok/s"
+    panels = [
+        Lines("minutes" if minutes else "seconds", unit(tuning), over_time),
+        Lines("latency of a request, p99, ms", rate, against),
+    ]
+    caption = "Each mark is a trial. Those without a figure lie on the axis."
+    return Chart(
+        f"trials {tuning.engine}", f"The trials of {tuning.engine}", panels, caption, NAMES
+    )
+
+
+def _dots(name: str, points: Sequence[tuple[float | None, float | None]]) -> Line:
+    known = [(x, y) for x, y in points if x is not None]
+    return Line(name, [x for x, _ in known], [y for _, y in known], joined=False)
+
+
+def _best_so_far(tuning: Tuning, per_s: float) -> Line:
+    """As stairs."""
+    x, y, best = list[float](), list[float | None](), None
+    for trial in (each for each in tuning.trials if each.value is not None):
+        before = best or trial
+        best = max(before, trial, key=lambda each: each.score)
+        x += [trial.ended_s * per_s] * 2
+        y += [before.value, best.value]
+    return Line(BEST, x, y, marked=False)
