@@ -17,7 +17,7 @@ from workloads.generate.lengths import MAX_TOKENS, parse_lengths
 from workloads.generate.mix import MAX_REQUESTS, Mix, generate, output_lengths
 from workloads.generate.mix_file import looks_like_mix, read_mix
 from workloads.generate.natural_text import with_natural_text
-from workloads.presets import PRESETS
+from workloads.generate.presets import PRESETS
 from workloads.readers.trace import Trace
 from workloads.request import Request
 from workloads.sessions import with_history, with_sessions, with_think_times

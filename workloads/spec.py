@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from workloads.errors import WorkloadError
 from workloads.generate.lengths import parse_lengths
 from workloads.generate.mix import MAX_REQUESTS
-from workloads.presets import PRESETS
+from workloads.generate.presets import PRESETS
 from workloads.request import MAX_THINK_S
 from workloads.text import suggest
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from reports.document import Bar, Block, Document, Heading, Note, Notes, Paragraph, Table, Tone
 from reports.numbers import MISSING, clock, number, whole
-from workloads.presets import PRESETS
+from workloads.generate.presets import PRESETS
 from workloads.summary import LengthSummary, Summary
 
 MAX_GROUPS = 12

@@ -4,7 +4,7 @@ import pytest
 
 from tests.workloads.samples import FILES, load, save
 from tokendyno.cli import main
-from workloads.presets import PRESETS
+from workloads.generate.presets import PRESETS
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def workload(
     from workloads import frozen
     from workloads.build import build
     from workloads.errors import WorkloadError
-    from workloads.presets import PRESETS
+    from workloads.generate.presets import PRESETS
     from workloads.spec import spec_from_words
     from workloads.summary import inspect
 

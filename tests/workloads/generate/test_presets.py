@@ -7,7 +7,7 @@ import pytest
 from tests.workloads.samples import FILES, lengths, load, save
 from workloads.build import build
 from workloads.errors import WorkloadError
-from workloads.presets import PRESETS
+from workloads.generate.presets import PRESETS
 from workloads.spec import WorkloadSpec, parse_spec, parse_window
 
 
