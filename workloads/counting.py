@@ -6,8 +6,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from workloads.body import Body
+from workloads.generate.vocabulary import load_tokenizer
 from workloads.request import Message, Request
-from workloads.vocabulary import load_tokenizer
 
 BYTES_PER_TOKEN = 4
 

@@ -12,7 +12,7 @@ from harness.engines.probe import Match, compare_tokenizers
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
 from workloads.generate.corpus import text_ending_with
-from workloads.vocabulary import load_tokenizer
+from workloads.generate.vocabulary import load_tokenizer
 
 NEW_TOKENS = 16
 CONTEXT = 768

@@ -9,7 +9,7 @@ from harness.engines.engine import Engine
 from harness.engines.logprobs import BY_ID, OPENAI_TOP_TOKENS, Choice, NoAnswer
 from harness.engines.probe import Match, compare_tokenizers
 from tokendyno_waits import waiting
-from workloads.vocabulary import load_tokenizer
+from workloads.generate.vocabulary import load_tokenizer
 
 ANSWER_TOKENS = 16
 # Each leans on the order of earlier words, which is what a wrong rope or attention loses. All are

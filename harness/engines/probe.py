@@ -13,7 +13,7 @@ from harness.engines.identity import as_count, as_object, as_objects
 from harness.engines.running import RunningServer
 from harness.load.target import ROUTES, Target
 from harness.protocols.outcome import PASSING_STATUSES
-from workloads.vocabulary import load_tokenizer
+from workloads.generate.vocabulary import load_tokenizer
 
 SHORT_QUESTION = "Reply with the single word OK."
 PLAIN = "the quick brown fox ran over the hill and far away"

@@ -31,8 +31,8 @@ from harness.protocols.outcome import PASSING_STATUSES, Outcome
 from harness.protocols.stream import MAX_TOKENS, DecodedStream
 from workloads.body import Json
 from workloads.features import first_of
+from workloads.generate.vocabulary import load_tokenizer
 from workloads.request import Request
-from workloads.vocabulary import load_tokenizer
 from workloads.workload import Workload
 
 SAMPLE_CHARACTERS = 300

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from workloads.body import Json
 from workloads.errors import WorkloadError
 from workloads.generate.images import picture_url
+from workloads.generate.vocabulary import load_tokenizer, vocabulary_of
 from workloads.request import Request
-from workloads.vocabulary import load_tokenizer, vocabulary_of
 
 LAP_MARK_WORDS = 3
 BLOCKS_KEPT = 2048

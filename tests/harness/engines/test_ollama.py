@@ -17,7 +17,7 @@ from harness.load.spec import Load
 from harness.models.resolve import resolve
 from tests.harness.engines.fakes import eager_to_end, running, workload
 from tokendyno_errors import PreflightError
-from workloads.vocabulary import load_tokenizer
+from workloads.generate.vocabulary import load_tokenizer
 
 pytestmark = pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on PATH")
 

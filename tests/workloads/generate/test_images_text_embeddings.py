@@ -11,7 +11,7 @@ from workloads.errors import WorkloadError
 from workloads.generate.corpus import text_ending_with
 from workloads.generate.natural_text import TASKS
 from workloads.generate.prompts import Prompts
-from workloads.vocabulary import load_tokenizer
+from workloads.generate.vocabulary import load_tokenizer
 
 
 def pictures(workload, nonce):
