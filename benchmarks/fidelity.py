@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 import tokendyno
-from harness.engines.kinds import adapter_for
 from harness.engines.limits import Limits
+from harness.engines.spec import adapter_for
 from harness.plan.defaults import MODEL
 from harness.plan.reading import make_plan
 from harness.plan.schema import PlannedEngine

@@ -15,12 +15,11 @@ from msgspec.structs import replace
 from harness.devices.nvidia import NVML_ORDER
 from harness.engines.adapter import Adapter, Launch
 from harness.engines.discovery import connect, identify
-from harness.engines.kinds import adapter_for, model_of
 from harness.engines.limits import Limits
 from harness.engines.process import HOST, ServerProcess, free_port, listening
 from harness.engines.registry import adapter_or_generic, broken_plugins
 from harness.engines.running import NotUp, RunningServer, listed_as
-from harness.engines.spec import EngineSpec
+from harness.engines.spec import EngineSpec, adapter_for, model_of
 from harness.engines.spec_fields import expand
 from harness.keys import secrets_of, with_key
 from harness.results.engines import LOG_ENDS, EngineRecord

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 from harness.devices.host import binary_size
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter
-from harness.engines.kinds import adapter_for
 from harness.engines.limits import Limits
 from harness.engines.registry import broken_plugins
-from harness.engines.spec import EngineSpec
+from harness.engines.spec import EngineSpec, adapter_for
 
 USABLE_GPU_SHARE = 0.97
 USABLE_HOST_SHARE = 0.85

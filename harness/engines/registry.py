@@ -73,6 +73,10 @@ def startable_kinds() -> list[str]:
     return [kind for kind, adapter in in_order if adapter.program]
 
 
+def installed_kinds() -> list[str]:
+    return [kind for kind, adapter in adapters().items() if adapter.installed()]
+
+
 def dialects() -> tuple[Dialect, ...]:
     """A gateway may hide what a server is, and still pass its metrics on."""
     return tuple(adapter.dialect for adapter in adapters().values())

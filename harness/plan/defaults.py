@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from harness.devices.nvidia import gpus
-from harness.engines.kinds import installed_kinds
-from harness.engines.registry import adapter_of
+from harness.engines.registry import adapter_of, installed_kinds
 from harness.plan.schema import PlannedEngine
 from harness.plan.tables import Table
 

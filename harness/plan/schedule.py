@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from harness.answers.fidelity import differ
 from harness.devices.nvidia import gpus
 from harness.engines.continuations import CONTEXT as FIDELITY_CONTEXT
-from harness.engines.kinds import adapter_for, check_specs, model_of
 from harness.engines.limits import Limits
 from harness.engines.memory_budget import Sharing, share_device
 from harness.engines.registry import adapters, broken_plugins
+from harness.engines.spec import adapter_for, check_specs, model_of
 from harness.models.resolve import Model, resolve
 from harness.plan.defaults import loads_plans_model
 from harness.plan.schema import Plan, PlanError, PlannedEngine

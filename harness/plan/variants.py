@@ -7,9 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.engines.adapter import Adapter
-from harness.engines.kinds import adapter_for
 from harness.engines.limits import Limits
 from harness.engines.registry import adapters
+from harness.engines.spec import adapter_for
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 
 KV_PREFIX = re.compile("kv[-_:=]", re.IGNORECASE)

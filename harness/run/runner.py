@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec.structs import asdict, replace
 
 from harness.conditions import ran_here
-from harness.engines.kinds import check_specs
+from harness.engines.spec import check_specs
 from harness.load.pool import Pool
 from harness.load.records import Records
 from harness.load.run import run_load

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from harness.engines.engine import command_line
-from harness.engines.kinds import adapter_for
 from harness.engines.memory_budget import share_device
 from harness.engines.search_space import BATCH_LIMIT, Dimension, Space, words
+from harness.engines.spec import adapter_for
 from harness.plan.defaults import default_engines
 from harness.plan.engines import grid_choices
 from harness.plan.reading import listed_engines, make_plan

@@ -7,14 +7,14 @@ import pytest
 from msgspec.structs import replace
 
 from harness.devices.nvidia import Gpu
-from harness.engines import kinds, memory_budget
+from harness.engines import memory_budget
+from harness.engines import spec as spec_module
 from harness.engines.adapters import llamacpp
 from harness.engines.engine import command_line
 from harness.engines.flags import Flags
-from harness.engines.kinds import adapter_for
 from harness.engines.limits import Limits
 from harness.engines.memory_budget import share_device
-from harness.engines.spec import EngineSpec, parse_spec
+from harness.engines.spec import EngineSpec, adapter_for, parse_spec
 from harness.paths import cache_dir
 
 GIB = 1 << 30
@@ -26,7 +26,7 @@ FOUR = [parse_spec(text) for text in ("ref", "vllm", "tuned=vllm -O3", "llamacpp
 def card(monkeypatch):
     def install(gib):
         gpu = Gpu(index=0, name="card", uuid="", total_bytes=gib * GIB, free_bytes=gib * GIB)
-        for module in (kinds, memory_budget):
+        for module in (spec_module, memory_budget):
             monkeypatch.setattr(module, "gpus", lambda *_: [gpu])
 
     install(139)
@@ -137,7 +137,7 @@ def test_llamacpp_unifies_its_kv_cache_where_that_wins(text, limits, unified, to
 
 
 def test_llamacpp_keeps_its_kv_cache_split_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(kinds, "gpus", lambda *_: [])
+    monkeypatch.setattr(spec_module, "gpus", lambda *_: [])
     assert "--kv-unified" not in launch("llamacpp", UNEVEN).command
 
 

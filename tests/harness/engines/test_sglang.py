@@ -11,10 +11,9 @@ from msgspec.structs import replace
 
 from harness.answers.fidelity import Prediction
 from harness.engines.adapters.sglang import DEFAULT_ENV, Sglang
-from harness.engines.kinds import adapter_for
 from harness.engines.limits import Limits
 from harness.engines.registry import dialects
-from harness.engines.spec import EngineSpec
+from harness.engines.spec import EngineSpec, adapter_for
 from harness.telemetry.scrape import read_series
 from tests.harness.engines.fakes import FakeServer, attached
 

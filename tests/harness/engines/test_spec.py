@@ -1,8 +1,7 @@
 import pytest
 
-from harness.engines.kinds import check_specs
 from harness.engines.limits import Limits
-from harness.engines.spec import EngineSpec, parse_spec
+from harness.engines.spec import EngineSpec, check_specs, parse_spec
 from harness.engines.spec_fields import expand
 from tokendyno_errors import SpecError
 

@@ -37,7 +37,7 @@ def test_each_choice_reaches_the_command_line_once(kind, monkeypatch):
 
 
 def test_the_reference_engine_takes_every_flag_that_it_offers_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("harness.engines.kinds.gpus", lambda environment: ["a GPU"])
+    monkeypatch.setattr("harness.engines.spec.gpus", lambda environment: ["a GPU"])
     offered = choices("ref", max_kl=0.1)
     assert ("--block-size", "32") in offered
     for choice in offered:
