@@ -1,9 +1,11 @@
 """The exception tree for users' mistakes, whose root is `tokendyno.UsageError`.
 
-Every package raises these, so they stand outside the layers and import nothing of ours.
+Every package raises these, so this module is outside the import layers and imports none of them.
 """
 
 import errno
+from collections.abc import Collection
+from difflib import get_close_matches
 
 # Why a write can fail at any moment, and what the machine's owner can do about it.
 WRITE_FAILURES = {
@@ -16,7 +18,7 @@ WRITE_FAILURES = {
 
 
 class UsageError(Exception):
-    """Something that the user can put right. The message names the cause and what to try."""
+    """A mistake that the user can correct. The message names the cause and what to try."""
 
 
 class CheckpointError(UsageError):
@@ -24,7 +26,7 @@ class CheckpointError(UsageError):
 
 
 class SpecError(UsageError):
-    """An engine is described in a way that cannot work."""
+    """An engine's specification is invalid."""
 
 
 class PreflightError(UsageError):
@@ -32,12 +34,18 @@ class PreflightError(UsageError):
 
 
 class WriteError(UsageError):
-    """The disk takes no more. Nothing that is measured after this could be kept."""
+    """Writing to the disk failed, so no further measurement could be saved."""
 
 
 class ResumeError(UsageError):
-    """A run's finished cells were measured under other conditions than the rest would be."""
+    """A run cannot be resumed, because the conditions have changed since it was started."""
 
 
 class ProfileError(UsageError):
     """A profile could not be taken, or a trace could not be read."""
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    """Return a sentence that offers the known word nearest to a misspelt one, or lists them all."""
+    nearest = get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tokendyno_errors import suggest
 from tokendyno_waits import waiting
 from workloads.counting import TokenCounter
 from workloads.errors import WorkloadError
@@ -22,7 +23,7 @@ from workloads.readers.trace import Trace
 from workloads.request import Request
 from workloads.sessions import with_history, with_sessions, with_think_times
 from workloads.spec import WorkloadSpec
-from workloads.text import read_head, suggest
+from workloads.text import read_head
 from workloads.workload import Workload
 
 Source = Mix | Trace | Workload
@@ -97,7 +98,7 @@ def open_source(spec: WorkloadSpec, counter: TokenCounter) -> Source:
     if not spec.name or not os.path.exists(path):
         if path.suffix and " " not in path.name:
             raise WorkloadError(f"There is no file {path}.")
-        advice = suggest(path.name, tuple(PRESETS))
+        advice = suggest(path.name, PRESETS)
         if " " in path.name:
             advice = "Settings go after the name as key=value, as in 'mixed scale=0.5'."
         raise WorkloadError(f"{spec.name!r} is neither a preset nor a file. {advice}")

@@ -10,12 +10,13 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
+from tokendyno_errors import suggest
 from workloads.errors import WorkloadError
 from workloads.generate.lengths import parse_lengths
 from workloads.generate.mix import MAX_REQUESTS
 from workloads.generate.presets import PRESETS
 from workloads.request import MAX_THINK_S
-from workloads.text import suggest
+from workloads.time_units import SECONDS_PER_UNIT
 
 Overflow = Literal["refuse", "clip", "scale", "drop"]
 _Factor = Annotated[float, Meta(ge=1e-6, le=1e6)]
@@ -24,7 +25,6 @@ _COLUMNS = ("input_column", "output_column", "time_column", "session_column", "s
 _READING = (*_COLUMNS, "time_unit", "date_order", "block_size")
 _LAST_SETTING = re.compile(r"""\s+([\w-]+=(?:"[^"]*"|'[^']*'|\S*))$""")
 _MOMENT = re.compile(r"(\d+(?:\.\d+)?)\s*(s|m|min|h|d)?")
-_UNIT_S = {None: 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _TYPE_NAMES = {
     "int": "a whole number",
     "float": "a number",
@@ -175,8 +175,8 @@ def parse_window(text: str) -> tuple[float, float]:
     if first is None or (last is None and (end or not start)):
         raise WorkloadError(f"{text!r} is not a window. Write it as 60-120, 10m-15m or 2h-.")
     # In `10-15m` the unit belongs to both ends.
-    start_s = float(first[1]) * _UNIT_S[first[2] or (last[2] if last else None)]
-    end_s = float(last[1]) * _UNIT_S[last[2] or first[2]] if last else math.inf
+    start_s = float(first[1]) * SECONDS_PER_UNIT[first[2] or (last and last[2]) or "s"]
+    end_s = float(last[1]) * SECONDS_PER_UNIT[last[2] or first[2] or "s"] if last else math.inf
     if start_s >= end_s:
         raise WorkloadError(f"The window {text!r} must end after it starts.")
     return start_s, end_s

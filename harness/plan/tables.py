@@ -12,17 +12,18 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from harness.budget import SECONDS_IN
 from harness.plan.schema import FORMAT, PlanError
+from tokendyno_errors import suggest
 from workloads.spec import choices_of, expectation
-from workloads.text import read_text, suggest
+from workloads.text import read_text
+from workloads.time_units import SECONDS_PER_UNIT
 
 Table = dict[str, Any]
 AnyStruct = TypeVar("AnyStruct", bound=msgspec.Struct)
 
 WORDS = ("flags", "command")  # A list, or one string to split as a shell would.
 NUMBERS = ("concurrency", "rate")  # A list, one number, or "1,8,64".
-SCALES = {"duration": SECONDS_IN, "timeout": SECONDS_IN, "cancel": {"%": 0.01}}
+SCALES = {"duration": SECONDS_PER_UNIT, "timeout": SECONDS_PER_UNIT, "cancel": {"%": 0.01}}
 
 
 def read_table(path: Path) -> Table:

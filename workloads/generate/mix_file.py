@@ -6,10 +6,11 @@ from pathlib import Path
 
 import msgspec
 
+from tokendyno_errors import suggest
 from workloads.errors import WorkloadError
 from workloads.generate.lengths import Lengths, parse_lengths
 from workloads.generate.mix import Mix, RequestClass
-from workloads.text import read_text, suggest
+from workloads.text import read_text
 
 _CLASSES = re.compile(r"^\s*\[\[\s*classes\s*\]\]", re.MULTILINE)
 _UNKNOWN_KEY = re.compile(r"unknown field `(.*?)`(?: - at `(.*)`)?", re.DOTALL)

@@ -12,8 +12,8 @@ from functools import lru_cache
 
 from workloads.readers.columns import RowError, quote
 from workloads.readers.numbers import number
+from workloads.time_units import SECONDS_PER_UNIT
 
-UNITS_PER_S = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 MAX_SPAN_S = 1e10
 
 _DAY_AND_TIME = re.compile(
@@ -36,12 +36,14 @@ def is_date(value: object) -> bool:
 
 def epoch_unit(moment: float) -> str | None:
     """The unit that puts a Unix time in this century, if one does."""
-    return next((unit for unit, per_s in UNITS_PER_S.items() if 9e8 < moment / per_s < 5e9), None)
+    units = ("s", "ms", "us", "ns")
+    return next((unit for unit in units if 9e8 < moment * SECONDS_PER_UNIT[unit] < 5e9), None)
 
 
 class NumberClock:
     def __init__(self, name: str, unit: str, mark: str | None) -> None:
-        self._name, self._per_s, self._mark = name, UNITS_PER_S[unit], mark
+        self._name, self._mark = name, mark
+        self._per_s = round(1 / SECONDS_PER_UNIT[unit])  # A whole divisor adds no rounding error.
         self._origin: float | None = None
 
     def __call__(self, value: object) -> float:
