@@ -16,7 +16,7 @@ import numpy as np
 from harness.plan.reading import make_plan
 from harness.plan.steps import LoadStepMaker
 from harness.results.sizing import BatchingModel, Calibration, Probed
-from harness.size.prediction import predict
+from harness.size.predict import predict
 
 RATE = 100
 REPLICAS = 8

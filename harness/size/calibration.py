@@ -15,7 +15,7 @@ from harness.results.run import Cell
 from harness.results.sizing import Calibration, Probed
 from harness.run.runner import Runner
 from harness.size.fitting import fit
-from harness.size.prediction import compare
+from harness.size.predict import compare
 from harness.size.probes import Probe, Prober, Purpose, Reading, first_probe, most_held
 
 # Probes reach this far even for a shorter workload, so that `predict` can answer for others.

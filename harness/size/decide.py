@@ -10,7 +10,7 @@ from harness.plan.steps import LoadStep
 from harness.results.run import Cell
 from harness.results.sizing import Calibration, Comparison, Figures, Routing, Sizing, Trial
 from harness.size.fleets import FleetSearch, figure_ms, tightest
-from harness.size.prediction import caveats, saturation
+from harness.size.predict import caveats, saturation
 
 UNTIED = (
     "To keep the rate, a session's turns did not wait for each other or think. Real turns lie "

@@ -25,7 +25,7 @@ from harness.size.calibration import PROBED_CONTEXT, calibrate
 from harness.size.decide import conclude, judge, next_replicas, priced, trusting
 from harness.size.demand import capacity_per_s, demands, independent
 from harness.size.fleets import FleetSearch
-from harness.size.prediction import compare, refuse_embeddings
+from harness.size.predict import compare, refuse_embeddings
 from harness.size.simulator.simulation import parse_routing
 
 DRAWN_REQUESTS = 2048  # Of a preset, so that a fleet does not see the same few over and over.

@@ -13,7 +13,7 @@ from harness.results.sizing import Comparison, Figures, Trial
 from harness.size.decide import conclude, next_replicas, trusting
 from harness.size.demand import demands
 from harness.size.fleets import FleetSearch
-from harness.size.prediction import predict
+from harness.size.predict import predict
 from tests.harness.size.simulated import GPU, SIX_SLOTS, calibration, workload
 from workloads.request import Request
 
