@@ -1,6 +1,6 @@
 """Prices telemetry: the same load on one running engine, with the sampler and without, in turn.
 
-python -m benchmarks.telemetry --engine ref --model synthetic:qwen3-0.6b --concurrency 64
+python -m benchmarks.telemetry_cost --engine ref --model synthetic:qwen3-0.6b --concurrency 64
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The CPU time that `predict` takes for a trace at 100 requests a second, up to an hour of it.
 
-    python -m benchmarks.simulation [--minutes 6,60]
+    python -m benchmarks.predict_speed [--minutes 6,60]
 
 It covers reading the trace, simulating the replicas and working out the figures. The model is of
 the kind that a GPU's server calibrates to, so no engine is needed.
