@@ -1,9 +1,12 @@
-"""What users rely on. To change it on purpose, rewrite the record and read its diff:
+"""Checks that what the user docs show keeps working. surface.txt records it.
 
-python -m tests.tokendyno.test_surface > tests/tokendyno/surface.txt
+After adding to the product or the docs, add the new lines to the record:
+
+python -m tests.tokendyno.test_surface
 """
 
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +20,7 @@ import engine_ref
 import tokendyno
 import tokendyno.engines
 from harness.gate.decision import Decision
+from harness.history.series import History
 from harness.plan import engines, reading
 from harness.plan.schedule import make_schedule
 from harness.results.run import Results
@@ -24,34 +28,92 @@ from tokendyno.cli import build_app
 from tokendyno.exits import ExitCode
 
 HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 FORMAT_1 = HERE / "format-1"
 HEAVY = {"aiohttp", "matplotlib", "numpy", "psutil", "rich", "scipy", "torch"}
 
 
-def surface():
+def documented_words():
+    """Collect every word that the user docs show as code."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *ROOT.glob("examples/plugin/*.py")]
+    words = set()
+    for page in pages:
+        text = page.read_text(encoding="utf-8")
+        code = [text] if page.suffix == ".py" else re.findall(r"(?s)```.*?```|`[^`]+`", text)
+        if page.name != "architecture.md":
+            words.update(re.findall(r"\w+", " ".join(code)))
+    return words
+
+
+def command_line():
+    """List the commands, flags and exit codes, all of which --help or the docs show."""
     for name, command in typer.main.get_command(build_app()).commands.items():
+        yield f"tokendyno {name}"
         for parameter in command.params:
-            yield f"tokendyno {name} {' '.join((*parameter.opts, *parameter.secondary_opts))}"
-    yield from (f"exit {code.value} {code.name}" for code in ExitCode)
+            flags = (*parameter.opts, *parameter.secondary_opts)
+            yield from (f"tokendyno {name} {flag}" for flag in flags if flag.startswith("-"))
+    yield from (f"exit {code.value}" for code in ExitCode)
+
+
+def python_names():
     for package in (tokendyno, tokendyno.engines, engine_ref):
         yield from (f"python {package.__name__}.{name}" for name in package.__all__)
-    for name in ("run", "load", "compare", "history", "tune", "size", "predict", "report", "Run"):
-        function = getattr(tokendyno, name)
-        names = list(inspect.signature(function).parameters)
-        # A line for each length, so that a parameter added at the end takes no line away.
-        for count in range(1, len(names) + 1):
-            yield f"python {function.__name__}({', '.join(names[:count])})"
+    manual = (ROOT / "docs/engines.md").read_text(encoding="utf-8")
+    members = re.findall(r"`(\w+)`", manual.partition("## Adding a kind of engine")[2])
+    for member in dir(tokendyno.engines.Adapter):
+        if member in members:
+            yield f"python tokendyno.engines.Adapter.{member}"
+    for function in filter(inspect.isfunction, vars(tokendyno).values()):
+        if function.__name__ in tokendyno.__all__:
+            parameters = inspect.signature(function).parameters.values()
+            for place, parameter in enumerate(parameters):
+                by_place = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+                where = f" {place + 1}" if by_place else ""
+                yield f"python tokendyno.{function.__name__}({parameter.name}){where}"
+
+
+def json_paths(kind, path):
+    """List the keys under a type, as in `results cells[].ttft_ms.p99`, and their fixed values."""
+    match kind:
+        case msgspec.inspect.StructType(fields=fields):
+            for field in fields:
+                inner = f"{path}{'' if path.endswith(' ') else '.'}{field.encode_name}"
+                yield inner
+                yield from json_paths(field.type, inner)
+        case msgspec.inspect.UnionType(types=types):
+            for each in types:
+                yield from json_paths(each, path)
+        case msgspec.inspect.CollectionType(item_type=item):
+            yield from json_paths(item, f"{path}[]")
+        case msgspec.inspect.EnumType(cls=values):
+            yield from (f"{path} = {value.value}" for value in values)
+
+
+def surface(words=None):
+    """List what the product offers. With `words`, leave out the names that are not among them."""
+    yield from command_line()
     yield from (f"plan {key}" for key in reading.PLAN_KEYS)
     yield from (f"plan engines.{key}" for key in engines.KEYS)
     yield from (f"plan workloads.{key}" for key in reading.WORKLOAD_KEYS)
-    _, structs = msgspec.json.schema_components([Results, Decision])
-    for name, schema in structs.items():
-        yield from (f"results {name}.{key}" for key in schema.get("properties", ()))
-        yield from (f"results {name} = {value}" for value in schema.get("enum", ()))
+    answers = {"results": Results, "decision": Decision, "history": History}
+    named = [*python_names()]
+    for name, kind in answers.items():
+        named += json_paths(msgspec.inspect.type_info(kind), f"{name} ")
+    for line in named:
+        if words is None or set(re.findall(r"[A-Za-z_]\w*", line.partition(" ")[2])) <= words:
+            yield line
 
 
-def test_the_public_surface_is_as_recorded():
-    assert sorted(surface()) == (HERE / "surface.txt").read_text().splitlines()
+def recorded():
+    return set((HERE / "surface.txt").read_text().splitlines())
+
+
+def test_everything_that_was_promised_is_still_there():
+    assert sorted(recorded() - set(surface())) == []
+
+
+def test_everything_that_the_docs_show_is_recorded():
+    assert sorted(set(surface(documented_words())) - recorded()) == []
 
 
 def test_help_has_examples_and_imports_nothing_heavy():
@@ -108,4 +170,5 @@ def test_results_that_an_editor_saved_read_the_same(tmp_path, encoding):
 
 
 if __name__ == "__main__":
-    print("\n".join(sorted(surface())))
+    lines = sorted(recorded() | set(surface(documented_words())))
+    (HERE / "surface.txt").write_text("\n".join(lines) + "\n")
