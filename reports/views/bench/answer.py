@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from harness.results.findings import Verdict
 from reports.document import Block, Note, Notes, Paragraph, Tone
 from reports.numbers import listed, number
-from reports.views.bench import columns, repeats
+from reports.views.bench import columns, noise
 from reports.views.bench.grid import (
     Figure,
     Grid,
@@ -212,17 +212,17 @@ def _doubt(grid: Grid, contests: Contests) -> str:
     pairs = [(first, second) for first, second, *_ in contests.values()]
     pairs += [(best, other) for other in _worth_naming(grid, best, others)]
     wide = [
-        (ratio.high, repeats.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable))))
+        (ratio.high, noise.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable))))
         for a, b in pairs
         if (ratio := grid.ratio(a, b)) and is_tie(ratio)
-        if ratio.high and ratio.high > 1 + repeats.WIDE
+        if ratio.high and ratio.high > 1 + noise.WIDE
     ]
     if not wide:
         return ""
     widest, repeats = map(max, zip(*wide, strict=True))
     return (
         f" The repeats vary so much that a tie may hide {number(widest)}×: "
-        f"{repeats.in_words(repeats)} would tell."
+        f"{noise.in_words(repeats)} would tell."
     )
 
 

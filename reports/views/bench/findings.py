@@ -7,7 +7,7 @@ from harness.results.findings import Finding, Severity, Verdict
 from harness.results.run import Results
 from reports.document import Block, Code, Note, Notes, Paragraph, Tone, advising_once
 from reports.numbers import counted, listed
-from reports.views.bench import repeats
+from reports.views.bench import noise
 from reports.views.bench.grid import Grid, Point, grid_of, grouped
 from reports.views.bench.tables import MARKS, NOTED, TONES
 
@@ -142,11 +142,11 @@ def _clipped(text: str) -> str:
 
 def _too_few_repeats(grid: Grid) -> list[Note]:
     repeated = any(len(point.usable) > 1 for point in grid.points)
-    if not repeated or not (repeats := repeats.repeats_wanted(grid)):
+    if not repeated or not (repeats := noise.repeats_wanted(grid)):
         return []
     text = (
-        f"Some intervals are wider than ±{repeats.WIDE:.0%}. "
-        f"It would take {repeats.in_words(repeats)} to bring them within ±{repeats.NARROW:.0%}."
+        f"Some intervals are wider than ±{noise.WIDE:.0%}. "
+        f"It would take {noise.in_words(repeats)} to bring them within ±{noise.NARROW:.0%}."
     )
     return [Note(text, tone=Tone.WARN)]
 

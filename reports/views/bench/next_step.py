@@ -9,7 +9,7 @@ from harness.results.run import Results
 from reports.document import Step
 from reports.views.bench import answer, findings
 from reports.views.bench.grid import Grid
-from reports.views.bench.repeats import repeats_wanted
+from reports.views.bench.noise import repeats_wanted
 from reports.views.bench.setup import shell_line, without_output
 
 RESUMABLE = ("bench", "capacity", "profile", "tune", "size")
