@@ -104,7 +104,7 @@ def open_source(spec: WorkloadSpec, counter: TokenCounter) -> Source:
         raise WorkloadError(f"{spec.name!r} is neither a preset nor a file. {advice}")
     if path.is_dir():
         return Trace(spec, counter)
-    head = read_head(path)
+    head = read_head(path, spec.encoding)
     if looks_frozen(head):
         return thaw(path)
     return read_mix(path) if looks_like_mix(path, head) else Trace(spec, counter)

@@ -22,7 +22,7 @@ Overflow = Literal["refuse", "clip", "scale", "drop"]
 _Factor = Annotated[float, Meta(ge=1e-6, le=1e6)]
 
 _COLUMNS = ("input_column", "output_column", "time_column", "session_column", "system_column")
-_READING = (*_COLUMNS, "time_unit", "date_order", "block_size")
+_READING = (*_COLUMNS, "time_unit", "date_order", "block_size", "encoding")
 _LAST_SETTING = re.compile(r"""\s+([\w-]+=(?:"[^"]*"|'[^']*'|\S*))$""")
 _MOMENT = re.compile(r"(\d+(?:\.\d+)?)\s*(s|m|min|h|d)?")
 _TYPE_NAMES = {
@@ -60,6 +60,7 @@ class WorkloadSpec(
     think_cap: Annotated[float, Meta(ge=0, le=MAX_THINK_S)] | None = None  # Seconds.
     history: bool = False  # A row is only what its turn adds to those before it.
     # Reading
+    encoding: str | None = None  # For a file that is not Unicode, such as cp1252.
     input_column: str | None = None
     output_column: str | None = None
     time_column: str | None = None
@@ -69,6 +70,15 @@ class WorkloadSpec(
     date_order: Literal["dmy", "mdy"] | None = None
     block_size: Annotated[int, Meta(ge=1)] | None = None
     turns: Literal["first", "all"] = "first"
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise WorkloadError(
+                f"There is no text encoding {self.encoding!r}. Give a name that Python knows, "
+                "such as cp1252, cp1251, gb18030 or shift_jis."
+            ) from None
 
     @property
     def is_preset(self) -> bool:

@@ -7,24 +7,12 @@ from dataclasses import dataclass
 from itertools import islice
 
 from workloads.readers.columns import PROSE, Row, key_of, names_of
+from workloads.text import MAX_RECORD_BYTES, LineError, check_size
 
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 50
-MAX_RECORD_BYTES = 32 * 2**20
 _TOTALS = {"total", "totals", "grandtotal", "sum"}
 _NUMBER = re.compile(r"[\d\s.,:/+-]*\d")
-
-
-class LineError(Exception):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(cause)
-        self.line = line
-
-
-def check_size(record: str, line: int) -> None:
-    """Counted in UTF-8, where a character takes up to four bytes."""
-    if len(record) > MAX_RECORD_BYTES // 4 and len(record.encode()) > MAX_RECORD_BYTES:
-        raise LineError(line, f"this record is over {MAX_RECORD_BYTES >> 20} MiB.")
 
 
 @dataclass(frozen=True)

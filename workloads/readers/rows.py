@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Literal, TextIO
 
 from workloads.errors import WorkloadError
-from workloads.readers import columns, delimited, objects
+from workloads.readers import columns, delimited, json_records
 from workloads.readers.columns import Row, choose, key_of
-from workloads.readers.delimited import Header, LineError
+from workloads.readers.delimited import Header
 from workloads.spec import WorkloadSpec
-from workloads.text import open_text, read_head
+from workloads.text import MAX_RECORD_BYTES, LineError, check_size, open_text, read_head
 
 SAMPLE_ROWS = 200
 SAMPLE_ITEMS = 4
@@ -23,14 +23,15 @@ class Rows:
 
     path: Path
     layout: Header | Literal["JSON", "text"]
+    encoding: str | None
 
     def __iter__(self) -> Iterator[tuple[int, Row | None]]:
-        with open_text(self.path) as file:
+        with open_text(self.path, self.encoding) as file:
             try:
                 if isinstance(self.layout, Header):
                     yield from delimited.rows(_lines(file), self.layout)
                 elif self.layout == "JSON":
-                    yield from objects.rows(file)
+                    yield from json_records.rows(file)
                 else:
                     yield from _prompts(file)
             except LineError as error:
@@ -46,12 +47,12 @@ class Rows:
 
 def find_rows(path: Path, spec: WorkloadSpec) -> Rows:
     """Tell the layout from the content. The name only keeps a broken file from passing as prose."""
-    head = read_head(path)
+    head = read_head(path, spec.encoding)
     if not head.strip():
         raise WorkloadError(f"{path} is empty.")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if objects.looks_like_json(head):
-        return Rows(path, "JSON")
+    if json_records.looks_like_json(head):
+        return Rows(path, "JSON", spec.encoding)
     lines = head.split("\n")
 
     def has_lengths(keys: list[str]) -> bool:
@@ -72,8 +73,8 @@ def find_rows(path: Path, spec: WorkloadSpec) -> Rows:
         )
     if header := header or delimited.likely_header(lines):
         _refuse_twins(path, header)
-        return Rows(path, header)
-    return Rows(path, "JSON" if suffix in (".json", ".jsonl", ".ndjson") else "text")
+        return Rows(path, header, spec.encoding)
+    return Rows(path, "JSON" if suffix in (".json", ".jsonl", ".ndjson") else "text", spec.encoding)
 
 
 def _abridged(row: Row) -> Row:
@@ -95,7 +96,7 @@ def _prompts(file: TextIO) -> Iterator[tuple[int, Row]]:
 
 
 def _lines(file: TextIO) -> Iterator[str]:
-    limit = delimited.MAX_RECORD_BYTES + 1
+    limit = MAX_RECORD_BYTES + 1
     for number, line in enumerate(iter(lambda: file.readline(limit), ""), start=1):
-        delimited.check_size(line.removesuffix("\n"), number)
+        check_size(line.removesuffix("\n"), number)
         yield line

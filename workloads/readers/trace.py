@@ -16,8 +16,8 @@ from workloads.readers.agents import THINK_CAP_S, traces_in
 from workloads.readers.columns import Row, RowError
 from workloads.readers.fields import Fields, listing
 from workloads.readers.formats import AGENTS, Format, recognise
+from workloads.readers.json_records import is_message
 from workloads.readers.length_traces import Keyed
-from workloads.readers.objects import is_message
 from workloads.readers.rows import find_rows
 from workloads.request import Request
 from workloads.spec import WorkloadSpec, parse_window

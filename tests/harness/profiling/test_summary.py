@@ -5,11 +5,11 @@ import tracemalloc
 import pytest
 from msgspec.structs import replace
 
-from harness.profiling import json_stream
 from harness.profiling.summary import summarise_trace
 from reports.views.trace import overview
 from tests.harness.profiling.traces import STEP, span, write
 from tokendyno_errors import ProfileError
+from workloads import json_stream
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_two_gpus_that_take_turns_are_each_half_busy(path, named):
 
 @pytest.mark.parametrize("letter", ["x", "é"])
 def test_a_value_is_read_up_to_the_limit_and_no_further(path, monkeypatch, letter):
-    monkeypatch.setattr(json_stream, "LARGEST_VALUE_BYTES", 1000)
+    monkeypatch.setattr("workloads.text.MAX_RECORD_BYTES", 1000)
 
     def read(size_bytes):
         value = letter * ((size_bytes - 2) // len(letter.encode()))
@@ -101,7 +101,7 @@ def test_a_value_is_read_up_to_the_limit_and_no_further(path, monkeypatch, lette
         return summarise_trace(path)
 
     assert read(1000).kernel_count == 3
-    with pytest.raises(ProfileError, match="larger than"):
+    with pytest.raises(ProfileError, match="is over"):
         read(1002)
 
 
@@ -140,7 +140,7 @@ def test_every_form_of_a_trace_reads_alike(path, form):
 def test_where_the_chunks_end_does_not_matter(path, monkeypatch):
     expected = summarise_trace(write(path, base=1.2345e15, tokendyno_output_tokens=123456))
     for size in range(1, 40):
-        monkeypatch.setattr(json_stream, "CHUNK_CHARACTERS", size)
+        monkeypatch.setattr(json_stream, "CHUNK_CHARS", size)
         assert summarise_trace(path) == expected
 
 
@@ -177,10 +177,10 @@ def test_a_gpu_trace_without_kernels_is_an_error_and_not_an_idle_gpu(path):
     ("damage", "words"),
     [
         (lambda data: b"", "empty"),
-        (lambda data: data[: len(data) // 2], "breaks off"),
-        (lambda data: data[:-5], "breaks off|ends too soon"),
-        (lambda data: gzip.compress(data)[:-40], "cut short"),
-        (lambda data: b"\x1b[31ma,b\n1,2\n", r"goes wrong at '\\x1b"),
+        (lambda data: data[: len(data) // 2], "not a whole trace"),
+        (lambda data: data[:-5], "not a whole trace"),
+        (lambda data: gzip.compress(data)[:-40], "cut-off gzip"),
+        (lambda data: b"\x1b[31ma,b\n1,2\n", r"line 1, at '\\x1b"),
         (lambda data: b"[" * 100_000, "not a whole trace"),
         (lambda data: b'{"cells": []}', "no kernels and no operators"),
     ],

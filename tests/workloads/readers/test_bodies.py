@@ -14,11 +14,10 @@ from tests.workloads.logs import (
     write_log,
 )
 from tests.workloads.samples import arrivals, load, save
-from workloads import reuse, text
+from workloads import json_stream, reuse
 from workloads.errors import WorkloadError
 from workloads.features import features
 from workloads.frozen import freeze
-from workloads.readers import objects
 from workloads.spec import WorkloadSpec
 from workloads.summary import inspect
 
@@ -169,8 +168,7 @@ def test_a_mistake_is_named(tmp_path, record, settings, message):
 @pytest.mark.parametrize("when", [lambda n: {}, lambda n: {"timestamp": n}])
 def test_memory_does_not_grow_with_a_log(tmp_path, monkeypatch, when):
     monkeypatch.setattr(reuse, "TEXT_BLOCKS_KEPT", 256)
-    monkeypatch.setattr(objects, "_CHUNK_CHARS", 4096)
-    monkeypatch.setattr(text, "_SAMPLE_BYTES", 4096)
+    monkeypatch.setattr(json_stream, "CHUNK_CHARS", 4096)
 
     def peak_bytes(count):
         lines = (

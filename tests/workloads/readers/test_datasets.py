@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.workloads.samples import arrivals, lengths, load, save, save_lines
+from workloads import json_stream
 from workloads.errors import WorkloadError
-from workloads.readers import delimited, objects
 from workloads.request import Message
 
 TEXTS = ["Name a river.", "The Ebro.", "A longer one?", "The Amazon is far longer."]
@@ -51,7 +51,7 @@ def test_a_conversation_gives_a_request_for_each_answer_in_any_shape(tmp_path, s
 def test_arrays_of_messages_that_end_in_a_question_are_a_request_each(
     tmp_path, monkeypatch, layout, chunk
 ):
-    monkeypatch.setattr(objects, "_CHUNK_CHARS", chunk)
+    monkeypatch.setattr(json_stream, "CHUNK_CHARS", chunk)
     workload = load(save(tmp_path, layout.format(json.dumps(MESSAGES[:3], indent=1)), "talks"))
     assert [len(each.messages) for each in workload.requests] == [3, 3]
 
@@ -156,7 +156,7 @@ def test_a_question_that_was_never_answered_is_left_out_aloud(tmp_path):
     ],
 )
 def test_a_record_may_reach_the_limit_and_not_pass_it(tmp_path, monkeypatch, name, layout, letter):
-    monkeypatch.setattr(delimited, "MAX_RECORD_BYTES", 2**20)
+    monkeypatch.setattr("workloads.text.MAX_RECORD_BYTES", 2**20)
     half = letter * (2**19 // len(letter.encode()))
     assert len(load(save(tmp_path, layout.format(half[20:]), name)).requests) == 1
     with pytest.raises(WorkloadError, match=r"line \d: this record is over 1 MiB"):

@@ -4,8 +4,8 @@ import tracemalloc
 import pytest
 
 from tests.workloads.samples import FILES, arrivals, lengths, load, save, summary_of
+from workloads import json_stream
 from workloads.errors import WorkloadError
-from workloads.readers import objects
 from workloads.request import Message
 
 
@@ -154,13 +154,23 @@ def test_unknown_columns_are_never_taken_for_prompts_and_can_be_named(tmp_path):
 @pytest.mark.parametrize("name", ["sharegpt.json", "batch.jsonl"])
 def test_json_reads_the_same_wherever_its_chunks_are_cut(monkeypatch, name, chunk):
     whole = load(name)
-    monkeypatch.setattr(objects, "_CHUNK_CHARS", chunk)
+    monkeypatch.setattr(json_stream, "CHUNK_CHARS", chunk)
     assert load(name) == whole
 
 
-def test_a_summary_holds_a_few_bytes_for_each_row(tmp_path, monkeypatch):
-    # Telling the encoding takes memory too, up to a bound, and at first an import.
-    monkeypatch.setattr("workloads.text._SAMPLE_BYTES", 1024)
+@pytest.mark.parametrize("chunk", [1, 2, 5, 2**18])
+@pytest.mark.parametrize("comment", ["# sizes in [1, 9)", "// see [", "# ]]", "```json ["])
+def test_brackets_in_comment_lines_are_not_json(tmp_path, monkeypatch, comment, chunk):
+    monkeypatch.setattr(json_stream, "CHUNK_CHARS", chunk)
+    first, second = '{"isl": 10, "osl": 2}', '{"isl": 30, "osl": 4}'
+    lines = f"{comment}\n{first}\n{comment}\n{second}\n{comment}"
+    assert lengths(load(save(tmp_path, lines, "log"))) == [(10, 2), (30, 4)]
+    with pytest.raises(WorkloadError, match=r"line 5: .*the file is cut off"):
+        load(save(tmp_path, f"[\n{first},\n{comment}\n{second}\n", "log"))
+
+
+def test_a_summary_holds_a_few_bytes_for_each_row(tmp_path):
+    # The first summary also pays for imports.
     summary_of(save(tmp_path, "timestamp,isl,osl\n1,1000,100\n"))
 
     def peak_bytes(rows):

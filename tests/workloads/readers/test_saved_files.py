@@ -7,7 +7,6 @@ import pytest
 
 from tests.workloads.samples import FILES, arrivals, lengths, load, save
 from tokendyno_errors import UsageError
-from workloads.readers import delimited
 
 AZURE = (FILES / "azure.csv").read_text()
 HEADER, *ROWS = AZURE.splitlines(True)
@@ -17,7 +16,7 @@ ENCODINGS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
-    "Windows-1252": lambda text: text.encode("cp1252"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
@@ -58,10 +57,43 @@ def test_any_encoding_reads_like_utf8(tmp_path, name, encoding):
     ["¿Qué?", "€5 or £4?", "Ã©tÃ©", "\x1b[31mred\x1b[0m", "a +AGE- b ~{<:Ky~}", "é" * 2**20],
     ids=lambda prompt: ascii(prompt[:9]),
 )
-@pytest.mark.parametrize("before", ["", "model = 1 " * 2**17], ids=["at once", "after the sample"])
+@pytest.mark.parametrize("before", ["", "model = 1 " * 2**17], ids=["at once", "far in"])
 def test_utf8_is_never_taken_for_another_encoding(tmp_path, before, prompt):
     text = f"A{before}{prompt}"
     assert load(save(tmp_path, text.encode(), "prompts.txt")).requests[0].text == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"), [("cp1251", "Привет мир"), ("cp1252", "€5 café"), ("gbk", "你好")]
+)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("a.csv", "prompt\n{}\n"), ("a.jsonl", '{{"prompt": "{}"}}'), ("a.txt", "{}")],
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, prompt, name, form):
+    path = save(tmp_path, form.format(prompt).encode(encoding), name)
+    with pytest.raises(UsageError, match=r"encoding utf-8\. .* as in encoding=cp1252"):
+        load(path)
+    named = load(path, encoding=encoding)
+    assert named.requests[0].text == prompt
+    assert named == load(save(tmp_path, form.format(prompt), name))
+
+
+def test_one_bad_byte_far_into_a_file_is_refused(tmp_path):
+    content = "isl,osl,note\n" + "1,2,é\n" * 20_000
+    with pytest.raises(UsageError, match="encoding utf-8"):
+        load(save(tmp_path, content.encode() + b"1,2,\xe9\n"))
+
+
+def test_a_bom_wins_over_the_named_encoding(tmp_path):
+    path = save(tmp_path, "Привет".encode("utf-8-sig"), "prompts.txt")
+    assert load(path, encoding="cp1251").requests[0].text == "Привет"
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "base64"])
+def test_an_unknown_encoding_is_refused(encoding):
+    with pytest.raises(UsageError, match=f"no text encoding '{encoding}'"):
+        load("azure.csv", encoding=encoding)
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -127,6 +159,6 @@ def test_what_cannot_be_read_gets_its_line_and_cause(tmp_path, content, message)
 
 @pytest.mark.parametrize("opening", ["", '{"prompt": "'])
 def test_an_endless_line_is_refused(tmp_path, monkeypatch, opening):
-    monkeypatch.setattr(delimited, "MAX_RECORD_BYTES", 2**20)
+    monkeypatch.setattr("workloads.text.MAX_RECORD_BYTES", 2**20)
     with pytest.raises(UsageError, match=r"line 1: .* over 1 MiB"):
         load(save(tmp_path, opening + "a" * 2**22, "prompts"))
