@@ -1,10 +1,10 @@
-"""Tables of settings, as TOML or the flags give them, checked key by key against a struct."""
+"""Reads tables of settings from TOML or the flags, and checks each key against a struct."""
 
 import json
 import re
 import shlex
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
@@ -28,9 +28,7 @@ SCALES = {"duration": SECONDS_PER_UNIT, "timeout": SECONDS_PER_UNIT, "cancel": {
 
 def read_table(path: Path) -> Table:
     try:
-        # What was pasted from a web page has no-break spaces around its equals signs.
-        text = re.sub("(?m)^\xa0+|\xa0+(?==)|(?<==)\xa0+", " ", read_text(path))
-        table = tidy(tomllib.loads(text))
+        table = tidy(_parse_toml(read_text(path)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise PlanError(f"{path} is not valid TOML: {error}.") from None
     if not table:
@@ -44,8 +42,16 @@ def read_table(path: Path) -> Table:
     return table
 
 
+def _parse_toml(text: str) -> Table:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        # Text that was pasted from a web page has no-break spaces around its equals signs.
+        return tomllib.loads(re.sub("(?m)^\xa0+|\xa0+(?==)|(?<==)\xa0+", " ", text))
+
+
 def tidy(table: Mapping[str, Any]) -> Table:
-    """Keys may be spelt as the flags are, or in capitals."""
+    """Normalise the keys, which may be spelt with dashes, spaces or capitals."""
     tidied: Table = {}
     for key, value in table.items():
         name = re.sub(r"[- ]", "_", key.strip().lower())
@@ -55,23 +61,18 @@ def tidy(table: Mapping[str, Any]) -> Table:
     return tidied
 
 
-def check_keys(table: Table, known: Iterable[str], where: str) -> None:
-    names = tuple(known)
+def check_keys(table: Table, known: Collection[str], where: str) -> None:
     for key in table:
-        if key not in names:
-            raise PlanError(f"{where} has no key {key!r}. {suggest(key, names)}")
-
-
-def pick(table: Table, struct: type[msgspec.Struct]) -> Table:
-    return {key: value for key, value in table.items() if key in struct.__struct_fields__}
+        if key not in known:
+            raise PlanError(f"{where} has no key {key!r}. {suggest(key, known)}")
 
 
 def build(struct: type[AnyStruct], table: Table, where: str, **ready: Any) -> AnyStruct:
-    """Make the struct from those keys of the table that it has, and the values that are `ready`."""
+    """Build a struct from the table's keys that it knows. Values in `ready` are taken unchecked."""
     types = {field.name: field.type for field in msgspec.structs.fields(struct)}
     values = {}
-    for key, value in pick(table, struct).items():
-        if key in ready:
+    for key, value in table.items():
+        if key in ready or key not in types:
             continue
         try:
             values[key] = msgspec.convert(
@@ -84,7 +85,7 @@ def build(struct: type[AnyStruct], table: Table, where: str, **ready: Any) -> An
 
 
 def body_of(value: Any) -> Any:
-    """TOML has no null. So a table drops a field with "null", and a body may be JSON text."""
+    """Read a body from a table or from JSON text. TOML has no null, so "null" stands for it."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
@@ -94,13 +95,14 @@ def body_of(value: Any) -> Any:
 
 
 def _tag_text(value: Any) -> Any:
-    """TOML reads a number, a truth value or a date as such, and a tag is text."""
+    """Turn a tag that TOML read as a number, a boolean or a date back into text."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float | date) else value
 
 
 def _respell(key: str, value: Any, wanted: Any) -> Any:
+    """Convert the short forms that users may write, such as "1,8" or "5m", to the full ones."""
     if key in NUMBERS and not isinstance(value, list | tuple):
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
     if key == "quant":

@@ -1,7 +1,6 @@
-"""A resolved plan as TOML, which reads back to the same plan from the folder that it is kept in."""
+"""Writes a resolved plan as TOML that reads back to the same plan from the folder it is kept in."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +13,39 @@ from harness.plan.tables import Table
 
 def plan_text(plan: Plan, folder: Path) -> str:
     table = {key: value for key, value in msgspec.to_builtins(plan).items() if value is not None}
-    engines, workloads = table.pop("engines"), table.pop("workloads")
-    del table["tags"]  # They describe one run, and not the next that takes its plan.
-    sections = [_pairs({"format": FORMAT} | _with_portable(table, ("model",), folder))]
-    for engine in engines:
-        engine = _with_portable(engine, ("model", "tokenizer"), folder)
+    del table["tags"]  # They describe this run, and not a later run that reuses its plan.
+    for engine in table["engines"]:
+        _make_portable(engine, ("model", "tokenizer"), folder)
+        _spell_nulls(engine)
         if command := engine.get("command"):
             engine["command"] = [portable(command[0], folder), *command[1:]]
-        sections.append("[[engines]]\n" + _pairs(engine))
-    for workload, planned in zip(workloads, plan.workloads, strict=True):
-        spec = workload.pop("spec") | {"name": planned.spec.name}
-        if not planned.spec.is_preset:
-            spec = _with_portable(spec, ("name",), folder)
-        sections.append("[[workloads]]\n" + _pairs(spec | workload))
-    return "\n".join(sections)
+    for place, planned in enumerate(plan.workloads):
+        loads = table["workloads"][place]
+        workload = {"name": planned.spec.name} | loads.pop("spec") | loads
+        _make_portable(workload, () if planned.spec.is_preset else ("name",), folder)
+        _spell_nulls(workload)
+        table["workloads"][place] = workload
+    _make_portable(table, ("model",), folder)
+    # An argument that was not valid UTF-8 holds surrogates, which TOML cannot.
+    as_json = json.dumps({"format": FORMAT} | table, ensure_ascii=False).encode(errors="replace")
+    return msgspec.toml.encode(json.loads(as_json)).decode()
 
 
-def _with_portable(table: Table, keys: tuple[str, ...], folder: Path) -> Table:
-    return table | {key: portable(table[key], folder) for key in keys if table.get(key)}
+def _make_portable(table: Table, keys: tuple[str, ...], folder: Path) -> None:
+    table |= {key: portable(table[key], folder) for key in keys if table.get(key)}
+
+
+def _spell_nulls(table: Table) -> None:
+    """Write nulls as JSON text, because TOML has no null. `tables.body_of` reads them back."""
+    if body := table.get("body"):
+        if any(_holds_null(value) for value in body.values() if value is not None):
+            table["body"] = json.dumps(body, ensure_ascii=False)
+        else:
+            table["body"] = {key: "null" if value is None else value for key, value in body.items()}
+    for flag, values in table.get("grid", {}).items():
+        table["grid"][flag] = [json.dumps(each) if _holds_null(each) else each for each in values]
 
 
 def _holds_null(value: Any) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return any(part is None or _holds_null(part) for part in parts)
-
-
-def _pairs(table: Table) -> str:
-    if any(map(_holds_null, table.get("body", {}).values())):
-        table = table | {"body": json.dumps(table["body"], ensure_ascii=False)}
-    return "".join(f"{_key(key)} = {_value(value)}\n" for key, value in table.items())
-
-
-def _key(key: str) -> str:
-    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _value(key)
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_value, value)) + "]"
-    if value is None:
-        return '"null"'  # TOML has none. In a body, this word is read back as JSON's null.
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return value is None or (isinstance(parts, list | tuple) and any(map(_holds_null, parts)))

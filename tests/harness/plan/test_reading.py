@@ -176,6 +176,7 @@ VALUES = st.recursive(
 )
 
 
+@example(body={"stop": ["\xa0=\xa0", "\r\n", "\x7f"], "top_k": None})
 @example(body={"top_k": None, "schema": {"type": "null", "enum": [None]}})
 @given(body=st.dictionaries(TEXT, VALUES, max_size=3))
 def test_any_body_survives_being_written(tmp_path_factory, body):
@@ -183,6 +184,18 @@ def test_any_body_survives_being_written(tmp_path_factory, body):
     plan = make_plan(flags={"engines": ["http://127.0.0.1:1"], "body": body})
     file.write_bytes(plan_text(plan, file.parent).encode())
     assert make_plan(file) == plan
+
+
+def test_a_grid_with_nulls_gives_the_same_engines_after_being_written(tmp_path):
+    flags = {"engines": [{"kind": "vllm", "grid": {"--config": [None, {"a": None}, 2]}}]}
+    file = tmp_path / "plan.toml"
+    file.write_text(plan_text(make_plan(flags=flags, spread=False), tmp_path))
+    assert make_plan(file).engines == make_plan(flags=flags).engines
+
+
+def test_an_argument_that_is_not_utf8_does_not_stop_the_plan_being_written(tmp_path):
+    plan = make_plan(flags={"engines": ["ref"], "model": "caf\udce9"})
+    assert 'model = "caf?"' in plan_text(plan, tmp_path)
 
 
 def test_a_body_in_json_takes_more_fields_from_a_flag(tmp_path):
@@ -206,7 +219,7 @@ def test_a_program_in_the_home_folder_is_found_again_from_the_stored_plan(tmp_pa
     engine = {"kind": "vllm", "command": [f"{tmp_path}/venv/bin/vllm"]}
     plan, file = make_plan(flags={"engines": [engine]}), tmp_path / "plan.toml"
     file.write_text(plan_text(plan, tmp_path))
-    assert 'command = ["~/venv/bin/vllm"]' in file.read_text()
+    assert '"~/venv/bin/vllm"' in file.read_text()
     assert make_plan(file).engines == plan.engines
 
 
