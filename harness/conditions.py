@@ -13,8 +13,7 @@ from harness.metrics.slo import parse_slo
 from harness.precision import FORMATS, format_name
 from harness.results.engines import NONE, UNKNOWN, Conditions, EngineRecord, Hardware
 from harness.results.run import Cell, Environment, Results
-from tokendyno_errors import UsageError
-from workloads.text import suggest
+from tokendyno_errors import UsageError, suggest
 
 KV_CACHE = "KV cache"
 HUB_ID = re.compile(r"\w[\w.-]*/[^/]+")

@@ -25,8 +25,7 @@ from harness.results.folder import PLAN, RESULTS, load_results
 from harness.results.run import Results
 from harness.run.agreement_check import stored_answers
 from harness.run.fidelity_check import stored_continuations
-from tokendyno_errors import SpecError, UsageError
-from workloads.text import suggest
+from tokendyno_errors import SpecError, UsageError, suggest
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from harness.plan.schema import Loads, Plan, PlanError, PlannedEngine, PlannedWo
 from harness.plan.tables import Table, body_of, build, check_keys, read_table, tidy
 from harness.plan.variants import with_variants
 from harness.results.folder import PLAN, RESULTS
+from tokendyno_errors import suggest
 from workloads.spec import WorkloadSpec, parse_spec
-from workloads.text import suggest
 
 LEVELS = ("concurrency", "rate", "replay")
 SIZES = ("requests", "requests_per_stream", "duration")

@@ -26,9 +26,8 @@ from harness.results.sizing import (
 from harness.size.demand import capacity_per_s
 from harness.size.simulator.recording import figures_of, metrics_of
 from harness.size.simulator.simulation import Simulation, parse_routing
-from tokendyno_errors import UsageError
+from tokendyno_errors import UsageError, suggest
 from tokendyno_waits import waiting
-from workloads.text import suggest
 from workloads.workload import Workload
 
 MOST_REPLICAS = 10_000

@@ -11,9 +11,8 @@ from harness.results.sizing import Routing, ServerModel, SlotModel
 from harness.size.simulator.batching import BatchingReplica
 from harness.size.simulator.jobs import Job
 from harness.size.simulator.slots import SlotReplica
-from tokendyno_errors import UsageError
+from tokendyno_errors import UsageError, suggest
 from workloads.reuse import prefix_blocks
-from workloads.text import suggest
 from workloads.workload import Workload
 
 Replica = BatchingReplica | SlotReplica
