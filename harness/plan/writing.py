@@ -19,12 +19,13 @@ def plan_text(plan: Plan, folder: Path) -> str:
         _spell_nulls(engine)
         if command := engine.get("command"):
             engine["command"] = [portable(command[0], folder), *command[1:]]
-    for place, planned in enumerate(plan.workloads):
-        loads = table["workloads"][place]
-        workload = {"name": planned.spec.name} | loads.pop("spec") | loads
+    table["workloads"] = [
+        {"name": planned.spec.name} | loads.pop("spec") | loads
+        for loads, planned in zip(table["workloads"], plan.workloads, strict=True)
+    ]
+    for workload, planned in zip(table["workloads"], plan.workloads, strict=True):
         _make_portable(workload, () if planned.spec.is_preset else ("name",), folder)
         _spell_nulls(workload)
-        table["workloads"][place] = workload
     _make_portable(table, ("model",), folder)
     # An argument that was not valid UTF-8 holds surrogates, which TOML cannot.
     as_json = json.dumps({"format": FORMAT} | table, ensure_ascii=False).encode(errors="replace")
