@@ -1,4 +1,4 @@
-"""`tune`'s decisions on a simulated clock: how near it comes to the best, and how often it errs.
+"""Simulates `tune`, to count how often it finds the best setting or confirms a false gain.
 
 python -m benchmarks.tuning_simulation [--runs 100]
 """
@@ -12,22 +12,22 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks.tuning_mock import GRID, Flags, Landscape
-from harness.engines.search_space import Space
 from harness.results.tuning import Ending, Setting, Stage, Trial
 from harness.tune.decide import Conclusion, conclude
 from harness.tune.objective import Objective
 from harness.tune.options import grid_space
 from harness.tune.search import Move, Search, patience_s
+from harness.tune.space import Space
 
 BUDGET_S = 180.0
-LOOK_S = 0.25  # How often a load tells of its progress.
+LOOK_S = 0.25  # How often a load reports its progress.
 NEAR = 0.9
-FIRST_SEED = 100  # The surrogate's constants were chosen on lower ones.
+FIRST_SEED = 100  # The search's constants were chosen on lower seeds.
 
 
 @dataclass(frozen=True)
 class Machine:
-    """The noises are shares: of each load, of each start of a process, and a slow drift."""
+    """A simulated engine. Its noise and drift are shares of its speed."""
 
     speed: Callable[[Flags], float]
     fault: Callable[[Flags], str | None] = lambda flags: None
@@ -43,7 +43,7 @@ def flags_of(setting: Setting) -> Flags:
 
 
 def at_random(space: Space, trials: Sequence[Trial], seed: int) -> Setting | None:
-    """In place of the optimiser. All else, dropping hopeless trials included, is the same."""
+    """Propose settings in random order, as a baseline for tune's own proposals."""
     places = list(itertools.product(*(range(len(each.choices)) for each in space.dimensions)))
     random.Random(seed).shuffle(places)
     tried = {trial.setting for trial in trials}
@@ -122,7 +122,7 @@ def compare_searches(runs: int) -> None:
 
 
 def count_false_gains(runs: int) -> None:
-    """Where no flag matters, the optimiser cannot either, so the cheaper search stands in."""
+    """Count confirmed gains where no flag matters. Random search is cheaper and as good here."""
     flat = Machine(lambda flags: 1.0)
     machines = {
         "2% in each load": flat,

@@ -28,6 +28,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     gpu_utilisation: float | None = None
     requests_ended: int = 0
     errors: int = 0
+    timed: bool = False  # This reports on a cell's timed load, not on a start or a warm-up.
     note: str | None = None  # A line to keep on the screen, such as a finished cell or a warning.
     fleeting: bool = False  # One of very many stages, which a log leaves out.
     bounds: tuple[Bounds, ...] = ()  # They stand until others come.

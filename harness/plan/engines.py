@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from harness.engines.search_space import words
 from harness.engines.spec import parse_spec
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.plan.tables import Table, build, check_keys, tidy
@@ -88,6 +87,6 @@ def _spread(engine: PlannedEngine, where: str) -> list[PlannedEngine]:
     engines = []
     for choices in itertools.product(*itertools.starmap(grid_choices, engine.grid.items())):
         names = ("=".join(choice).lstrip("-") for choice in choices if choice)
-        label, flags = " ".join((engine.label, *names)), engine.flags + words(choices)
+        label, flags = " ".join((engine.label, *names)), sum(choices, engine.flags)
         engines.append(replace(engine, label=label, flags=flags, grid={}))
     return engines

@@ -187,9 +187,9 @@ class Runner:
             busy = server.sampler.gpu_utilisation if timed and server.sampler else None
             share = progress.cell_share if timed else None
             progress = replace(progress, stage=stage, gpu_utilisation=busy, cell_share=share)
-            self.journal.tell(replace(progress, fleeting=fleeting))
+            self.journal.tell(replace(progress, timed=timed, fleeting=fleeting))
 
-        self.journal.tell(Progress(stage=stage, fleeting=fleeting))
+        self.journal.tell(Progress(stage=stage, timed=timed, fleeting=fleeting))
         records = await watchdog.watch(
             run_load(server.target(step), workload, load, nonce, folder, relay, self.pool)
         )

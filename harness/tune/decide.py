@@ -1,4 +1,4 @@
-"""What to run, and whether fresh pairs showed it to be better."""
+"""Decides which setting to recommend, and whether the confirmation pairs showed a gain."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,12 @@ from harness.tune import scores
 from harness.tune.objective import Objective
 from harness.tune.search import MIN_PAIRS, has_failed
 
-# Pairs that share their processes cannot show how two starts differ, so the gain must exceed this.
+# Pairs without restarts cannot show how two starts of an engine differ, so a gain must exceed this.
 START_TO_START = 0.05
 
 
 class Conclusion(Struct, frozen=True, kw_only=True):
-    setting: Setting = ()  # The one to run.
+    setting: Setting = ()  # The setting to recommend.
     baseline: Setting | None = None
     challenger: Setting | None = None
     gain: Estimate | None = None
@@ -29,7 +29,7 @@ class Conclusion(Struct, frozen=True, kw_only=True):
 
 
 def conclude(objective: Objective, trials: Sequence[Trial], finished: bool) -> Conclusion:
-    """Until it has finished, or without enough pairs, that is the best so far, unconfirmed."""
+    """Pick the setting to run. It is unconfirmed until the search ends with enough pairs."""
     base, rival, pruned = scores.baseline(trials), scores.challenger(trials), scores.prune(trials)
     if base is None or rival is None or pruned is None:
         return Conclusion(setting=base or (), baseline=base)
@@ -40,10 +40,10 @@ def conclude(objective: Objective, trials: Sequence[Trial], finished: bool) -> C
         gain = ratio([a.score for a, _ in pairs], [b.score for _, b in pairs], paired=True)
     else:
         gain = ratio(_scores_of(rival, trials), _scores_of(base, trials), paired=False)
-        gain = Estimate(gain.value)  # The best of many trials is too good for any interval.
+        gain = Estimate(gain.value)  # The best of many trials is biased, so give no interval.
     margin = max(objective.resolution, 0 if restarted else START_TO_START)
-    shown = (gain.low or 0) > 1 + margin and all(ours.value for ours, _ in pairs)
-    confirmed = judged and shown and not failed
+    is_clear = (gain.low or 0) > 1 + margin and all(ours.value for ours, _ in pairs)
+    confirmed = judged and is_clear and not failed
     promising = not judged and not failed and gain.value > 1 + margin
     contributions = pruned.contributions
     if pruned.setting != rival:

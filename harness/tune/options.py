@@ -1,4 +1,4 @@
-"""A plan as `tune` reads it: one load, and for each engine a space to search."""
+"""Reads a plan for `tune`: picks its one load, and the settings to search for each engine."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from harness.engines.engine import command_line
 from harness.engines.memory_budget import share_device
-from harness.engines.search_space import BATCH_LIMIT, Dimension, Space, words
+from harness.engines.search_space import BATCH_LIMIT, Dimension
 from harness.engines.spec import adapter_for
 from harness.plan.defaults import default_engines
 from harness.plan.engines import grid_choices
@@ -19,6 +19,7 @@ from harness.plan.tables import Table
 from harness.plan.variants import Scheme, parse_scheme, scheme_flags, without_variants
 from harness.precision import Precision
 from harness.results.tuning import Setting
+from harness.tune.space import Space, words
 from tokendyno_errors import UsageError
 
 TUNED_PLAN = "tuned.toml"
@@ -27,7 +28,10 @@ TUNED_PLAN = "tuned.toml"
 def plan_to_tune(
     file: Path | None, flags: Table, bounded: bool, picks_rates: bool
 ) -> tuple[Plan, list[str]]:
-    """With notes on what it leaves aside. If KL is `bounded`, --quant joins the search."""
+    """Narrow a plan to one load, and return it with notes on what was left out.
+
+    `bounded` means that --max-kl was given, so --quant names precisions to search.
+    """
     if not flags.get("engines") and not listed_engines(file, spread=False):
         flags = flags | {"engines": [default_engines()[0].kind]}
     plan = make_plan(file, flags, spread=False)
@@ -35,15 +39,17 @@ def plan_to_tune(
     planned, *others = plan.workloads
     if others:
         raise PlanError("Settings are tuned for one workload. Pick one with --workload.")
-    takers = [each for each in plan.engines if each.label in (planned.engines or [each.label])]
-    if running := next((each for each in takers if each.url), None):
+    engines_used = [
+        each for each in plan.engines if each.label in (planned.engines or [each.label])
+    ]
+    if running := next((each for each in engines_used if each.url), None):
         raise PlanError(
-            f"{running.label} is a running server, and tuning must start it with other flags. "
-            "Give its kind, or a plan with its command and a grid."
+            f"{running.label} is a running server, but tune must restart it with other flags. "
+            "Name an engine such as vllm, or give a plan with the server's command and a grid."
         )
     notes = []
     if len(planned.levels()) > 1 and not picks_rates:
-        notes.append("This is tuned for the heaviest load. --concurrency or --rate picks another.")
+        notes.append("Only the heaviest load is tuned. Pick another with --concurrency or --rate.")
     if plan.fidelity and not bounded:
         notes.append("`tune` measures fidelity only under --max-kl.")
     heaviest = replace(
@@ -53,18 +59,18 @@ def plan_to_tune(
         engines=(),
         profile=False,
     )
-    narrowed = replace(plan, engines=tuple(takers), workloads=(heaviest,))
+    narrowed = replace(plan, engines=tuple(engines_used), workloads=(heaviest,))
     return replace(narrowed, fidelity=bounded, reference=None), notes
 
 
 def space_of(schedule: Schedule, engine: PlannedEngine, bounded: bool) -> Space:
-    """Its grid, or else what its adapter offers and the user has left open."""
+    """Return the engine's grid, or else its adapter's flags that the user has not set."""
     found = grid_space(engine.grid).dimensions or _offered(schedule, engine)
     if bounded:
         found += _precisions(schedule, engine)
     if not (found := tuple(each for each in found if any(each.choices))):
         raise PlanError(
-            f"{engine.label} has no flag left to tune. In a plan, give it a grid of some: "
+            f"{engine.label} has no flag left to tune. List the flags to try in a plan, as in "
             'grid = { "--threads" = [2, 4, 8] }.'
         )
     return Space(found)
@@ -85,11 +91,11 @@ def _offered(schedule: Schedule, engine: PlannedEngine) -> tuple[Dimension, ...]
     for each in adapter.space():
         limits_batch = BATCH_LIMIT in each.relieves
         fixed = any(flags.settled(name) or name in engine.env for name in each.names)
-        if limits_batch and step.load.concurrency:  # The default holds every stream already.
+        if limits_batch and step.load.concurrency:  # The default already fits every stream.
             each = Dimension(each.choices[: each.choices.index(()) + 1], ordered=True)
         if not (fixed or (limits_batch and schedule.plan.slots)):
             found.append(each)
-    # The order in which they are first tried. A smaller batch seldom wins.
+    # Dimensions are first tried in this order. A smaller batch seldom wins, so it comes last.
     return tuple(sorted(found, key=lambda each: each.ordered and not each.choices[-1]))
 
 
@@ -98,7 +104,7 @@ def _precisions(schedule: Schedule, engine: PlannedEngine) -> tuple[Dimension, .
 
     def dimension(schemes: Sequence[Scheme], *relieves: str) -> tuple[Dimension, ...]:
         choices = [flags for each in schemes if (flags := scheme_flags(plan, engine, each))]
-        # The advice is to try the last one, and that should be the mildest.
+        # The search tries the last choice first, so that must be the mildest quantisation.
         return (Dimension(((), *reversed(choices)), relieves=relieves),) if choices else ()
 
     if plan.quant or engine.grid:
@@ -116,7 +122,7 @@ def with_setting(engine: PlannedEngine, setting: Setting, label: str) -> Planned
 
 
 def precision_with(schedule: Schedule, engine: PlannedEngine, setting: Setting) -> Precision | None:
-    """None for the user's own command, whose flags we cannot read, and if it cannot start."""
+    """Return a setting's precision. It is None for a custom command or invalid flags."""
     changed = with_setting(engine, setting, engine.label)
     try:
         return None if engine.own_command else adapter_for(changed, schedule.limits).precision
@@ -125,7 +131,7 @@ def precision_with(schedule: Schedule, engine: PlannedEngine, setting: Setting) 
 
 
 def whole_command(schedule: Schedule, engine: PlannedEngine) -> tuple[str, ...]:
-    """With the engine's own variables, since some kinds take their settings so."""
+    """Return the engine's command line, with the environment variables that it sets."""
     command = command_line(engine, schedule.limits_of(engine))
     if not (variables := [f"{name}={value}" for name, value in engine.env.items()]):
         return command
@@ -140,7 +146,7 @@ def fits_twice(schedule: Schedule, engine: PlannedEngine) -> bool:
 
 
 def tuned_plan(plan: Plan, chosen: Mapping[str, tuple[Setting, Setting]]) -> Plan:
-    """Each engine's baseline under its own label, and its best setting as LABEL-tuned."""
+    """Make a plan with each engine's baseline as LABEL, and its best setting as LABEL-tuned."""
     engines, taken = [], {engine.label for engine in plan.engines}
     for engine in (each for each in plan.engines if each.label in chosen):
         (base, best), label = chosen[engine.label], engine.label

@@ -1,31 +1,36 @@
-"""Which setting to try next: the diagnosis's advice, or else the most promising candidate.
+"""Picks the next setting to try: the diagnosis's advice, or else the most promising candidate.
 
-The candidates are what Optuna's TPE sampler asks for, and the leaders' neighbours.
+The candidates are a few random settings and the neighbours of the best ones so far. A Gaussian
+process over the earlier trials picks one of them.
 """
 
 import itertools
+import random
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from harness.engines.search_space import Place, Space
 from harness.results.tuning import Ending, Setting, Trial
 from harness.tune.scores import scores
+from harness.tune.space import Place, Space
 
-RANDOM_TRIALS = 5  # Before the optimiser has anything to go by.
-ASKS = 4  # Candidates from it, for each trial.
-LEADERS = 3  # Whose neighbours are candidates too.
+RANDOM_TRIALS = 5  # A grid without the defaults starts with this many random settings.
+RANDOM_CANDIDATES = 4
+LEADERS = 3  # The neighbours of this many best settings are candidates.
+LENGTH = 1.0  # The kernel's length scale, in widths of a dimension.
+ANOTHER_CHOICE = 0.4  # The distance between two unordered choices, in the same unit.
+NOISE = 0.01  # The variance of a trial, as a share of the variance between settings.
+OPTIMISM = 1.5  # The upper bound lies this many standard deviations above the mean.
+RISK = 2.0  # The penalty for a certain failure, in standard deviations.
 
 
 def propose(space: Space, trials: Sequence[Trial], seed: int) -> Setting | None:
-    """None once every setting has been tried."""
+    """Return an untried setting, or None once every setting has been tried."""
     tried = {trial.setting for trial in trials}
-    return next((each for each in _ideas(space, trials, seed) if each not in tried), None)
+    return next((each for each in _candidates(space, trials, seed) if each not in tried), None)
 
 
-def _ideas(space: Space, trials: Sequence[Trial], seed: int) -> Iterator[Setting]:
+def _candidates(space: Space, trials: Sequence[Trial], seed: int) -> Iterator[Setting]:
     found = scores(trials)
     if found:
         best = max(trials, key=lambda trial: found.get(trial.setting, 0))
@@ -45,14 +50,15 @@ def _searched(space: Space, trials: Sequence[Trial], seed: int) -> Iterator[Plac
     guessed = {place: found.get(trial.setting, trial.score) for place, trial in ended.items()}
     failed = [place for place, trial in ended.items() if trial.ending is Ending.FAILED]
     scored = {place: score for place, score in guessed.items() if score and place not in failed}
-    candidates = list(_asked(space, scored | dict.fromkeys(failed, 0.0), seed))
+    rng, sizes = random.Random(seed), [len(each.choices) for each in space.dimensions]
+    candidates = [tuple(map(rng.randrange, sizes)) for _ in range(RANDOM_CANDIDATES)]
     if len(scored) < (1 if space.place(()) else RANDOM_TRIALS):
         yield from candidates
     leaders = sorted(found, key=found.__getitem__, reverse=True)[:LEADERS]
     for place in filter(None, map(space.place, leaders)):
         candidates += space.neighbours(place)
     if scored and (untried := [place for place in candidates if place not in ended]):
-        yield most_promising(space, scored, failed, untried)
+        yield _most_promising(space, scored, failed, untried)
 
 
 def _advised(space: Space, best: Trial) -> Iterator[Setting]:
@@ -63,43 +69,17 @@ def _advised(space: Space, best: Trial) -> Iterator[Setting]:
 
 
 def _one_flag_each(space: Space, trials: Sequence[Trial], best: Setting) -> Iterator[Setting]:
-    """Defaults are mostly good, so settings drawn at random would waste a small budget."""
+    """Change each flag once. Defaults are mostly good, so random settings would waste time."""
     tried = {choice for trial in trials for choice in trial.setting}
     for dimension in space.dimensions:
         if tried.isdisjoint(dimension.choices):
             yield space.changed(best, dimension, next(filter(None, reversed(dimension.choices))))
 
 
-def _asked(space: Space, ranks: Mapping[Place, float], seed: int) -> Iterator[Place]:
-    """A new study each time, so that the trials on record are all the state there is."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    axes: dict[str, BaseDistribution] = {
-        str(axis): IntDistribution(0, len(each.choices) - 1)
-        if each.ordered
-        else CategoricalDistribution(range(len(each.choices)))
-        for axis, each in enumerate(space.dimensions)
-    }
-    sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
-    study = optuna.create_study(direction="maximize", sampler=sampler)
-    for place, rank in ranks.items():
-        params = dict(zip(axes, place, strict=True))
-        study.add_trial(optuna.trial.create_trial(params=params, distributions=axes, value=rank))
-    for _ in range(ASKS):
-        params = study.ask(axes).params
-        yield tuple(params[axis] for axis in axes)
-
-
-LENGTH = 1.0  # In widths of a dimension.
-ANOTHER_CHOICE = 0.4  # How far apart two choices that have no order are, in the same unit.
-NOISE = 0.01  # As a share of the variance between settings.
-OPTIMISM = 1.5  # In standard deviations.
-RISK = 2.0  # What a certain failure takes off, in the same unit.
-
-
-def most_promising(
+def _most_promising(
     space: Space, scores: Mapping[Place, float], failed: Sequence[Place], among: Sequence[Place]
 ) -> Place:
-    """The highest upper bound on its score, less the chance that it fails as its neighbours did."""
+    """Pick the highest upper confidence bound, less a penalty for being near failures."""
     logs = np.log(list(scores.values()))
     logs = np.maximum(logs, np.median(logs) - 2 * logs.std())
     known = list(scores)
@@ -114,6 +94,7 @@ def most_promising(
 def _predict(
     space: Space, known: Sequence[Place], values: np.ndarray, among: Sequence[Place], length: float
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return the Gaussian process's mean and standard deviation at each place of `among`."""
     cross = _kernel(space, known, among, length)
     covariance = _kernel(space, known, known, length) + NOISE * np.eye(len(known))
     weights = np.linalg.solve(covariance, cross)
@@ -121,7 +102,7 @@ def _predict(
 
 
 def _kernel(space: Space, a: Sequence[Place], b: Sequence[Place], length: float) -> np.ndarray:
-    """Matérn 5/2, [len(a), len(b)]."""
+    """Return the Matérn 5/2 covariances, of shape [len(a), len(b)]."""
     steps = np.abs(np.array(a)[:, None] - np.array(b)[None])
     ordered = [each.ordered for each in space.dimensions]
     widths = [max(len(each.choices) - 1, 2) for each in space.dimensions]

@@ -1,4 +1,4 @@
-"""The chooser of `tune`: for each engine in turn, the trials that its search asks for."""
+"""Runs `tune`: for each engine in turn, measures the trials that its search asks for."""
 
 import asyncio
 import hashlib
@@ -11,7 +11,6 @@ import msgspec
 
 from harness.budget import Budget, in_words
 from harness.capacity.run import capacity_schedule
-from harness.engines.search_space import named, words
 from harness.paths import private
 from harness.plan.schedule import Schedule, make_schedule
 from harness.plan.schema import PlanError, PlannedEngine
@@ -35,17 +34,18 @@ from harness.tune.options import (
     whole_command,
 )
 from harness.tune.search import MIN_PAIRS, Search, reopened
-from harness.tune.trials import OUT_OF_TIME, Trials
+from harness.tune.space import named, words
+from harness.tune.trials import Trials
 
 DEFAULT_BUDGET_S = 1800.0
-# Kept back to stop the last engine and draw the report: so many seconds, within these shares.
+# Time reserved to stop the last engine and draw the report, clamped to these shares of the budget.
 CLOSING_S, CLOSING_SHARES = 6.0, (0.02, 0.25)
-GOOD_TRIALS = 30  # A budget of this many makes a fair search.
+GOOD_TRIALS = 30  # A thorough search takes about this many trials.
 
 
 @dataclass(frozen=True)
 class Tuner:
-    """What `tune` is asked for."""
+    """A tuner holds what one run of `tune` was asked to do, and carries it out."""
 
     schedule: Schedule
     objective: Objective
@@ -60,7 +60,7 @@ class Tuner:
         return hashlib.sha256(msgspec.json.encode(work)).hexdigest()[:16]
 
     async def choose(self, runner: Runner) -> None:
-        """The engines have equal shares of the budget. What one leaves goes to the others."""
+        """Tune each engine in an equal share of the budget. Unused time goes to later engines."""
         journal, engines = runner.journal, runner.schedule.engines
         earlier = {each.engine: each for each in journal.results.tuning}
         if journal.results.cells and not earlier:
@@ -72,7 +72,7 @@ class Tuner:
         for index, engine in enumerate(engines):
             share_s = (self.budget.left_s - closing_s) / (len(engines) - index)
             await _tune(runner, self, engine, earlier.get(engine.label), share_s)
-            with suppress(TimeoutError):  # Then it is killed.
+            with suppress(TimeoutError):  # An engine that stops too slowly is killed.
                 await asyncio.wait_for(runner.servers.aclose(), closing_s / 2)
 
 
@@ -84,7 +84,7 @@ def plan_tuner(
     objective: str | None,
     max_kl: float | None,
 ) -> Tuner:
-    """What is not given, such as an endless budget, is as the `resumed` run folder has it."""
+    """Plan a run of `tune`. Options that are not given are taken from the `resumed` folder."""
     usual_s = DEFAULT_BUDGET_S
     if resumed and (resumed / RESULTS).exists() and (earlier := load_results(resumed).tuning):
         usual_s, objective = earlier[0].budget_s, objective or earlier[0].objective
@@ -92,11 +92,11 @@ def plan_tuner(
     if math.isinf(budget.total_s):
         budget.total_s = usual_s
     if max_kl is not None and not 0 < max_kl < math.inf:
-        raise PlanError("The most KL to allow must be above 0, such as 0.02 nats a token.")
+        raise PlanError("--max-kl must be above 0, such as 0.02 nats per token.")
     by_rate = (objective or "").strip().lower() == CAPACITY
     plan, notes = plan_to_tune(file, flags, bounded=bool(max_kl), picks_rates=by_rate)
     schedule = capacity_schedule(plan) if by_rate else make_schedule(plan)
-    # Each trial has the device to itself, and fidelity is for those that need it.
+    # Each trial has the device to itself. Trials measure fidelity themselves, when they need it.
     alone = tuple((engine,) for engine in schedule.engines)
     notes += schedule.notes
     schedule = replace(schedule, groups=alone, notes=tuple(notes), measures_fidelity=False)
@@ -131,29 +131,31 @@ async def _tune(
     share, trials = Budget(share_s), Trials(runner, engine, search, tuner.max_kl, done)
     if not done:
         _record(trials, tuner, finished=False)
-    _tell_standing(trials, tuner.budget)
+    _report_progress(trials, tuner.budget)
     while move := search.next_move(done, share.left_s):
         trial = await trials.attempt(move)
         reason = trial.reason and private(trial.reason)
         done.append(msgspec.structs.replace(trial, ended_s=spent_s + share.spent_s, reason=reason))
         _record(trials, tuner, finished=False)
-        _tell_standing(trials, tuner.budget)
+        _report_progress(trials, tuner.budget)
         _refuse_small_budget(trials, tuner, share_s + spent_s)
     _refuse_small_budget(trials, tuner, share_s + spent_s)
     _record(trials, tuner, finished=True)
 
 
 def _refuse_small_budget(trials: Trials, tuner: Tuner, share_s: float) -> None:
-    """As soon as the first trial has shown what one costs."""
+    """Refuse a budget that is too small, as soon as the first trial shows what one costs."""
     done, label, total_s = trials.done, trials.engine.label, tuner.budget.total_s
     measured = [trial for trial in done if trial.ending is Ending.MEASURED]
     if measured and measured == done[-1:]:
         cost_s, needed_s = done[-1].cost_s, trials.search.least_budget_s(done)
         took = f"takes {done[-1].start_s:.1f} s to start and {done[-1].load_s:.1f} s for the load"
-    elif not measured and (not done or done[-1].reason == OUT_OF_TIME):
+    elif not measured and (not done or trials.out_of_time):
         cost_s = 2 * max([share_s, 1.0, *(trial.cost_s for trial in done)])
         needed_s = GOOD_TRIALS / 3 * cost_s
-        took = f"was still {'under load' if done and done[-1].load_s else 'starting'} at its end"
+        took = (
+            f"was still {'under load' if done and done[-1].load_s else 'starting'} when it ran out"
+        )
     else:
         return
     if needed_s > share_s:
@@ -163,19 +165,19 @@ def _refuse_small_budget(trials: Trials, tuner: Tuner, share_s: float) -> None:
         )
         raise PlanError(
             f"A budget of {in_words(total_s)} is too small: {label} {took}. To try a few settings "
-            f"and confirm the best, give --budget {least}, and for a fair search {good}. A smaller "
-            f"load needs less{', and --resume keeps what was measured' * bool(measured)}."
+            f"and confirm the best, give --budget {least}, or {good} for a thorough search. A "
+            f"smaller load needs less time.{' --resume keeps the trials.' if measured else ''}"
         )
 
 
 def _budget_for(trials_s: float) -> float:
-    """With room to spare, as a round number."""
+    """Return a round budget that holds this many seconds of trials, with time to spare."""
     seconds = 1.2 * trials_s + 2 * CLOSING_S
     step = 10 if seconds < 120 else 60
     return math.ceil(seconds / step) * step
 
 
-def _tell_standing(trials: Trials, budget: Budget) -> None:
+def _report_progress(trials: Trials, budget: Budget) -> None:
     done, found = trials.done, scores.scores(trials.done)
     base, best = scores.baseline(done), max(found, key=found.__getitem__, default=())
     comparable = any(trial.setting == base and trial.value for trial in done)
@@ -196,7 +198,7 @@ def _tell_standing(trials: Trials, budget: Budget) -> None:
 
 
 def _record(trials: Trials, tuner: Tuner, finished: bool) -> None:
-    """After every trial, so that an interrupted run has its answer too."""
+    """Store the conclusion so far, so that an interrupted run has an answer too."""
     journal, schedule = trials.runner.journal, tuner.schedule
     found = conclude(tuner.objective, trials.done, finished)
     command = whole_command(schedule, trials.engine_for(found.setting))
@@ -231,5 +233,5 @@ def _record(trials: Trials, tuner: Tuner, finished: bool) -> None:
 
 
 def has_answer(results: Results) -> bool:
-    """Whether every engine ran with some setting."""
+    """Return whether every engine ran with some setting."""
     return all(each.baseline for each in results.tuning)

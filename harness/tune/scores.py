@@ -1,4 +1,4 @@
-"""What the trials so far say: how good each setting is, which flags matter, and the gain."""
+"""Scores the settings tried so far, and works out which of the winner's flags matter."""
 
 import math
 from collections.abc import Sequence
@@ -6,25 +6,22 @@ from statistics import fmean, geometric_mean
 
 from msgspec import Struct
 
-from harness.engines.search_space import without
 from harness.results.tuning import Contribution, Ending, Setting, Stage, Trial
 
-# What leaving flags out may cost in all: the least on a quiet machine, the most on a noisy one.
+# The share of the score that pruning may give up: on a quiet machine, and on a noisy one.
 TOLERANCE = (0.02, 0.05)
 
 
 class Pruned(Struct, frozen=True):
-    """The winner without the flags that do nothing for it."""
+    """The winning setting, without the flags that do not help it."""
 
     setting: Setting
     contributions: tuple[Contribution, ...]
-    in_doubt: tuple[
-        Setting, ...
-    ]  # Another trial of each could change this. The first matters most.
+    in_doubt: tuple[Setting, ...]  # Settings whose next trial could change this, most urgent first.
 
 
 def scores(trials: Sequence[Trial]) -> dict[Setting, float]:
-    """Of each setting that was measured and never failed, in the order first measured."""
+    """Return the mean score of each setting that never failed, in the order first measured."""
     failed = {trial.setting for trial in trials if trial.ending is Ending.FAILED}
     return {
         setting: geometric_mean(samples)
@@ -42,30 +39,31 @@ def _samples(trials: Sequence[Trial]) -> dict[Setting, list[float]]:
 
 
 def before(stage: Stage, trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials of the stages that come before `stage`."""
     earlier = list(Stage)[: list(Stage).index(stage)]
     return [trial for trial in trials if trial.stage in earlier]
 
 
 def baseline(trials: Sequence[Trial]) -> Setting | None:
-    """The defaults, or if they do not run, the first setting that does."""
+    """Return the defaults or, if they do not run, the first setting that does."""
     return next(iter(_samples(trials)), None)
 
 
 def leaders(trials: Sequence[Trial]) -> list[Setting]:
-    """The best first, without the baseline."""
+    """Return the settings other than the baseline, best first."""
     found, base = scores(trials), baseline(trials)
     return sorted((each for each in found if each != base), key=lambda each: -found[each])
 
 
 def noise(trials: Sequence[Trial]) -> float:
-    """The spread of one trial's score, as a share, from the settings that have several."""
+    """Estimate one trial's relative standard deviation, from the settings that were repeated."""
     logs = [list(map(math.log, samples)) for samples in _samples(trials).values()]
     squares = sum((log - fmean(each)) ** 2 for each in logs for log in each)
     return math.sqrt(squares / max(sum(len(each) - 1 for each in logs), 1))
 
 
 def prune(trials: Sequence[Trial]) -> Pruned | None:
-    """Take the winner's flags away one by one. Each stays out if it is not missed."""
+    """Remove the winner's flags one by one, and keep out each whose removal costs little."""
     chosen_by = before(Stage.ABLATION, trials)
     rerun = {trial.setting for trial in chosen_by if trial.stage is Stage.RERUN}
     ranked = sorted(leaders(chosen_by), key=lambda setting: setting not in rerun)
@@ -79,29 +77,29 @@ def prune(trials: Sequence[Trial]) -> Pruned | None:
     setting, best = ranked[0], found[ranked[0]]
     contributions, in_doubt = [], []
     for choice in ranked[0]:
-        rest = without(setting, choice)
+        rest = tuple(each for each in setting if each != choice)
         if rest in failed or rest not in found:
             contributions.append(
                 Contribution(flag=choice, gain=None, kept=True, needed=rest in failed)
             )
-            in_doubt += [rest] * (rest not in failed and rest not in ablated)
+            if rest not in failed and rest not in ablated:
+                in_doubt.append(rest)
             continue
         gain, loss = found[setting] / found[rest], math.log(best / found[rest])
-        kept, nothing = loss > tolerance, any(t.setting == rest and t.value == 0 for t in trials)
-        share = None if nothing else gain
-        contributions.append(
-            Contribution(flag=choice, gain=share, kept=kept, needed=kept and nothing)
-        )
+        kept, zero = loss > tolerance, any(t.setting == rest and t.value == 0 for t in trials)
+        share = None if zero else gain
+        contributions.append(Contribution(flag=choice, gain=share, kept=kept, needed=kept and zero))
         close_call = abs(loss - tolerance) < 2 * spread / math.sqrt(len(samples[rest]))
-        in_doubt += [rest] * (close_call and len(samples[rest]) < 2 and ablated.count(rest) < 2)
+        if close_call and len(samples[rest]) < 2 and ablated.count(rest) < 2:
+            in_doubt.append(rest)
         if not kept:
             setting, best = rest, max(best, found[rest])
-    in_doubt.sort(key=lambda each: each in found)  # A first look comes before any second one.
+    in_doubt.sort(key=lambda each: each in found)  # Unmeasured settings come first.
     return Pruned(setting, tuple(contributions), tuple(in_doubt))
 
 
 def challenger(trials: Sequence[Trial]) -> Setting | None:
-    """If no flag seems to matter, the best trial still gets its chance against the defaults."""
+    """Return the setting to confirm: the pruned winner, or all of it if no flag matters."""
     if (pruned := prune(trials)) is None:
         return None
     if pruned.setting != baseline(trials):
@@ -110,7 +108,7 @@ def challenger(trials: Sequence[Trial]) -> Setting | None:
 
 
 def pairs(trials: Sequence[Trial]) -> list[tuple[Trial, Trial]]:
-    """The challenger's trial and the baseline's, for each pair in which both were measured."""
+    """Return (challenger, baseline) for each confirmation pair with both trials measured."""
     base = baseline(trials)
     fresh = [t for t in trials if t.stage is Stage.CONFIRMATION and t.ending is Ending.MEASURED]
     theirs = {trial.repeat: trial for trial in fresh if trial.setting == base}

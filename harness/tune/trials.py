@@ -1,4 +1,4 @@
-"""One trial of `tune`: start a setting, measure it within its time, and see whether it may win."""
+"""Runs one trial of `tune`: starts a setting, measures it in time, and checks that it may win."""
 
 import asyncio
 import itertools
@@ -26,32 +26,35 @@ from harness.tune.options import precision_with, with_setting
 from harness.tune.search import Move, Search, hopeless_score, pace_of, patience_s
 from harness.verdict.rules.client import FELL_BEHIND
 
-OUT_OF_TIME = "Its share of the budget ran out."
-
 
 class Unmeasured(Exception):
-    """A trial that gives no figure, or one that may not count."""
+    """Raised when a trial gives no figure, or a figure that must not count."""
 
     def __init__(self, ending: Ending, reason: str, guess: float = 0.0) -> None:
         self.ending, self.reason, self.guess = ending, reason, guess
 
 
+class OutOfTime(Unmeasured):
+    def __init__(self) -> None:
+        super().__init__(Ending.DROPPED, "The trial's share of the budget ran out.")
+
+
 @dataclass
 class Stopwatch:
-    """Times a trial's start and its load, and ends it when either takes too long."""
+    """Times a trial's start and its load, and cancels the trial when either takes too long."""
 
     timeout: asyncio.Timeout
     limit_s: float
     began: float = field(default_factory=time.monotonic)
-    start_began: float | None = None  # Once its weights are there.
+    start_began: float | None = None  # Set once the weights are downloaded.
     load_began: float | None = None
-    why: Unmeasured = field(default_factory=lambda: Unmeasured(Ending.DROPPED, OUT_OF_TIME))
+    why: Unmeasured = field(default_factory=OutOfTime)
 
     def allow(self, seconds: float, why: Unmeasured | None = None) -> None:
-        """This much longer, unless the trial's limit comes first."""
+        """Cancel the trial with `why` after this many seconds, or sooner at its own limit."""
         if not self.timeout.expired():
             left_s = self.began + self.limit_s - time.monotonic()
-            self.why = why if why and seconds < left_s else Unmeasured(Ending.DROPPED, OUT_OF_TIME)
+            self.why = why if why and seconds < left_s else OutOfTime()
             self.timeout.reschedule(asyncio.get_running_loop().time() + min(seconds, left_s))
 
     def times(self) -> dict[str, float]:
@@ -62,22 +65,23 @@ class Stopwatch:
 
 @dataclass
 class Trials:
-    """Those of one engine."""
+    """Runs the trials of one engine."""
 
     runner: Runner
     engine: PlannedEngine
     search: Search
     max_kl: float | None
     done: list[Trial]
+    out_of_time: bool = False  # The budget ended the latest trial.
     _labels: dict[Setting, str] = field(default_factory=dict)
-    _seen: dict[Setting, list[Progress]] = field(default_factory=dict)  # During its latest load.
+    _seen: dict[Setting, list[Progress]] = field(default_factory=dict)  # From each latest load.
 
     def __post_init__(self) -> None:
         self._labels = {(): self.engine.label} | {each.setting: each.engine for each in self.done}
 
     def engine_for(self, setting: Setting) -> PlannedEngine:
         if setting not in self._labels:
-            # Those cells may be of another setting, whose trial was interrupted.
+            # An interrupted trial may have left cells under a label that no trial records.
             taken = {*self._labels.values(), *(c.engine for c in self.runner.journal.results.cells)}
             labels = (f"{self.engine.label} #{number}" for number in itertools.count(1))
             self._labels[setting] = next(label for label in labels if label not in taken)
@@ -100,6 +104,7 @@ class Trials:
             fresh_start=move.beside is None,
         )
         watch, times = Stopwatch(asyncio.timeout(None), move.limit_s), None
+        self.out_of_time = False
         try:
             async with watch.timeout:
                 self._refuse_over_kl(move.setting)
@@ -113,7 +118,7 @@ class Trials:
             why = watch.why
         except Unmeasured as error:
             why = error
-        times = times or watch.times()
+        times, self.out_of_time = times or watch.times(), isinstance(why, OutOfTime)
         return replace(trial, ending=why.ending, reason=why.reason, score=why.guess, **times)
 
     async def _measure(
@@ -122,7 +127,7 @@ class Trials:
         await self._start(move, planned.engine, watch)
         if self.search.objective.name == CAPACITY:
             return await self._capacity(move, planned.engine, watch)
-        with self.runner.journal.watched_by(lambda seen: self._follow(move, planned, watch, seen)):
+        with self.runner.journal.watched_by(lambda seen: self._follow(move, watch, seen)):
             cell = await self.runner.measure(planned)
         _refuse_invalid(cell)
         objective = self.search.objective
@@ -142,9 +147,11 @@ class Trials:
             watch.allow(math.inf)
             await fetch_weights(engine, runner.schedule.limits_of(engine))
             watch.start_began = time.monotonic()
-        own_s = self.engine.start_timeout_s * (self.engine.start_timeout_s != START_TIMEOUT_S)
+        own_s = 0 if self.engine.start_timeout_s == START_TIMEOUT_S else self.engine.start_timeout_s
         start_s = own_s + patience_s(self.done)[0] * max(len(group), 1)
-        watch.allow(start_s, Unmeasured(Ending.FAILED, f"It was not ready after {start_s:.0f} s."))
+        watch.allow(
+            start_s, Unmeasured(Ending.FAILED, f"It had not started after {start_s:.0f} s.")
+        )
         if group:
             await runner.servers.load(group)
         if error := runner.journal.record_of(engine.label).error:
@@ -159,8 +166,9 @@ class Trials:
         watch.load_began, load_s = time.monotonic(), patience_s(self.done)[1]
         watch.allow(load_s, Unmeasured(hung, f"Its load had not ended after {load_s:.0f} s."))
 
-    def _follow(self, move: Move, planned: PlannedCell, watch: Stopwatch, seen: Progress) -> None:
-        if seen.stage != str(planned) or seen.note:
+    def _follow(self, move: Move, watch: Stopwatch, seen: Progress) -> None:
+        """Watch the timed load, and drop the trial if it falls far behind the best one."""
+        if not seen.timed:
             return
         if watch.load_began is None:
             self._seen[move.setting] = []
@@ -170,14 +178,14 @@ class Trials:
             ours.append(seen)
             pace, elapsed_s = pace_of(ours, self._seen.get(best, ())), watch.times()["load_s"]
             if move.stage is Stage.SEARCH and self.search.is_hopeless(self.done, elapsed_s, pace):
-                reason = f"After {elapsed_s:.1f} s it was far behind the best."
+                reason = f"After {elapsed_s:.1f} s it was far behind the best trial."
                 guess = hopeless_score(found[best], pace)
                 watch.allow(0, Unmeasured(Ending.DROPPED, reason, guess))
 
     async def _capacity(
         self, move: Move, engine: PlannedEngine, watch: Stopwatch
     ) -> tuple[Cell, float]:
-        """A setting that fails at the best rate so far needs no second probe."""
+        """Find the setting's capacity. Drop it if it fails at the best rate so far."""
         self._begin_load(watch, Ending.DROPPED)
         rates = [trial.value or 0 for trial in self.done if move.stage is Stage.SEARCH]
         to_beat = max(rates, default=0) or None
@@ -185,15 +193,15 @@ class Trials:
         results = self.runner.journal.results
         cells = [c for c in results.cells if (c.engine, c.repeat) == (engine.label, move.repeat)]
         for cell in cells:
-            if cell is cells[0] or not is_finished(cell):  # Overload may spoil a probe.
+            if cell is cells[0] or not is_finished(cell):  # Overload may invalidate later probes.
                 _refuse_invalid(cell)
         if to_beat and not found.rate:
-            reason = f"It misses the SLO at {to_beat:g} req/s, which the best one meets."
+            reason = f"It misses the SLO at {to_beat:g} req/s, which the best setting meets."
             raise Unmeasured(Ending.DROPPED, reason, hopeless_score(to_beat, None))
         return next((c for c in cells if c.rate == found.rate), cells[0]), found.rate or 0.0
 
     def _known_kls(self, setting: Setting) -> Sequence[float | None]:
-        """Its own, or that of any setting with the same precision."""
+        """Return the KLs measured for this setting, and for others of the same precision."""
         schedule, results = self.runner.schedule, self.runner.journal.results
         ours = precision_with(schedule, self.engine, setting)
         return [
@@ -213,7 +221,7 @@ class Trials:
                 raise Unmeasured(Ending.FAILED, reason)
 
     async def _check_fidelity(self, move: Move, score: float) -> None:
-        """It costs a start of the baseline, so it is only for what could come to be run."""
+        """Measure the KL of a setting that could win. This costs a start of the baseline."""
         base, setting = scores.baseline(self.done), move.setting
         if not self.max_kl or base in (None, setting) or self._known_kls(setting):
             return
@@ -230,5 +238,5 @@ class Trials:
 
 def _refuse_invalid(cell: Cell) -> None:
     if faults := cell.faults:
-        ours = all(fault.code in FELL_BEHIND for fault in faults)
-        raise Unmeasured(Ending.DROPPED if ours else Ending.FAILED, faults[0].message)
+        client_late = all(fault.code in FELL_BEHIND for fault in faults)
+        raise Unmeasured(Ending.DROPPED if client_late else Ending.FAILED, faults[0].message)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.engines.search_space import named
 from harness.gate.options import higher_is_better
 from harness.metrics import statistics
 from harness.metrics.slo import parse_slo
@@ -14,6 +13,7 @@ from harness.results.metrics import Estimate
 from harness.results.run import Cell, Results
 from harness.results.tuning import Contribution, Ending, Stage, Trial, Tuning
 from harness.tune.objective import CAPACITY, GOODPUT, THROUGHPUT
+from harness.tune.space import named
 from reports.charts.chart import Chart, Line, Lines
 from reports.document import (
     Block,

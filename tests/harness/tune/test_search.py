@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.tuning_mock import Landscape
 from benchmarks.tuning_simulation import Machine, at_random, flags_of, search_of, simulate
-from harness.engines.search_space import Space, either, named, numbers
+from harness.engines.search_space import either, numbers
 from harness.metrics.slo import parse_slo
 from harness.progress import Progress
 from harness.results.findings import Verdict
@@ -20,6 +20,7 @@ from harness.tune.objective import Objective, parse_objective
 from harness.tune.options import grid_space
 from harness.tune.proposals import propose
 from harness.tune.search import Search, pace_of, reopened
+from harness.tune.space import Space, named
 from tokendyno_errors import UsageError
 
 SMALL = Search(grid_space({"a": [1, 2], "b": ["x", "y"], "c": [True, False]}), Objective(), 180)

@@ -89,8 +89,8 @@ def test_a_grid_replaces_the_space_however_large_it_is():
     ("engine", "flags", "cause"),
     [
         ("http://127.0.0.1:1", {}, "is a running server"),
-        ({"command": "server {port}"}, {}, "give it a grid"),
-        ({"kind": "ref", "grid": {"overlap": [False]}}, {}, "give it a grid"),
+        ({"command": "server {port}"}, {}, "List the flags to try"),
+        ({"kind": "ref", "grid": {"overlap": [False]}}, {}, "List the flags to try"),
         ("ref", {"workloads": ["fixed", "chat"]}, "one workload"),
         ("ref", {"max_kl": -1.0}, "above 0"),
     ],
