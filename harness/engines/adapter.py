@@ -1,6 +1,8 @@
 """All that the harness knows about a kind of engine. Nothing else tests which kind it has."""
 
+import math
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,6 +31,10 @@ from workloads.workload import Workload
 
 # The largest KV block of any engine here. vLLM keeps one block back.
 SPARE_TOKENS = 256
+# One Python process streams only some thousands of tokens per second, far fewer than a GPU makes.
+STREAMS_PER_API_PROCESS = 16
+CORES_PER_API_PROCESS = 4  # The other three are left to the engine's core and the load client.
+MAX_API_PROCESSES = 8
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -58,6 +64,7 @@ class Adapter:
     # the KV cache, the flags that choose it.
     weight_formats: tuple[str, ...] = ()
     kv_flags: ClassVar[dict[str, tuple[str, ...]]] = {}
+    applies_checkpoint_kv = False  # With --kv-cache-dtype auto it uses the checkpoint's format.
     tuned_schemes: tuple[str, ...] = ("fp8", "kv-fp8")  # Those of them that `tune` tries.
 
     takes_token_ids = False
@@ -133,7 +140,7 @@ class Adapter:
         self.limits = settle(limits, model, on_gpu)
         self.model = model
         self.on_gpu = on_gpu
-        self._peak_tokens = limits.kv_tokens or limits.slots * limits.context
+        self.peak_tokens = limits.kv_tokens or limits.slots * limits.context
 
     @classmethod
     def model_in_flags(cls, spec: SpecFields) -> Model | None:
@@ -174,6 +181,11 @@ class Adapter:
         flags.offer("--max-num-seqs", self.slots)
         return flags
 
+    def offer_checkpoint_kv(self, flags: Flags) -> None:
+        """Pass on the KV format that the checkpoint asks for, which not every engine reads."""
+        if kv_flags := self.kv_flags.get(self._checkpoint_kv):
+            flags.offer(*kv_flags)
+
     def space(self) -> list[Dimension]:
         """The flags that `tune` searches, with values that suit this model, device and load."""
         return []
@@ -183,9 +195,18 @@ class Adapter:
         return numbers(name, self.slots, others, relieves=BATCH_LIMIT)
 
     def front_ends(self, name: str) -> Dimension:
-        """The engine and our client need cores too."""
-        counts = (count for count in (2, 4) if 2 * count <= len(usable_cores()))
-        return numbers(name, 1, counts, relieves="front_end")
+        """Return the numbers of API processes to try, using at most half of the cores."""
+        counts = (count for count in (2, 4, 8) if 2 * count <= len(usable_cores()))
+        return numbers(name, self.api_processes, (1, *counts), relieves="front_end")
+
+    def prefill_budgets(self, name: str, values: Sequence[int]) -> Dimension:
+        """Return each value as an explicit choice, with the engine's default in the middle.
+
+        The default depends on the GPU and the engine's version, so it can stand for no value.
+        """
+        choices: list[tuple[str, ...]] = [(name, str(value)) for value in values]
+        choices.insert(len(choices) // 2, ())
+        return Dimension(tuple(choices), ordered=True)
 
     def handicaps(self, log: str) -> tuple[str, ...]:
         """What its log shows to be holding this build back, so that comparing it is unfair."""
@@ -224,14 +245,39 @@ class Adapter:
 
     @property
     def precision(self) -> Precision:
-        kv = self.flags().value("--kv-cache-dtype") or "auto"
-        if kv == "auto" and self.model.scheme:
-            kv = self.model.scheme.kv or kv
+        kv = self.flags().value("--kv-cache-dtype")
+        offered = kv is None and self._checkpoint_kv in self.kv_flags
+        if offered or (self.applies_checkpoint_kv and kv in (None, "auto")):
+            kv = self._checkpoint_kv
         return Precision.of(self.dtype, self.quantisation, kv)
+
+    @property
+    def _checkpoint_kv(self) -> str:
+        return (self.model.scheme and self.model.scheme.kv) or "auto"
 
     @property
     def slots(self) -> int:
         return self.limits.slots
+
+    @property
+    def api_processes(self) -> int:
+        """The number of HTTP and tokenizer processes that the load needs and the cores allow."""
+        if not self.on_gpu:
+            return 1  # The model needs every core, and is too slow to saturate one process.
+        needed = math.ceil(self.slots / STREAMS_PER_API_PROCESS)
+        allowed = len(usable_cores()) // CORES_PER_API_PROCESS
+        return max(1, min(needed, allowed, MAX_API_PROCESSES))
+
+    @property
+    def tensor_parallel(self) -> int:
+        return self._largest_number("--tensor-parallel-size", "--tensor-parallel")
+
+    @property
+    def pipeline_parallel(self) -> int:
+        return self._largest_number("--pipeline-parallel-size", "--pipeline-parallel")
+
+    def _largest_number(self, *names: str) -> int:
+        return max(self.flags().number(name) or 1 for name in names)
 
     @property
     def kv_bytes_per_token(self) -> int | None:
@@ -252,7 +298,7 @@ class Adapter:
     def kv_tokens(self) -> int:
         """Enough for a paged cache never to preempt."""
         block_tokens = self.flags().number("--block-size") or self.block_tokens
-        tokens = self._peak_tokens + self.slots * block_tokens  # Each may end on a new block.
+        tokens = self.peak_tokens + self.slots * block_tokens  # Each may end on a new block.
         return round_up(max(tokens, self.limits.context), SPARE_TOKENS) + SPARE_TOKENS
 
     @property

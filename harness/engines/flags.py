@@ -1,5 +1,6 @@
 """A command line in the making, on which the user's flags win over ours."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -31,6 +32,10 @@ class Flags:
     def given(self, name: str) -> bool:
         return self._find(self._theirs, name) is not None
 
+    def mention(self, pattern: str) -> bool:
+        """Return whether any of the user's words contains this regular expression."""
+        return any(re.search(pattern, word.replace("_", "-")) for word in self._theirs)
+
     def settled(self, name: str) -> bool:
         return self.given(name) or self.given(_negation(name))
 
@@ -53,7 +58,8 @@ class Flags:
         found = None
         for word, following in zip(words, [*words[1:], ""], strict=False):
             flag, equals, value = word.partition("=")
-            if flag.replace("_", "-") in self._spellings.get(name, {name}):
+            # vLLM also takes one key of a JSON flag, as in --speculative-config.method.
+            if flag.partition(".")[0].replace("_", "-") in self._spellings.get(name, {name}):
                 found = value if equals else following
         return found
 

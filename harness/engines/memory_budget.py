@@ -17,10 +17,6 @@ from harness.engines.spec import EngineSpec, adapter_for
 USABLE_GPU_SHARE = 0.97
 USABLE_HOST_SHARE = 0.85
 STATE_COPIES = 2  # An engine that caches prefixes keeps a recurrent state beside the running one.
-SPLITTING_FLAGS = (
-    ("--tensor-parallel", "--tensor-parallel-size", "-tp"),
-    ("--pipeline-parallel", "--pipeline-parallel-size", "-pp"),
-)
 
 
 class Footprint(Struct, frozen=True, kw_only=True):
@@ -155,10 +151,8 @@ def _footprint(spec: EngineSpec, limits: Limits) -> Footprint:
 
 def _weight_bytes(adapter: Adapter) -> int | None:
     """On the first device."""
-    loaded, flags = adapter.loaded(), adapter.flags()
+    loaded = adapter.loaded()
     if loaded is None:
         return adapter.model.gguf.stat().st_size if adapter.model.gguf else None
-    size_bytes = loaded.weights.size_bytes
-    for spellings in SPLITTING_FLAGS if adapter.on_gpu else ():
-        size_bytes //= max(flags.number(name) or 1 for name in spellings)
-    return size_bytes
+    devices = adapter.tensor_parallel * adapter.pipeline_parallel if adapter.on_gpu else 1
+    return loaded.weights.size_bytes // devices

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct, field
 
+NOT_SERIES = ("counter_prefix", "replica_label", "rank_label")
+
 
 class Dialect(Struct, frozen=True, kw_only=True):
     """Each field is the name of a series, and is empty where the server has none."""
@@ -36,10 +38,14 @@ class Dialect(Struct, frozen=True, kw_only=True):
     counter_prefix: str = ""  # Every series that starts so is reported under its own name.
     # A series with the first of these labels is repeated. They pick the one copy that counts.
     count_only: dict[str, str] = field(default_factory=dict)
+    # Where every rank of a replica may report the same value, only the lowest rank counts.
+    replica_label: str = ""
+    rank_label: str = ""
+    lazy_counters: bool = False  # A counter is absent until its first increment.
 
     @property
     def names(self) -> frozenset[str]:
-        named = (getattr(self, name) for name in self.__struct_fields__ if name != "counter_prefix")
+        named = (getattr(self, name) for name in self.__struct_fields__ if name not in NOT_SERIES)
         return frozenset(filter(None, (*self.kv_usage, *(n for n in named if isinstance(n, str)))))
 
     def counts(self, labels: Mapping[str, str]) -> bool:

@@ -7,9 +7,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from statistics import fmean
 from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from harness.engines.prometheus_names import Dialect
 from harness.telemetry.rows import Row, ServerSample
@@ -70,27 +72,34 @@ class ServerSource:
 
 
 def read_series(page: str, dialects: Sequence[Dialect]) -> dict[str, float]:
-    """The series that we use, each summed over its labels, or averaged if it is a share."""
+    """Return one value for each series of a /metrics page that a dialect names."""
     owners = {name: dialect for dialect in dialects for name in dialect.names}
-    keeping_all = [dialect for dialect in dialects if dialect.counter_prefix]
-    values: dict[str, list[float]] = defaultdict(list)
+    prefixed = [dialect for dialect in dialects if dialect.counter_prefix]
+    samples: dict[str, list[Sample]] = defaultdict(list)
     for line in page.splitlines():
         name = found[0] if (found := SERIES_NAME.match(line)) else ""
-        if dialect := owners.get(name) or next(
-            (d for d in keeping_all if d.is_counter(name)), None
-        ):
-            values[name] += _values(line, dialect)
-    shares = {name for dialect in dialects for name in dialect.kv_usage}
-    return {
-        name: sum(parts) / (len(parts) if name in shares else 1)
-        for name, parts in values.items()
-        if parts
-    }
+        if dialect := owners.get(name) or next((d for d in prefixed if d.is_counter(name)), None):
+            owners[name] = dialect
+            samples[name] += (each for each in _parse(line) if dialect.counts(each.labels))
+    return {name: _combine(name, parts, owners[name]) for name, parts in samples.items() if parts}
 
 
-def _values(line: str, dialect: Dialect) -> Iterator[float]:
+def _parse(line: str) -> Iterator[Sample]:
     with contextlib.suppress(ValueError, IndexError):
         for family in text_string_to_metric_families(line):
-            for sample in family.samples:
-                if math.isfinite(sample.value) and dialect.counts(sample.labels):
-                    yield float(sample.value)
+            yield from (sample for sample in family.samples if math.isfinite(sample.value))
+
+
+def _combine(name: str, samples: Sequence[Sample], dialect: Dialect) -> float:
+    """Sum a series over its labels, or average it if it is a ratio."""
+    replicas: dict[str | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    values = []
+    for sample in samples:
+        if (rank := sample.labels.get(dialect.rank_label)) is None:
+            values.append(float(sample.value))
+        else:
+            replicas[sample.labels.get(dialect.replica_label)][rank] += sample.value
+    values += (ranks[min(ranks, key=lambda rank: rank.zfill(8))] for ranks in replicas.values())
+    if name in (dialect.acceptance_rate, dialect.tokens_per_step):
+        return fmean([value for value in values if value] or [0.0])  # An idle replica reports 0.
+    return fmean(values) if name in dialect.kv_usage else sum(values)

@@ -17,7 +17,7 @@ class ServerSeries:
 
     def use(self) -> ServerUse:
         dialect, running, kv_usage = self._dialect, self.running(), self._kv_usage()
-        preemptions = self._named(dialect.preemptions).increase()
+        preemptions = self._counter(dialect.preemptions).increase()
         acceptance_rate, tokens_per_step = self._speculation()
         return ServerUse(
             batch=_first_known([self._counted_batch(), running.mean()]),
@@ -29,7 +29,7 @@ class ServerSeries:
             peak_kv_usage=kv_usage.peak(),
             preemptions=None if preemptions is None else round(preemptions),
             cache_hit_share=_ratio(
-                self._named(dialect.cached_tokens), self._named(dialect.prompt_tokens)
+                self._counter(dialect.cached_tokens), self._counter(dialect.prompt_tokens)
             ),
             acceptance_rate=acceptance_rate,
             tokens_per_step=tokens_per_step,
@@ -109,6 +109,11 @@ class ServerSeries:
                 bare = name.removesuffix("_total") if is_counter else name
                 counters[bare.removeprefix(self._dialect.counter_prefix)] = value
         return counters
+
+    def _counter(self, name: str) -> Series:
+        if self._dialect.lazy_counters:
+            return self._derived(lambda series: series.get(name, 0.0))
+        return self._named(name)
 
     def _named(self, *names: str) -> Series:
         name = next((name for name in names if name in self._names), "")

@@ -116,9 +116,10 @@ class Llamacpp(GgufAdapter):
         ("--fit", "-fit"),
         ("--timeout", "-to"),
         ("--hf-repo", "-hf", "-hfr"),
+        ("--hf-repo-draft", "--spec-draft-hf", "-hfd", "-hfrd"),
     )
     memory_flags = ("--ctx-size", "--hf-repo")
-    speculation_flags = ("--spec-type", "--model-draft")
+    speculation_flags = ("--spec-type", "--spec-default", "--model-draft", "--hf-repo-draft")
     context_flag = "--ctx-size ÷ --parallel"
     kv_flags: ClassVar = {kv: ("--cache-type-k", kv, "--cache-type-v", kv) for kv in KV_TYPES}
 

@@ -35,6 +35,7 @@ class Ref(Adapter):
     api_key_env = "TOKENDYNO_SERVE_API_KEY"
     overhead_bytes = 3 * GIB
     memory_flags = ("--kv-cache-bytes", "--gpu-memory-utilization")
+    speculation_flags = ("--speculative",)
     context_flag = "--max-model-len"
     weight_formats = ("fp8",)
     kv_flags: ClassVar = {"fp8": ("--kv-cache-dtype", "fp8")}
@@ -54,6 +55,9 @@ class Ref(Adapter):
         profiling="ref:profiling",
         steps="ref:steps_total",
         batch_sum="ref:batch_sum_total",
+        drafts="ref:spec_decode_num_drafts_total",
+        drafted_tokens="ref:spec_decode_num_draft_tokens_total",
+        accepted_tokens="ref:spec_decode_num_accepted_tokens_total",
         counter_prefix="ref:",
     )
     advice = Advice(
@@ -130,10 +134,11 @@ class Ref(Adapter):
             numbers("--block-size", 16, (32, 64)),
             either("--no-small-matmul"),
         ]
-        return anywhere + on_gpu * self.on_gpu
+        return anywhere + on_gpu if self.on_gpu else anywhere
 
     def launch(self, weights: Path, port: int) -> Launch:
         limits, flags = self.limits, self.vllm_style_flags(port)
+        self.offer_checkpoint_kv(flags)
         if limits.kv_bytes and not self.sizes_itself:
             flags.offer("--kv-cache-bytes", limits.kv_bytes)
         if not limits.prefix_cache:

@@ -1,5 +1,6 @@
 """SGLang's server. Written from the source of 0.5.23, and checked against its argument parser."""
 
+import math
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,7 +21,7 @@ from harness.engines.logprobs import (
 )
 from harness.engines.process import HOST
 from harness.engines.prometheus_names import Dialect
-from harness.engines.search_space import Dimension, either, numbers
+from harness.engines.search_space import Dimension, either
 from harness.verdict.diagnosis import Advice
 
 RESERVED_TOKENS = 8  # It cuts short a request that comes within a few tokens of its context.
@@ -29,7 +30,11 @@ DEFAULT_ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # Otherwise /health generates a token.
     "SGLANG_TIMEOUT_KEEP_ALIVE": "3600",  # So that it closes no connection as we reuse it.
+    # Otherwise it kills a tokenizer worker that takes over 10 s to import.
+    "SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300",
 }
+DECODE_GRAPH_FLAGS = "^--cuda-graph-(config|(max-)?bs(-decode)?)(=|$)"
+SINGLE_TOKENIZER_FLAGS = "^--(grpc|elastic-ep|skip-tokenizer-init)"  # These allow only one worker.
 
 
 Scored = tuple[float | None, int, str | None]  # A logprob, its token's id, and that token's text.
@@ -69,7 +74,13 @@ class Sglang(Adapter):
     program = ("sglang",)
     package = "sglang"
     how_to_install = "pip install sglang, in an environment of its own, and put its bin/ on PATH."
-    aliases = (("--model-path", "--model"),)
+    aliases = (
+        ("--model-path", "--model"),
+        ("--tensor-parallel-size", "--tp-size", "--tp"),
+        ("--pipeline-parallel-size", "--pp-size", "--pp"),
+        ("--data-parallel-size", "--dp-size", "--dp"),
+        ("--speculative-algorithm", "--speculative-algo"),
+    )
     memory_flags = ("--max-total-tokens", "--mem-fraction-static")
     speculation_flags = ("--speculative-algorithm",)
     context_flag = "--context-length"
@@ -89,8 +100,11 @@ class Sglang(Adapter):
         prompt_tokens="sglang:prompt_tokens_total",
         acceptance_rate="sglang:spec_accept_rate",
         tokens_per_step="sglang:spec_accept_length",
-        # Each rank of a replica reports the same requests, in all and again by priority.
-        count_only={"tp_rank": "0", "pp_rank": "0", "priority": ""},
+        lazy_counters=True,
+        # Each rank of a replica reports the same requests, in total and again by priority.
+        count_only={"pp_rank": "0", "priority": ""},
+        replica_label="dp_rank",
+        rank_label="tp_rank",
     )
     advice = Advice(
         front_end="Try 'sglang --tokenizer-worker-num {processes}'.",
@@ -117,17 +131,23 @@ class Sglang(Adapter):
     def random_weights(self) -> bool:
         return self.flags().value("--load-format") == "dummy"
 
+    @property
+    def api_processes(self) -> int:
+        return 1 if self.flags().mention(SINGLE_TOKENIZER_FLAGS) else super().api_processes
+
     def space(self) -> list[Dimension]:
-        return [
+        found = [
             self.batch_limit("--max-running-requests"),
-            numbers("--chunked-prefill-size", 8192, (2048, 4096, 16384)),
+            self.prefill_budgets("--chunked-prefill-size", (2048, 4096, 8192, 16384)),
             self.front_ends("--tokenizer-worker-num"),
             either("--enable-mixed-chunk"),
-            *[either("--schedule-policy lpm")] * bool(self.cache_tokens),
         ]
+        if self.cache_tokens:
+            found.append(either("--schedule-policy lpm"))
+        return found
 
     def launch(self, weights: Path, port: int) -> Launch:
-        limits, flags, per_token = self.limits, self.flags(), self.kv_bytes_per_token
+        limits, flags, per_token = self.limits, self.flags(), self._kv_bytes_per_token_and_gpu
         context = limits.context + RESERVED_TOKENS
         flags.offer("--model-path", weights)
         flags.offer("--host", HOST)
@@ -140,6 +160,14 @@ class Sglang(Adapter):
         flags.offer("--enable-metrics")
         flags.offer("--enable-cache-report")
         flags.offer("--log-level-http", "warning")
+        self.offer_checkpoint_kv(flags)
+        if self.on_gpu and not flags.mention(DECODE_GRAPH_FLAGS):
+            # Its default goes by the GPU's memory, and larger batches decode without a graph.
+            flags.offer("--cuda-graph-max-bs-decode", flags.value("--max-running-requests"))
+        if self.api_processes > 1:
+            flags.offer("--tokenizer-worker-num", self.api_processes)
+        if flags.given("--enable-priority-scheduling"):
+            flags.offer("--schedule-low-priority-values-first")  # As vLLM and ref do.
         if not limits.prefix_cache:
             flags.offer("--disable-radix-cache")
         if limits.embeddings:
@@ -160,6 +188,20 @@ class Sglang(Adapter):
                 prefix_cache=not flags.has("--disable-radix-cache"),
             ),
         )
+
+    @property
+    def _kv_bytes_per_token_and_gpu(self) -> int | None:
+        """The KV bytes that one GPU holds per token. The memory budget is also per GPU."""
+        architecture, bits, flags = self.model.architecture, self.precision.kv_bits, self.flags()
+        if not architecture or not bits:
+            return None
+        ranks = self.tensor_parallel
+        if flags.given("--enable-dp-attention"):  # Each replica's attention gets a share of them.
+            ranks = max(ranks // (flags.number("--data-parallel-size") or 1), 1)
+        # With more ranks than KV heads, the heads are copied.
+        layers = architecture.attentions
+        total = sum(layer.token_bytes(bits) / min(ranks, layer.kv_heads) for layer in layers)
+        return math.ceil(total / self.pipeline_parallel)
 
     @property
     def served_name(self) -> str:

@@ -1,7 +1,7 @@
 """vLLM's OpenAI-compatible server."""
 
 import json
-import re
+import os
 import shutil
 import sys
 import zlib
@@ -23,8 +23,22 @@ from harness.verdict.diagnosis import Advice
 # With a KV size in bytes vLLM skips its memory profiling, which a neighbour that loads at the same
 # moment would upset. This share is then only what it wants to see free before it starts.
 STARTING_SHARE = 0.02
-GRAPH_TOKENS = 512
-GRAPH_FLAGS = re.compile("cudagraph|compilation|eager")
+# The token counts that get a CUDA graph. A larger step launches its kernels one by one, which
+# leaves the GPU waiting for the CPU. vLLM's own list ends at 512, and drops the sizes above its
+# --max-num-batched-tokens from ours.
+GRAPH_SIZES = (
+    *(1, 2, 4, 8, 16, 24, 32, 48, 64, 96),
+    *(
+        start + start // 4 * step
+        for start in (128, 256, 512, 1024, 2048, 4096)
+        for step in range(4)
+    ),
+    8192,
+)
+DECODE_GRAPH_SIZES = (*range(8, 256, 8), *range(256, 513, 16))  # Its own, finer steps.
+GRAPH_FLAGS = "cudagraph|compilation|eager|^-cc|^--performance-mode"
+# With these, vLLM chooses the number of API servers itself, or allows only one.
+API_SERVER_FLAGS = "^--data-parallel|^-dp|^--headless|^--grpc"
 
 DEFAULT_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -40,17 +54,24 @@ class Vllm(Adapter):
     how_to_install = "pip install vllm, in an environment of its own, and put its bin/ on PATH."
     position = 1
     api_key_env = "VLLM_API_KEY"
-    aliases = (("--quantization", "-q"),)
+    aliases = (
+        ("--quantization", "-q"),
+        ("--speculative-config", "-sc"),
+        ("--tensor-parallel-size", "-tp"),
+        ("--pipeline-parallel-size", "-pp"),
+        ("--api-server-count", "-asc"),
+    )
     memory_flags = (
         "--kv-cache-memory-bytes",
         "--kv-cache-memory",
         "--gpu-memory-utilization",
         "--num-gpu-blocks-override",
     )
-    speculation_flags = ("--speculative-config",)
+    speculation_flags = ("--speculative-config", "--spec-method", "--spec-model")
     context_flag = "--max-model-len"
     weight_formats = ("fp8",)
     kv_flags: ClassVar = {"fp8": ("--kv-cache-dtype", "fp8")}
+    applies_checkpoint_kv = True
 
     takes_token_ids = takes_cache_salt = has_profile_routes = serves_embeddings = True
     predictor = PromptLogprobs
@@ -104,29 +125,46 @@ class Vllm(Adapter):
     def block_tokens(self) -> int:
         return 16 if self.on_gpu else 128
 
+    @property
+    def api_processes(self) -> int:
+        starts_several = _up_to_model(self.spec.command or self.program)[-1] == "serve"
+        updates_loras = "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in os.environ | self.spec.env
+        if not starts_several or updates_loras or self.flags().mention(API_SERVER_FLAGS):
+            return 1
+        return super().api_processes
+
+    @property
+    def graph_sizes(self) -> list[int]:
+        """The CUDA graph sizes, up to the first that holds every token that can be in flight."""
+        needed = max(self.peak_tokens, DECODE_GRAPH_SIZES[-1])
+        largest = next((size for size in GRAPH_SIZES if size >= needed), GRAPH_SIZES[-1])
+        decode = {size for size in DECODE_GRAPH_SIZES if size < self.slots} | {self.slots}
+        return sorted(size for size in decode.union(GRAPH_SIZES) if size <= largest)
+
     def space(self) -> list[Dimension]:
-        tokens = (8192, (2048, 4096, 16384, 32768)) if self.on_gpu else (2048, (512, 1024, 4096))
-        anywhere = [
+        tokens = (2048, 4096, 8192, 16384, 32768) if self.on_gpu else (512, 1024, 2048, 4096)
+        found = [
             self.batch_limit("--max-num-seqs"),
-            numbers("--max-num-batched-tokens", *tokens),
+            self.prefill_budgets("--max-num-batched-tokens", tokens),
             self.front_ends("--api-server-count"),
             either("--no-async-scheduling"),
         ]
-        on_gpu = [
-            numbers("--block-size", self.block_tokens, (32, 64)),
-            numbers("--max-cudagraph-capture-size", GRAPH_TOKENS, (1024, 2048), relieves="host"),
-        ]
-        return anywhere + on_gpu * self.on_gpu
+        if self.on_gpu:
+            found.append(numbers("--block-size", self.block_tokens, (32, 64)))
+            found.append(either("--max-cudagraph-capture-size 512"))  # No padding of prefills.
+        return found
 
     def launch(self, weights: Path, port: int) -> Launch:
         limits, flags = self.limits, self.vllm_style_flags(port)
+        self.offer_checkpoint_kv(flags)
         flags.offer(f"--{'' if limits.prefix_cache else 'no-'}enable-prefix-caching")
         flags.offer("--enable-prompt-tokens-details")
         flags.offer("--generation-config", "vllm")  # Not the model's own top-k and top-p.
         flags.offer("--disable-uvicorn-access-log")
-        if self.on_gpu and not GRAPH_FLAGS.search(" ".join(self.spec.flags)):
-            # Its default, which a low --max-num-seqs would cut, leaving prefill without graphs.
-            flags.offer("--max-cudagraph-capture-size", GRAPH_TOKENS)
+        if self.on_gpu and not flags.mention(GRAPH_FLAGS):
+            flags.offer("--cudagraph-capture-sizes", *self.graph_sizes)
+        if self.api_processes > 1:
+            flags.offer("--api-server-count", self.api_processes)
         if limits.kv_bytes and not self.sizes_itself:
             flags.offer("--kv-cache-memory-bytes", limits.kv_bytes)
             flags.offer("--gpu-memory-utilization", STARTING_SHARE)

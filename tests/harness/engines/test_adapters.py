@@ -1,5 +1,6 @@
 """The command lines, on a GPU that only pretends to be there."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.devices.nvidia import Gpu
+from harness.engines import adapter as adapter_module
 from harness.engines import memory_budget
 from harness.engines import spec as spec_module
 from harness.engines.adapters import llamacpp
@@ -15,6 +17,7 @@ from harness.engines.flags import Flags
 from harness.engines.limits import Limits
 from harness.engines.memory_budget import share_device
 from harness.engines.spec import EngineSpec, adapter_for, parse_spec
+from harness.models.quantisation import named_scheme
 from harness.paths import cache_dir
 
 GIB = 1 << 30
@@ -229,3 +232,129 @@ def test_llamacpp_has_its_host_cache_only_where_that_pays():
 
     assert host_cache(cache_tokens=1000) > 0
     assert host_cache() == host_cache(cache_tokens=1000, own_text=True) == 0
+
+
+def graph_sizes(text="vllm", **limits):
+    words = launch(text, replace(LIMITS, **limits)).command
+    after = words[words.index("--cudagraph-capture-sizes") + 1 :]
+    return [int(word) for word in itertools.takewhile(str.isdecimal, after)]
+
+
+def test_vllm_has_a_graph_for_every_step_that_the_load_can_make():
+    assert graph_sizes()[-1] == 8192 and set(range(8, 257, 8)) <= set(graph_sizes())
+    assert graph_sizes(slots=1, kv_tokens=100)[-1] == 512
+    assert graph_sizes(slots=1, kv_tokens=1100)[-1] == 1280
+    assert 720 in graph_sizes(slots=720)
+    assert graph_sizes("vllm --cudagraph-capture-sizes 3 5") == [3, 5]
+    for own in ("--enforce-eager", "--max_cudagraph_capture_size=64", "-cc.mode=0"):
+        assert "--cudagraph-capture-sizes" not in launch(f"vllm {own}").command
+
+
+def test_sglang_has_a_decode_graph_for_its_largest_batch():
+    def largest(text):
+        command = launch(text, replace(LIMITS, slots=384)).command
+        return Flags(command).number("--cuda-graph-max-bs-decode")
+
+    assert largest("sglang") == largest("sglang --cuda-graph-max-bs-prefill 64") == 384
+    assert largest("sglang --max-running-requests 500") == 500
+    assert largest("sglang --cuda-graph-max-bs-decode=8") == 8
+    assert largest("sglang --cuda-graph-max-bs 8") is largest("sglang --cuda-graph-bs 1 2") is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag"), [("vllm", "--api-server-count"), ("sglang", "--tokenizer-worker-num")]
+)
+def test_api_processes_follow_the_load_as_far_as_the_cores_allow(kind, flag, monkeypatch):
+    def processes(slots, cores, own=""):
+        monkeypatch.setattr(adapter_module, "usable_cores", lambda: set(range(cores)))
+        command = launch(f"{kind} {own}", replace(LIMITS, slots=slots)).command
+        assert command.count(flag) <= 1
+        return Flags(command).number(flag)
+
+    assert [processes(slots, 16) for slots in (3, 24, 96, 384)] == [None, 2, 4, 4]
+    assert [processes(384, cores) for cores in (2, 8, 256)] == [None, 2, 8]
+    assert processes(384, 16, f"{flag} 1") == 1
+    monkeypatch.setattr(spec_module, "gpus", lambda *_: [])
+    assert processes(384, 16) is None
+
+
+def test_vllm_keeps_its_own_number_of_api_servers_where_ours_would_not_hold(monkeypatch):
+    monkeypatch.setattr(adapter_module, "usable_cores", lambda: set(range(16)))
+    single = ("python", "-m", "vllm.entrypoints.openai.api_server")
+    for started in (launch("vllm -dp 8"), launch("vllm -asc 2"), launch("vllm", command=single)):
+        assert "--api-server-count" not in started.command
+
+
+@pytest.mark.parametrize(
+    ("flags", "times"),
+    [
+        ("", 1),
+        ("--tp 2", 2),
+        ("--tp-size=4 --pp-size 2", 8),
+        ("--tensor-parallel-size 16", 8),  # The model has 8 KV heads.
+        ("--tp 8 --dp 4 --enable-dp-attention", 2),
+    ],
+)
+def test_sglang_fills_the_same_kv_memory_on_each_gpu(flags, times):
+    started = launch(f"sglang {flags}")
+    assert Flags(started.command).number("--max-total-tokens") == times * 16 * GIB // (128 * 1024)
+    assert started.settings["KV memory"] == "16,384 MiB"
+
+
+@pytest.mark.parametrize("text", ["sglang --tp 2", "vllm -tp 2", "ref --tensor-parallel 2"])
+def test_weights_that_are_split_leave_room_on_the_first_gpu(text, card):
+    card(16)
+    shared = share_device([parse_spec(text)], replace(LIMITS, kv_bytes=None))
+    assert 4 * GIB < shared.limits.kv_bytes < 6 * GIB
+
+
+def test_sglang_serves_the_lowest_priority_value_first_like_the_others():
+    flag = "--schedule-low-priority-values-first"
+    assert flag in launch("sglang --enable-priority-scheduling").command
+    assert flag not in launch("sglang").command
+
+
+@pytest.mark.parametrize(
+    ("text", "recorded", "passed"),
+    [
+        ("ref", "fp8", "fp8"),
+        ("vllm", "fp8", "fp8"),
+        ("sglang", "fp8", "fp8_e4m3"),
+        ("transformers", "bfloat16", None),
+        ("ref --kv-cache-dtype auto", "bfloat16", "auto"),
+        ("vllm --kv-cache-dtype auto", "fp8", "auto"),
+    ],
+)
+def test_a_checkpoints_kv_format_is_recorded_only_where_it_is_applied(text, recorded, passed):
+    adapter = adapter_for(parse_spec(text), LIMITS)
+    adapter.model = replace(adapter.model, scheme=replace(named_scheme("fp8"), kv="fp8"))
+    command = adapter.launch(Path("weights"), 8000).command
+    assert (adapter.precision.kv, Flags(command).value("--kv-cache-dtype")) == (recorded, passed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag"), [("vllm", "--max-num-batched-tokens"), ("sglang", "--chunked-prefill-size")]
+)
+def test_tune_assumes_no_default_prefill_budget(kind, flag):
+    choices = {
+        each for found in adapter_for(parse_spec(kind), LIMITS).space() for each in found.choices
+    }
+    assert {(flag, str(tokens)) for tokens in (2048, 4096, 8192, 16384)} <= choices
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vllm -sc {}",
+        "vllm --spec-method ngram",
+        "vllm --spec-model small",
+        "vllm --speculative-config.method=ngram",
+        "sglang --speculative-algo NGRAM",
+        "llamacpp --spec-default",
+        "llamacpp -hfd user/model",
+        "ref --speculative ngram",
+    ],
+)
+def test_speculation_is_seen_in_every_spelling(text):
+    assert adapter_for(parse_spec(text), LIMITS).speculates
+    assert not adapter_for(parse_spec(text.split()[0]), LIMITS).speculates

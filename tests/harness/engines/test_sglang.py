@@ -58,6 +58,25 @@ def test_a_request_is_counted_once_however_many_ranks_report_it():
     }
 
 
+def test_each_replica_of_data_parallel_attention_is_counted_and_its_rates_are_averaged():
+    def lines(name, by_rank):
+        return "".join(
+            f'sglang:{name}{{dp_rank="{rank // 2}",pp_rank="0",tp_rank="{rank}"}} {value}\n'
+            for rank, value in by_rank.items()
+        )
+
+    page = lines("num_running_reqs", {0: 3, 1: 3, 2: 5, 3: 5, 4: 0})
+    page += lines("spec_accept_rate", {0: 0.6, 2: 0.8, 4: 0})
+    page += lines("spec_accept_length", {0: 2, 2: 3, 4: 0})
+    assert read_series(page, dialects()) == pytest.approx(
+        {
+            "sglang:num_running_reqs": 8,
+            "sglang:spec_accept_rate": 0.7,
+            "sglang:spec_accept_length": 2.5,
+        }
+    )
+
+
 def test_each_token_is_scored_by_the_logprobs_at_its_own_position():
     tops = [None, [[-0.1, 7, None]], [[-2.0, 5, None], [-0.2, 9, None]]]
     server = FakeServer({"/generate": {"meta_info": {"input_top_logprobs": tops}}})
@@ -68,7 +87,11 @@ def test_each_token_is_scored_by_the_logprobs_at_its_own_position():
 @pytest.mark.sglang
 def test_its_own_parser_takes_our_command_line():
     quantised = ("--quantization", *Sglang.weight_formats, *Sglang.kv_flags["fp8"])
-    words = command(replace(LIMITS, prefix_cache=False, embeddings=True), quantised)[2:]
+    words = command(
+        replace(LIMITS, prefix_cache=False, embeddings=True),
+        (*quantised, "--enable-priority-scheduling"),
+    )[2:]
+    words += ("--cuda-graph-max-bs-decode", "4", "--tokenizer-worker-num", "2")
     environment = os.environ | {"PYTHONPATH": os.environ["SGLANG_SITE"]}
     output = subprocess.check_output([sys.executable, "-c", PARSE, *words], env=environment)
     limits, flags = output.decode().splitlines()[-2:]
@@ -82,10 +105,11 @@ def test_its_own_parser_takes_our_command_line():
 def test_its_source_has_the_routes_metrics_and_variables_that_we_use():
     root = Path(os.environ["SGLANG_SITE"], "sglang/srt")
     routes = ("/health", "/server_info", Sglang.tokenize_route, Sglang.reset_route.split("?")[0])
+    labels = (*Sglang.dialect.count_only, Sglang.dialect.replica_label, Sglang.dialect.rank_label)
     for file, names in {
         "entrypoints/http_server.py": routes,
         "managers/tokenizer_manager.py": ("input_top_logprobs", "output_top_logprobs"),
-        "observability/metrics_collector.py": (*Sglang.dialect.names, *Sglang.dialect.count_only),
+        "observability/metrics_collector.py": (*Sglang.dialect.names, *labels),
     }.items():
         source = (root / file).read_text()
         assert [name for name in names if f'"{name}"' not in source] == []

@@ -185,3 +185,13 @@ def test_speculation_comes_from_the_growth_of_counters_or_from_gauges():
     gauges = {"sglang:spec_accept_rate": 0.5, "sglang:spec_accept_length": 3.0}
     assert told(gauges, gauges) == (0.5, 3.0)
     assert told(dict.fromkeys(gauges, 0.0), dict.fromkeys(gauges, 0.0)) == (None, None)
+
+
+def test_a_counter_of_sglang_is_zero_until_it_appears():
+    idle = {"sglang:num_running_reqs": 0}
+    prompts = idle | {"sglang:prompt_tokens_total": 100}
+    hits = prompts | {"sglang:cached_tokens_total": 25, "sglang:num_retracted_requests_total": 2}
+    server = summarise(cell(*scrapes((0, idle), (0.5, hits), (1, hits))), 1).server
+    assert (server.cache_hit_share, server.preemptions) == (0.25, 2)
+    server = summarise(cell(*scrapes((0, idle), (1, prompts))), 1).server
+    assert (server.cache_hit_share, server.preemptions) == (0, 0)
