@@ -1,120 +1,109 @@
-"""Fits a table to a terminal: tighten it, wrap its words, and split it only as a last resort."""
+"""Turns a table into rich tables that fit a terminal.
+
+rich lays out the columns and wraps the words. It would also break a figure across lines, so a
+table whose figures cannot fit side by side is split into several.
+"""
 
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from rich.cells import cell_len, chop_cells
+import rich.table
+import rich.text
+from rich import box
+from rich.cells import cell_len
+from rich.padding import Padding
 
-from reports.document import Entry, Table, Text, one_line, words_of
+from reports.document import Bar, Entry, Table, Text, Tone, one_line, words_of
 
-# The lines that a heading may take and the gap between columns, from roomy to tight.
-STYLES = ((1, 3), (1, 2), (2, 3), (2, 2), (3, 2))
+STYLES = {
+    Tone.PLAIN: "",
+    Tone.STRONG: "bold",
+    Tone.MUTED: "dim",
+    Tone.GOOD: "green",
+    Tone.WARN: "yellow",
+    Tone.BAD: "red",
+}
+WIDE_GAP, NARROW_GAP = 3, 2
+MAX_HEADING_LINES = 4
 MIN_PROSE_WIDTH = 16
-# What follows a figure: its interval, "tie" or a verdict's mark.
-TAIL = re.compile(r"(?<=[\d%–]) (±|\(\d|tie$|[!✗]$).*")
-# Pads a figure. It is not a space until the text is wrapped.
-PAD = "\u2007"
+# Matches what can follow a figure: its interval, "tie" or a verdict's mark.
+SUFFIX = re.compile(r"(?<=[\d%–]) (±|\(\d|tie$|[!✗]$).*")
+
+
+def styled(entry: Entry) -> rich.text.Text:
+    """Return the entry as one line of text, which rich neither cuts off nor reads as markup."""
+    style = STYLES[entry.tone] if isinstance(entry, Text) else ""
+    text = rich.text.Text(overflow="fold")
+    return text.append(one_line(words_of(entry)), "cyan" if isinstance(entry, Bar) else style)
 
 
 @dataclass(frozen=True)
-class Part:
-    """Some of a table's columns, which fit on a line together."""
+class _Column:
+    heading: str
+    cells: Sequence[Padding]
+    flush_left: bool
+    body_width: int  # The width of its widest entry.
+    min_width: int  # The width below which its entries must not be wrapped.
 
-    widths: dict[int, int]
-    gap: int
-    flush_left: frozenset[int]
-
-    @property
-    def span(self) -> int:
-        return sum(self.widths.values()) + self.gap * (len(self.widths) - 1)
-
-
-def wrap(text: str, width: int) -> list[str]:
-    if cell_len(text) <= width:
-        return [text.replace(PAD, " ")]
-    lines = [""]
-    for word in text.replace(PAD, " ").split():
-        for piece in chop_cells(word, max(width, 2)):
-            if lines[-1] and cell_len(f"{lines[-1]} {piece}") > width:
-                lines.append(piece)
-            else:
-                lines[-1] = f"{lines[-1]} {piece}" if lines[-1] else piece
-    return lines
+    def width(self, heading_lines: int) -> int:
+        """Return the width that holds the entries, and the heading in about so many lines."""
+        per_line = math.ceil(cell_len(self.heading) / heading_lines)
+        return max(self.min_width, per_line, *map(cell_len, self.heading.split()))
 
 
-def aligned(table: Table) -> Table:
-    """The table as clean text, with its figures in line whatever follows them."""
-    rows = [[_reworded(entry, one_line(words_of(entry))) for entry in row] for row in table.rows]
-    for column in range(len(table.columns)):
-        tails = [
-            len(tail[0]) if (tail := TAIL.search(words_of(row[column]))) else 0 for row in rows
-        ]
-        if any(tails) and not table.flush_left(column):
-            for row, tail_length in zip(rows, tails, strict=True):
-                padded = words_of(row[column]) + PAD * (max(tails) - tail_length)
-                row[column] = _reworded(row[column], padded)
-    return replace(table, columns=[one_line(name) for name in table.columns], rows=rows)
-
-
-def _reworded(entry: Entry, text: str) -> Entry:
-    if isinstance(entry, Text):
-        return replace(entry, text=text)
-    return text if isinstance(entry, str) else entry
-
-
-def parts(table: Table, width: int) -> list[Part]:
-    """As few parts as fit, of about equal size. Each starts with the table's keys."""
-    keys = list(range(min(table.keys, len(table.columns))))
-    rest = list(range(len(keys), len(table.columns)))
+def fitted_tables(table: Table, width: int) -> list[rich.table.Table]:
+    """Split the table into as few equal parts as fit. Each part repeats the key columns."""
+    columns = [_column(table, index, width) for index in range(len(table.columns))]
+    keys, rest = columns[: table.keys], columns[table.keys :]
+    parts = [keys]
     for count in range(1, len(rest) + 1):
         size = math.ceil(len(rest) / count)
-        shares = [keys + rest[start : start + size] for start in range(0, len(rest), size)]
-        fitted = [part for columns in shares if (part := _fit(table, columns, width))]
-        if len(fitted) == len(shares):
-            return fitted
-    return [_squeeze(table, keys + extra, width) for extra in [[n] for n in rest] or [[]]]
+        parts = [keys + rest[start : start + size] for start in range(0, len(rest), size)]
+        if all(_span(part, MAX_HEADING_LINES) <= width for part in parts):
+            break
+    return [_rich_table(part, width) for part in parts]
 
 
-def _heading_width(heading: str, lines: int) -> int:
-    """The least that holds a heading in so many lines, without breaking a word."""
-    width = max(map(cell_len, heading.split()), default=0)
-    while len(wrap(heading, width)) > lines:
-        width += 1
-    return width
+def _column(table: Table, index: int, width: int) -> _Column:
+    """Pad each figure on the right, so that the figures line up whatever follows them."""
+    texts, flush_left = [styled(row[index]) for row in table.rows], table.flush_left(index)
+    suffixes = [None if flush_left else SUFFIX.search(text.plain) for text in texts]
+    lengths = [len(suffix[0]) if suffix else 0 for suffix in suffixes]
+    longest = max(lengths, default=0)
+    padded = [(text, longest - length) for text, length in zip(texts, lengths, strict=True)]
+    body = max((text.cell_len + pad for text, pad in padded), default=0)
+    limit = MIN_PROSE_WIDTH if index in table.prose else width // 3 if index < table.keys else body
+    cells = [Padding(text, (0, pad, 0, 0)) for text, pad in padded]
+    return _Column(one_line(table.columns[index]), cells, flush_left, body, min(body, limit))
 
 
-def _body_width(table: Table, column: int) -> int:
-    return max((cell_len(words_of(row[column])) for row in table.rows), default=0)
+def _span(columns: Sequence[_Column], heading_lines: int = 1, gap: int = NARROW_GAP) -> int:
+    return sum(column.width(heading_lines) + gap for column in columns) - gap
 
 
-def _least(table: Table, columns: Sequence[int], width: int, lines: int, gap: int) -> Part:
-    widths = {}
+def _rich_table(columns: Sequence[_Column], width: int) -> rich.table.Table:
+    """Fix the width of the columns that need no wrapping. rich shares the rest among the others."""
+    heading_lines = next(
+        (n for n in range(1, MAX_HEADING_LINES) if _span(columns, n) <= width), MAX_HEADING_LINES
+    )
+    fits = _span(columns, heading_lines) <= width
+    table = rich.table.Table(
+        box=box.SIMPLE_HEAD,
+        show_header=any(column.heading for column in columns),
+        show_edge=False,
+        padding=(0, 1) if _span(columns, gap=WIDE_GAP) <= width else (0, 1, 0, 0),
+        pad_edge=False,
+        border_style="dim",
+    )
     for column in columns:
-        body = _body_width(table, column)
-        if column in table.prose:
-            body = min(body, MIN_PROSE_WIDTH)
-        elif column < table.keys:
-            body = min(body, width // 3)
-        widths[column] = max(body, _heading_width(table.columns[column], lines))
-    return Part(widths, gap, frozenset(filter(table.flush_left, columns)))
-
-
-def _fit(table: Table, columns: Sequence[int], width: int) -> Part | None:
-    styled = (_least(table, columns, width, lines, gap) for lines, gap in STYLES)
-    part = next((part for part in styled if part.span <= width), None)
-    if part is None:
-        return None
-    # What is left goes to the columns of words, the narrowest first.
-    wanted = {column: _body_width(table, column) for column in columns}
-    while part.span < width and (short := [n for n in columns if part.widths[n] < wanted[n]]):
-        part.widths[min(short, key=part.widths.__getitem__)] += 1
-    return part
-
-
-def _squeeze(table: Table, columns: Sequence[int], width: int) -> Part:
-    part = _least(table, columns, width, *STYLES[-1])
-    while part.span > width and max(part.widths.values()) > 2:
-        part.widths[max(columns, key=part.widths.__getitem__)] -= 1
-    return part
+        least = column.width(heading_lines)
+        table.add_column(
+            styled(column.heading),
+            justify="left" if column.flush_left else "right",
+            width=least if fits and least >= column.body_width else None,
+        )
+    for row in zip(*(column.cells for column in columns), strict=True):
+        table.add_row(*row)
+    return table

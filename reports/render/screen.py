@@ -17,7 +17,7 @@ from reports.document import (
 )
 from reports.numbers import counted, listed
 from reports.render import terminal
-from reports.render.layout import aligned, parts
+from reports.render.layout import fitted_tables
 
 LINES = 28
 COLUMNS = 100
@@ -67,7 +67,7 @@ def _ever_shorter(whole: Summary, width: int) -> Iterator[Summary]:
 def _narrowed(table: Table, width: int, spare: frozenset[str]) -> Table:
     """Without its spare columns, last first, where it would otherwise have to be split."""
     for at, heading in reversed(list(enumerate(table.columns))):
-        if heading in spare and len(parts(aligned(table), width)) > 1:
+        if heading in spare and len(fitted_tables(table, width)) > 1:
             columns = [*table.columns[:at], *table.columns[at + 1 :]]
             rows = [[*row[:at], *row[at + 1 :]] for row in table.rows]
             table = replace(table, columns=columns, rows=rows)
