@@ -78,7 +78,7 @@ def test_ids_mean_the_same_only_within_their_scope(tmp_path, scope, reusable_tok
     save(tmp_path, '{"traces": 2}', "index.json")
     workload = load(tmp_path)
     assert (workload.conversations, workload.reusable_tokens) == (2, reusable_tokens)
-    assert workload.notes[0] == "Left out for being no agent trace: 'index.json'."
+    assert workload.notes[0] == "Files left out as not agent traces: 'index.json'."
 
 
 def test_sessions_takes_whole_ones_and_starts_over_for_more(tmp_path):

@@ -1,1 +1,1 @@
-"""Streams requests out of users' files: `rows` finds the records, `formats` gives them meaning."""
+"""Reads requests from users' files. `rows` finds the records, and `formats` interprets them."""

@@ -1,4 +1,4 @@
-"""Recorded coding agents in kv-cache-tester's format: a session a record, with its sub-agents."""
+"""Reads kv-cache-tester's traces of coding agents, where each record is a whole session."""
 
 import re
 from collections import defaultdict
@@ -17,14 +17,14 @@ from workloads.request import Request
 from workloads.text import read_head
 
 BLOCK_TOKENS = 64
-THINK_CAP_S = 60  # Recordings hold the hours in which a person was away.
+THINK_CAP_S = 60  # Recorded pauses include the hours in which the user was away.
 SCOPES = ("local", "global", "per_context")
 _SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _REQUESTS = re.compile(r'"requests"\s*:\s*\[', re.IGNORECASE)
 
 
 def traces_in(folder: Path) -> tuple[list[Path], list[str]]:
-    """A folder's agent traces in the order of their names, and a note of whatever else it holds."""
+    """List a folder's agent traces by name, with a note that names any other files in it."""
     try:
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
@@ -33,7 +33,7 @@ def traces_in(folder: Path) -> tuple[list[Path], list[str]]:
     if not traces:
         raise WorkloadError(f"{folder} is a folder with no agent traces in it. Give a file.")
     others = [path.name for path in paths if path not in traces]
-    return traces, [f"Left out for being no agent trace: {listing(others)}."] * bool(others)
+    return traces, [f"Files left out as not agent traces: {listing(others)}."] if others else []
 
 
 def _is_trace(path: Path) -> bool:
@@ -48,10 +48,10 @@ def read_agent_trace(row: Row, fields: Fields, counter: TokenCounter) -> Iterato
 
 @dataclass
 class _Pause:
-    """What an agent's clock showed since its last request."""
+    """The time since an agent's last reply, and how much of it went to sub-agents."""
 
     reply_end_s: float | None = None
-    delegated_s: float = 0.0  # Of what followed, it spent this long waiting for sub-agents.
+    delegated_s: float = 0.0
 
     def until(self, moment_s: float | None) -> float:
         if moment_s is None or self.reply_end_s is None:
@@ -72,7 +72,7 @@ class _Session:
         self._blocks = fields.shared_blocks if self._scope == "global" else self._new_blocks()
 
     def turns(self, entries: object, agent: int, start_s: float = 0.0) -> Iterator[Request]:
-        """One agent's requests, the first of them after `start_s`, with those of its sub-agents."""
+        """Yield the requests of one agent and its sub-agents. The first waits for `start_s`."""
         if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
             raise RowError(f"requests is {quote(entries)}, which is not a list of requests.")
         blocks = self._new_blocks() if self._scope == "per_context" else self._blocks
@@ -89,7 +89,7 @@ class _Session:
             self._fields.ignore(entry, under="requests[].")
 
     def _delegate(self, marker: Row, parent: int, pause: _Pause) -> Iterator[Request]:
-        """A marker's `t` is when its sub-agent ended. Those of a sub-agent run in its place."""
+        """Yield a sub-agent's requests, with any nested ones. The marker's `t` is its end time."""
         end_s, duration_s = _seconds(marker, "t"), _seconds(marker, "durationms", per_s=1e3)
         start_s = pause.until(None if end_s is None or duration_s is None else end_s - duration_s)
         if entries := marker.take(["requests"]):
@@ -98,7 +98,7 @@ class _Session:
             yield from self.turns(entries, parent or next(self._agents), start_s)
 
     def _think_s(self, entry: Row, pause: _Pause) -> float:
-        """A recorded think time includes the wait for sub-agents, which a replay does anew."""
+        """Return the pause before a request, less the wait for sub-agents, which is replayed."""
         start_s, think_s = _seconds(entry, "t"), _seconds(entry, "thinktime")
         think_s = (pause.until(start_s) if think_s is None else think_s) - pause.delegated_s
         reply_s = _seconds(entry, "apitime") or 0.0
@@ -109,7 +109,7 @@ class _Session:
         input_tokens, output_tokens = (token_count(entry.take([key]), key) for key in ("in", "out"))
         ids, tally, spec = hash_ids(entry), self._fields.tally, self._fields.spec
         if output_tokens == 0:
-            tally["Replies of no tokens, for which one is asked: {:,}."] += 1
+            tally["Empty replies, replayed as one token: {:,}."] += 1
         if spec.think_cap is None and think_s / spec.speedup > THINK_CAP_S:
             tally[f"Think times cut to {THINK_CAP_S} s (think_cap sets another): {{:,}}."] += 1
         return Request(
@@ -124,7 +124,7 @@ class _Session:
         )
 
     def _new_blocks(self) -> dict[int, int]:
-        """Gives each id a number that no id outside its scope has."""
+        """Start a scope of hash ids, in which each id gets a block number of its own."""
         return defaultdict(self._fields.new_key)
 
 

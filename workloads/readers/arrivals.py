@@ -1,4 +1,4 @@
-"""When each row's request came: the column with the time, its unit, and rows that have none."""
+"""Reads each row's arrival time. It finds the time column and its unit, and fills in gaps."""
 
 import re
 from collections import Counter
@@ -13,11 +13,11 @@ from workloads.readers.rows import Rows
 from workloads.spec import WorkloadSpec
 
 _UNIT_SUFFIX = re.compile(r"[\s_(\[]+(s|ms|us|ns|sec|secs|seconds)[)\]]?$|(?<=[a-z])(Ms|Us|Ns)$")
-_UNTIMED = "Records with no time, which come with a neighbour: {:,}."
+_UNTIMED = "Records with no time, which are sent with the record before them: {:,}."
 
 
 class Arrivals:
-    """`unit` is the format's own, if it has one, and `mark` the file's decimal mark."""
+    """Gives rows their arrival times. `unit` is the format's, and `mark` is the decimal mark."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Arrivals:
         self._column = self._column or time_column(names, self._spec.time_column)
 
     def take(self, row: Row, session: int | None = None) -> float | None:
-        """A record with no time comes with the one before it, in its session if it has one."""
+        """Take the row's time. A row with none gets that of the previous row of its session."""
         value = row.pop(self._column, None) if self._column else None
         if session is not None and session in self._latest_s and value in (None, ""):
             arrival_s = self._latest_s[session]
@@ -75,7 +75,7 @@ class Arrivals:
             epoch = None  # The clock will report it.
         unit = self._spec.time_unit or named or epoch or self._unit
         if not unit:
-            self._tally["Times taken to be seconds (time_unit=ms says otherwise)."] = 1
+            self._tally["Times are read as seconds (set time_unit=ms for milliseconds)."] = 1
         return NumberClock(name, unit or "s", self._mark)
 
 

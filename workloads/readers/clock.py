@@ -1,7 +1,7 @@
-"""Turns a column of times, be they numbers or dates in any usual spelling, into seconds.
+"""Converts a column of times to seconds. They may be numbers, or dates in any usual spelling.
 
-dateutil takes many times as long, and guesses row by row where this refuses: it swaps day and
-month if only that makes a date, and takes a time with no date to be today's.
+dateutil is many times slower, and guesses row by row where this module refuses. It swaps day and
+month when only that gives a valid date, and it takes a time with no date to be today's.
 """
 
 import re
@@ -35,7 +35,7 @@ def is_date(value: object) -> bool:
 
 
 def epoch_unit(moment: float) -> str | None:
-    """The unit that puts a Unix time in this century, if one does."""
+    """Return the unit that makes a number a Unix time in this century, if there is one."""
     units = ("s", "ms", "us", "ns")
     return next((unit for unit in units if 9e8 < moment * SECONDS_PER_UNIT[unit] < 5e9), None)
 
@@ -47,7 +47,7 @@ class NumberClock:
         self._origin: float | None = None
 
     def __call__(self, value: object) -> float:
-        """Seconds since the first value that it was given."""
+        """Return the seconds between the first value seen and this one."""
         moment = number(value, self._name, self._mark)
         if self._origin is None:
             self._origin = moment
@@ -58,7 +58,7 @@ class NumberClock:
 
 
 class DateClock:
-    """`column` gives all the values again, for telling days from months where that is needed."""
+    """Converts dates to seconds. If day and month are ambiguous, it scans `column` to decide."""
 
     def __init__(
         self, name: str, order: str | None, column: Callable[[], Iterable[object]]
@@ -67,12 +67,12 @@ class DateClock:
         self._origin: datetime | None = None
 
     def __call__(self, value: object) -> float:
-        """Seconds since the first value that it was given."""
+        """Return the seconds between the first value seen and this one."""
         text = "" if value is None else str(value).strip()
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
-            moment = self._respell(text)
+            moment = self._parse_non_iso(text)
         if self._origin is None:
             self._origin = moment
         if (moment.tzinfo is None) != (self._origin.tzinfo is None):
@@ -82,7 +82,7 @@ class DateClock:
             )
         return (moment - self._origin).total_seconds()
 
-    def _respell(self, text: str) -> datetime:
+    def _parse_non_iso(self, text: str) -> datetime:
         if not (parts := _DAY_AND_TIME.fullmatch(text)):
             raise RowError(f"{self._name} has no value.")
         self._order = self._order or self._find_order(text)
@@ -99,7 +99,7 @@ class DateClock:
             ) from None
 
     def _find_order(self, example: str) -> str:
-        """The order in which more dates exist. A tie matters only if the gaps then differ."""
+        """Choose the order that makes more dates valid. Refuse a tie if it changes the gaps."""
         matches = (_DAY_AND_TIME.fullmatch(str(value).strip()) for value in self._column())
         texts = list({match["day"] for match in matches if match})
         dmy, mdy = (

@@ -1,4 +1,4 @@
-"""A record's values by key, and the names that columns go by. Case and punctuation do not count."""
+"""Defines a row and the usual names of columns, which match in any case or punctuation."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ Names = dict[str, str]  # For each key, its name as the file spells it.
 
 
 class Row(dict[str, object]):
-    """A reader takes out what it uses, and whatever it leaves is named as ignored."""
+    """A record's values by key. Readers remove what they use, and the rest is noted as ignored."""
 
     __slots__ = ("names", "record")
 
@@ -22,31 +22,31 @@ class Row(dict[str, object]):
 
     @classmethod
     def of(cls, record: dict[str, object], depth: int = 3) -> "Row":
-        """With the fields of inner objects under dotted names, such as `usage.prompt_tokens`."""
+        """Make a row from a JSON object. Nested fields get names like `usage.prompt_tokens`."""
         fields = dict(_flatten(record, depth))
         return cls(names_of(tuple(fields)), fields.values(), record)
 
     def first(self, keys: Iterable[str]) -> str | None:
-        """The first of these keys that has a value."""
+        """Return the first of these keys that has a value."""
         for key in keys:
             if self.get(key) not in (None, ""):
                 return key
         return None
 
     def take(self, keys: Iterable[str]) -> object:
-        """Remove and return the first of these that has a value."""
+        """Remove and return the first value found under these keys."""
         key = self.first(keys)
         return None if key is None else self.pop(key)
 
     def discard(self, name: str) -> None:
-        """Remove a field and all under it."""
+        """Remove a field and the fields nested in it."""
         for key, spelled in self.names.items():
             if f"{spelled}.".casefold().startswith(f"{name}."):
                 self.pop(key, None)
 
 
 class RowError(Exception):
-    """What is wrong with one row. Whoever walks the file adds its name and the line."""
+    """A fault in one row. The caller that reads the file adds the file's name and the line."""
 
 
 @lru_cache(maxsize=4096)
@@ -56,7 +56,7 @@ def key_of(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def names_of(spelled: tuple[str, ...]) -> Names:
-    """Of two names with one key the last has it, and the other gets one that nobody asks for."""
+    """Map keys to names. If two names share a key, the last keeps it and the other goes unread."""
     keys = [key_of(name) for name in spelled]
     last = {key: place for place, key in enumerate(keys)}
     return {
@@ -111,12 +111,12 @@ SESSION = _keys("session_id")
 
 
 def choose(keys: tuple[str, ...], named: str | None, present: Collection[str]) -> list[str]:
-    """The columns that could be meant: the one that the user named, or else the usual ones."""
+    """List the matching columns: the one that the user named, or else those with usual names."""
     return [key for key in ((key_of(named),) if named else keys) if key in present]
 
 
 def identity(value: object) -> int:
-    """Ids may be any text, and 7 is the same id as 7.0 and "7"."""
+    """Convert an id, which may be any text, to an integer. 7, 7.0 and "7" are the same id."""
     if isinstance(value, int) and abs(value) < 2**63:
         return value
     text = str(value).removesuffix(".0")

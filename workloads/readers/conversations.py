@@ -1,4 +1,4 @@
-"""Conversations as datasets hold them: messages, alternating texts, pairs or a transcript."""
+"""Reads datasets of conversations, held as messages, alternating texts, pairs or transcripts."""
 
 import json
 import re
@@ -33,7 +33,7 @@ def read_sharegpt(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[K
 
 
 def read_dataset(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
-    """A conversation in any other shape, or an instruction."""
+    """Read an instruction, or a conversation in any shape other than ShareGPT's."""
     if row.first(columns.INSTRUCTION):
         messages = _instruction(row, fields)
     else:
@@ -50,7 +50,7 @@ def read_dataset(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Ke
 def answered_turns(
     messages: Messages, shared: Request, fields: Fields, counter: TokenCounter
 ) -> Iterator[Keyed]:
-    """A request for each answer, on the recorded history and as long as the recorded answer."""
+    """Make a request per recorded answer, with the history before it and the answer's length."""
     answers = [
         place
         for place in range(1, len(messages))
@@ -65,7 +65,7 @@ def answered_turns(
 def _turns(
     messages: Messages, ends: list[int], shared: Request, fields: Fields, counter: TokenCounter
 ) -> Iterator[Keyed]:
-    """Each prompt is the messages before one of `ends`. `shared` has what the turns all have."""
+    """Yield a copy of `shared` per index in `ends`, with the earlier messages as its prompt."""
     if not ends:
         fields.tally["Conversations left out for having no answered question: {:,}."] += 1
     if fields.spec.turns == "first":
@@ -83,7 +83,7 @@ def _turns(
 
 
 def is_conversation(key: str, value: object) -> bool:
-    """Whether a column that often holds a conversation does so here. `data` can be anything."""
+    """Say whether a value is a conversation. A column named `data` must hold only texts."""
     if isinstance(value, str):
         return value.lstrip().startswith(("[{", '["')) or _SPEAKER.match(value) is not None
     return isinstance(value, list) and (key != "data" or all(isinstance(v, str) for v in value))
@@ -106,7 +106,7 @@ def take_messages(row: Row, keys: Sequence[str], fields: Fields) -> Messages:
 
 def messages_of(value: object, name: str, fields: Fields) -> Messages:
     if isinstance(value, str):
-        value = _transcript(value) if _SPEAKER.match(value) else _cell(value, name)
+        value = _transcript(value) if _SPEAKER.match(value) else _json_in_cell(value, name)
     if not isinstance(value, list):
         raise RowError(f"{name} must be a list of messages, and is {quote(value)}.")
     messages: list[Message] = []
@@ -139,7 +139,7 @@ def _element(element: dict[str, object], name: str, fields: Fields) -> list[Mess
 
 
 def _instruction(row: Row, fields: Fields) -> Messages:
-    """Alpaca's and Dolly's records: a task, perhaps something to do it on, and an answer."""
+    """Read an Alpaca or Dolly record: an instruction, an optional input, and an answer."""
     parts = (row.take(columns.INSTRUCTION), row.take(["input", "context"]))
     question = Message("user", "\n\n".join(_content(part, fields) for part in parts if part))
     answer = row.take(_ANSWER)
@@ -152,8 +152,8 @@ def _transcript(text: str) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in pairs]
 
 
-def _cell(text: str, name: str) -> object:
-    """A table holds a list as JSON in one cell."""
+def _json_in_cell(text: str, name: str) -> object:
+    """Parse a list of messages that a table holds as JSON in one cell."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Delimited text: finds the separator and the header below any titles, then streams the rows."""
+"""Reads CSV and similar tables. It finds the separator, and the header below any title rows."""
 
 import csv
 import re
@@ -23,7 +23,7 @@ class Header:
 
 
 def find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> Header | None:
-    """The first line that, split at some separator, has the wanted column keys."""
+    """Find the first line that `is_header` accepts when it is split at one of the separators."""
     for number, line in enumerate(lines[:MAX_TITLE_LINES], start=1):
         splits = ((separator, _split(line, separator)) for separator in SEPARATORS)
         for separator, names in sorted(splits, key=lambda split: -len(split[1])):
@@ -33,7 +33,7 @@ def find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> Hea
 
 
 def likely_header(lines: list[str]) -> Header | None:
-    """Where lines have equally many fields, numbers among them, they are a table and no prose."""
+    """Find the header of a table with unknown columns: equally wide rows that hold numbers."""
     filled = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
     for separator in SEPARATORS:
         rows = [(number, _split(line, separator)) for number, line in filled[:MAX_TITLE_LINES]]
@@ -46,9 +46,9 @@ def likely_header(lines: list[str]) -> Header | None:
 
 
 def rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Row | None]]:
-    """Each row with its line number. A row of totals comes as None, and an empty one not at all."""
+    """Yield each row with its line number. Skip empty rows, and yield None for a row of totals."""
     keys = names_of(header.names)
-    prose = any(key in PROSE for key in keys)  # Its fields may hold any lines at all.
+    prose = any(key in PROSE for key in keys)  # Prompts may span several lines.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     reader = csv.reader(
         islice(lines, header.line, None),
@@ -79,7 +79,7 @@ def rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Row | None
 
 
 def _swallows_rows(cells: list[str], header: Header) -> bool:
-    """A stray quote makes one field of the rows below it, which would then go missing."""
+    """Detect a stray quote that has merged the rows below it into one field."""
     inner_lines = (line for cell in cells for line in cell.split("\n")[1:])
     return any(line.count(header.separator) >= len(header.names) - 1 for line in inner_lines)
 

@@ -1,5 +1,4 @@
-"""What all formats share: which column is which, a row's time, tenant, class and session, and
-what the user must be told."""
+"""Reads the fields that all formats share: lengths, time, tenant, class and session."""
 
 import sys
 import unicodedata
@@ -24,11 +23,11 @@ MAX_NAMED_FIELDS = 500
 
 
 class Fields:
-    """Reads the rows of one walk over a file. The records of a JSON file may differ in fields."""
+    """Reads rows during one pass over a file, and collects notes. Rows may differ in fields."""
 
     def __init__(self, rows: Rows, sample: list[Row], spec: WorkloadSpec, unit: str | None) -> None:
         self.spec = spec
-        self.tally = Counter[str]()  # Sentences with a place for a count.
+        self.tally = Counter[str]()  # Each key is a note, with a {} for its count.
         self.new_key = count().__next__  # For requests that later turns follow, and for blocks.
         self.shared_blocks: dict[int, int] = defaultdict(self.new_key)  # Between agent traces.
         self.input: str | None = None
@@ -45,7 +44,7 @@ class Fields:
         self.arrivals = Arrivals(rows, spec, unit, self._mark, self.tally)
 
     def begin(self, row: Row) -> None:
-        """Find the columns of this row, unless they are those of the last."""
+        """Find this row's columns, unless it has the same names as the previous row."""
         if row.names is self._names:
             return
         self._names, spec = row.names, self.spec
@@ -58,13 +57,13 @@ class Fields:
         self._class = choose(columns.CLASS, None, row.names)[:1]
 
     def ignore(self, row: Row, under: str = "") -> None:
-        """Remember the names of the values that nobody took."""
+        """Record the names of the values that no reader used."""
         for key, value in row.items():
             if value not in (None, "", []) and len(self._ignored) <= MAX_NAMED_FIELDS:
                 self._ignored[under + row.names[key]] = None
 
     def request(self, row: Row, **values: Any) -> Request:
-        """A request with the row's time, tenant, class and place in its session."""
+        """Make a request with the row's time, tenant, class and place in its session."""
         session, think_s = self._sessions.place(row)
         return Request(
             arrival_s=self.arrivals.take(row, session),
@@ -81,9 +80,9 @@ class Fields:
         return token_count(row.pop(self.input, None), self._names[self.input], self._mark)
 
     def output_tokens(self, row: Row, *, optional: bool) -> int:
-        """The row's output length, or else its limit, or else, where allowed, a default."""
+        """Return the row's output length, or else its token limit, or else a default."""
         if self.spec.batch_size:
-            return 1  # Prompts to embed need none.
+            return 1  # Embeddings need no output length.
         if self.output and not (optional and row.get(self.output) in (None, "")):
             return token_count(row.pop(self.output, None), self._names[self.output], self._mark)
         for keys in (columns.OUTPUT, columns.OUTPUT_LIMIT):
@@ -139,15 +138,16 @@ class Fields:
 
 
 def listing(names: Collection[str], most: int = 20) -> str:
-    return ", ".join([*map(columns.quote, islice(names, most)), *["..."] * (len(names) > most)])
+    shown = ", ".join(map(columns.quote, islice(names, most)))
+    return f"{shown}, ..." if len(names) > most else shown
 
 
 def valid_text(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which no server or tokenizer takes."""
+    """Replace lone surrogates, which JSON can hold but no server or tokenizer accepts."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def label(value: object) -> str:
-    """One spelling for a name, however its spaces and accents were typed."""
+    """Normalise the spaces and accents of a name, so that equal names compare equal."""
     text = "" if value is None else unicodedata.normalize("NFKC", valid_text(str(value)))
     return sys.intern(" ".join(text.split()))

@@ -1,4 +1,4 @@
-"""The formats that are known, and how each is recognised by the columns of a file's first rows."""
+"""Lists the known file formats, and recognises them by the columns of a file's first rows."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Format:
     signature: str  # Columns that its rows have.
     read: Callable[[Row, Fields, TokenCounter], Iterator[Keyed]]
     time_unit: str | None = None
-    session_column: str | None = None  # "none" where its sessions are no part of a replay.
+    session_column: str | None = None  # "none" if a replay ignores the format's sessions.
 
 
 FORMATS = (
@@ -43,7 +43,7 @@ LENGTHS = Format("Request lengths", "", read_lengths_or_prompt)
 
 
 def recognise(sample: list[Row], spec: WorkloadSpec) -> Format | None:
-    """A first record may lack a field, or have it empty, so later ones have their say."""
+    """Recognise the format from several rows, because the first may lack a field."""
     if spec.input_column:
         return _by_named_column(sample, key_of(spec.input_column))
     present = {key for row in sample for key in row.names}

@@ -1,4 +1,4 @@
-"""Traces of lengths: Azure, BurstGPT, Mooncake, Qwen-Bailian and any table like them."""
+"""Reads traces of token counts: Azure, BurstGPT, Mooncake, Qwen-Bailian and similar tables."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from workloads.request import Request
 MOONCAKE_BLOCK_TOKENS = 512
 BAILIAN_BLOCK_TOKENS = 16
 
-# A request with a key that later turns name in `after`, if any can.
+# A request, with the key by which later turns refer to it in `after` (None if none do).
 Keyed = tuple[int | None, Request]
 
 
@@ -52,7 +52,7 @@ def hash_ids(row: Row) -> tuple[int, ...]:
 
 
 def block_tokens(count: int, input_tokens: int, stated: int | None, usual: int) -> tuple[int, ...]:
-    """All blocks are whole but the last. Too few ids cast doubt on a size that nobody stated."""
+    """Return each block's size. Refuse too few ids, unless the user stated the block size."""
     if count == 0:
         return ()
     size = stated or usual

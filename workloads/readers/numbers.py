@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them: 12.0, 1.2E+03, 12,5, 1,234, 1.234 and 1 234."""
+"""Parses numbers as spreadsheets write them: 12.0, 1.2E+03, 12,5, 1,234, 1.234 and 1 234."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from workloads.readers.columns import RowError, quote
 from workloads.request import MAX_THINK_S
 
 _SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # A thousand and some, or one and a bit?
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # 1.234 may be thousands or decimals.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _FRACTION = re.compile(r"[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?")
 _OTHER = {".": ",", ",": "."}
@@ -19,14 +19,14 @@ _OTHER = {".": ",", ",": "."}
 def decimal_mark(
     counts: Iterable[object], others: Iterable[object], usual: str | None
 ) -> str | None:
-    """What a sample shows the decimal mark to be. Failing that, what is usual for the file."""
+    """Work out the decimal mark from sample values. If they do not show it, return `usual`."""
     texts = [(_SPACES.sub("", str(value).strip()), True) for value in counts]
     texts += [(_SPACES.sub("", str(value).strip()), False) for value in others]
     hint = None
     for text, is_count in texts:
-        if either := _EITHER.fullmatch(text):
+        if ambiguous := _AMBIGUOUS.fullmatch(text):
             if is_count and not text.endswith("000"):  # A count has no fraction.
-                hint = _OTHER[either[1]]
+                hint = _OTHER[ambiguous[1]]
         elif grouped := _GROUPED.fullmatch(text):
             return _OTHER[grouped[1]]
         elif fraction := _FRACTION.fullmatch(text):
@@ -39,13 +39,13 @@ def number(value: object, name: str, mark: str | None) -> float:
         raise RowError(f"{name} has no value.")
     text = _SPACES.sub("", unicodedata.normalize("NFKC", str(value)).strip())
     if isinstance(value, str):
-        either, grouped = _EITHER.fullmatch(text), _GROUPED.fullmatch(text)
-        if either and mark is None:
+        ambiguous, grouped = _AMBIGUOUS.fullmatch(text), _GROUPED.fullmatch(text)
+        if ambiguous and mark is None:
             raise RowError(
-                f"{name} is {quote(value)}, where {either[1]!r} could mark decimals or thousands. "
-                "Save the file with commas between fields and no thousands separators."
+                f"{name} is {quote(value)}, where {ambiguous[1]!r} could mark decimals or "
+                "thousands. Save the file with commas between fields and no thousands separators."
             )
-        if grouped and not (either and either[1] == mark):
+        if grouped and not (ambiguous and ambiguous[1] == mark):
             text = text.replace(grouped[1], "")
     try:
         result = float(text.replace(",", ".") if isinstance(value, str) else text)

@@ -1,4 +1,4 @@
-"""A file as numbered rows of named values, be it a table, JSON or a prompt a line."""
+"""Reads a table, a JSON file or a file with one prompt per line as numbered rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ SAMPLE_ITEMS = 4
 
 @dataclass(frozen=True)
 class Rows:
-    """Every walk over it opens the file afresh, and holds one row at a time."""
+    """The rows of a file. Each iteration opens the file again and holds one row at a time."""
 
     path: Path
     layout: Header | Literal["JSON", "text"]
@@ -38,7 +38,7 @@ class Rows:
                 raise self.fault(error.line, error) from error
 
     def sample(self) -> list[Row]:
-        """The first rows, with only the start of each list: a record can be a whole session."""
+        """Return the first rows with their lists cut short, since one may be a whole session."""
         return [_abridged(row) for _, row in islice(self, SAMPLE_ROWS) if row is not None]
 
     def fault(self, line: int, cause: Exception) -> WorkloadError:
@@ -46,7 +46,7 @@ class Rows:
 
 
 def find_rows(path: Path, spec: WorkloadSpec) -> Rows:
-    """Tell the layout from the content. The name only keeps a broken file from passing as prose."""
+    """Recognise a file's layout by content. Its suffix stops a broken file being read as prose."""
     head = read_head(path, spec.encoding)
     if not head.strip():
         raise WorkloadError(f"{path} is empty.")
@@ -72,7 +72,7 @@ def find_rows(path: Path, spec: WorkloadSpec) -> Rows:
             or delimited.find_header(lines, any)
         )
     if header := header or delimited.likely_header(lines):
-        _refuse_twins(path, header)
+        _refuse_repeated_columns(path, header)
         return Rows(path, header, spec.encoding)
     return Rows(path, "JSON" if suffix in (".json", ".jsonl", ".ndjson") else "text", spec.encoding)
 
@@ -82,7 +82,7 @@ def _abridged(row: Row) -> Row:
     return Row(row.names, values, row.record and dict.fromkeys(row.record))
 
 
-def _refuse_twins(path: Path, header: Header) -> None:
+def _refuse_repeated_columns(path: Path, header: Header) -> None:
     keys = [key_of(name) for name in header.names]
     for name, key in zip(header.names, keys, strict=True):
         if keys.count(key) > 1 and key in columns.INPUT + columns.OUTPUT + columns.TIME:

@@ -1,4 +1,4 @@
-"""Files with a prompt in each record: vLLM's custom JSONL, tables of prompts and plain text."""
+"""Reads files with a prompt per record: vLLM's custom JSONL, tables of prompts and plain text."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ from workloads.request import Message, Request
 
 
 def read_prompt(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
-    """Messages that end in an answer, and give no length for another, are a conversation."""
+    """Read a prompt. Messages that end in an answer and give no length are a conversation."""
     key = prompt_key(row, fields.spec.input_column)
     if key is None and row.get(fields.input or "") not in (None, ""):
         return read_lengths(row, fields, counter)
@@ -39,9 +39,9 @@ def read_prompt(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Key
 
 
 def read_lengths_or_prompt(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
-    """A file of lengths may spell some of its prompts out."""
-    spelled_out = row.get(fields.input or "") in (None, "") and prompt_key(row, None)
-    return (read_prompt if spelled_out else read_lengths)(row, fields, counter)
+    """Read a row of lengths, or its prompt if it has a prompt and no input length."""
+    has_prompt = row.get(fields.input or "") in (None, "") and prompt_key(row, None)
+    return (read_prompt if has_prompt else read_lengths)(row, fields, counter)
 
 
 def prompt_key(row: Row, named: str | None) -> str | None:
@@ -66,7 +66,7 @@ def _prompt(row: Row, key: str, fields: Fields) -> Request:
 
 
 def _output_tokens(row: Row, fields: Fields, counter: TokenCounter) -> int:
-    """The column that the user named may hold the answer itself."""
+    """Return the output length. If `output_column` holds the answer's text, count its tokens."""
     answer = row.get(fields.output or "") if fields.spec.output_column else None
     if isinstance(answer, str) and is_prose(answer):
         return counter.count(valid_text(str(row.pop(fields.output or ""))), is_prompt=False)

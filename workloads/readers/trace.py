@@ -1,5 +1,4 @@
-"""A user's file of requests, or folder of agent traces: streamed whole for a summary, or in part
-for a workload."""
+"""Streams the requests of a user's file or folder, and selects those that a workload sends."""
 
 import heapq
 import math
@@ -32,16 +31,16 @@ class Trace:
         self._sample = self._files[0].sample()
         self.format = self._recognise(spec)
         self._spec = replace(spec, session_column=spec.session_column or self.format.session_column)
-        self.notes: tuple[str, ...] = ()  # About the rows that the last walk saw.
+        self.notes: tuple[str, ...] = ()  # They describe the rows of the last pass.
         self._timed = False  # Whether any of them had a time.
 
     def __iter__(self) -> Iterator[Keyed]:
-        """Every request in the file's order, with arrivals counted from the first row's."""
+        """Yield every request in file order, with arrivals counted from the first row's."""
         fields = Fields(self._files[0], self._sample, self._spec, self.format.time_unit)
         found = has_text = False
         try:
             for key, request in self._read(fields):
-                # An agent's empty reply was no failure: its session went on.
+                # An agent's empty reply is not a failure, because its session continued.
                 answered = request.output_tokens or request.inputs or self.format is AGENTS
                 if request.input_tokens and answered:
                     found, has_text = True, has_text or request.own_text is not None
@@ -55,14 +54,14 @@ class Trace:
             self.notes = (*self._folder_notes, *fields.notes())
             if has_text and not self._counter.exact:
                 self.notes += (
-                    f"Token counts are estimates, at {BYTES_PER_TOKEN} bytes a token. "
+                    f"Token counts are estimates, at {BYTES_PER_TOKEN} bytes per token. "
                     "With --model they are exact.",
                 )
         if not found:
             raise WorkloadError(" ".join([f"{self._path} holds no usable request.", *self.notes]))
 
     def select(self, limit: int) -> list[Request]:
-        """The first `limit` requests of the window in order of arrival, the first at 0."""
+        """Return the window's first `limit` requests in order of arrival, starting at time 0."""
         spec = self._spec
         requests = keep(self._first(1 if spec.window else limit))
         if self._timed or spec.window:
@@ -79,7 +78,7 @@ class Trace:
                     continue
                 try:
                     fields.begin(row)
-                    # Whole, so that a walk that is cut short has told of each row that it began.
+                    # Read the whole row, so that its notes exist even if the pass stops early.
                     requests = list(self.format.read(row, fields, self._counter))
                 except RowError as error:
                     raise rows.fault(line, error) from error
@@ -87,17 +86,17 @@ class Trace:
                 yield from requests
 
     def _first(self, limit: int) -> Iterator[Keyed]:
-        """In the file's order, up to the first that has a time: the order is then another."""
+        """Yield requests in file order. Stop at one with a time, since times decide the order."""
         sessions: set[int | None] = set()
         for key, request in islice(self, limit):
-            if self.format is AGENTS:  # Their turns stand together, so the rest need not be read.
+            if self.format is AGENTS:  # Turns are adjacent, so later sessions need not be read.
                 sessions.add(request.session)
             if request.arrival_s is not None or len(sessions) > (self._spec.sessions or math.inf):
                 return
             yield key, request
 
     def _first_by_time(self, limit: int) -> Iterator[Keyed]:
-        """Holds only the requests that are chosen, however long the file."""
+        """Choose the window's earliest requests, holding only those in memory."""
         window = self._spec.window
         start_s, end_s = parse_window(window) if window else (-math.inf, math.inf)
         origin_s = min(request.arrival_s or 0.0 for _, request in self) if window else 0.0
@@ -151,7 +150,7 @@ def _from_zero(chosen: list[Keyed], origin_s: float | None, speedup: float) -> I
 
 
 def _to_microsecond(seconds: float) -> float:
-    """Not `round(seconds, 6)`, which differs at a half and would change a workload's hash."""
+    """Round to microseconds. `round(seconds, 6)` differs at halves, and would change hashes."""
     return round(seconds * 1e6) / 1e6
 
 

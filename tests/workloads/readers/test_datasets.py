@@ -108,7 +108,8 @@ def test_fields_that_the_first_records_lack_are_used(tmp_path, plain_rows):
     workload = load(save_lines(tmp_path, [LENGTHS] * plain_rows + later))
     assert (workload.requests[-1].tenant, workload.requests[-1].request_class) == ("acme", "chat")
     assert arrivals(workload)[-3:] == [0, 0, 2.5]
-    assert f"Records with no time, which come with a neighbour: {plain_rows}." in workload.notes
+    note = f"Records with no time, which are sent with the record before them: {plain_rows}."
+    assert note in workload.notes
 
 
 def test_records_may_differ_in_how_they_give_a_request(tmp_path):
