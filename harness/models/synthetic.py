@@ -1,26 +1,63 @@
-"""Write a `synthetic:` checkpoint: a folder that transformers and vLLM load like any other."""
+"""Writes a `synthetic:` checkpoint: a folder that transformers and vLLM load like any other.
+
+The tokenizer is a byte-level BPE, padded to size with ASCII words. Every word is a space and some
+letters, and is the merge of a shorter word and one letter. So any run of words encodes back to the
+same ids, and any other text encodes byte by byte.
+
+The weights are seeded and random, but behave enough like trained ones to be compared. Activations
+stay near 1 through every layer, so bfloat16 rounding errors do not grow. Attention is sharp enough
+for a wrong rope to change the output. Logits are neither flat nor spiked.
+
+The model writes only words, never half a UTF-8 character or a special token, which some servers
+drop or fail on. Channel 0 of the residual stream ensures this: it is positive in every embedding
+and larger in those of the other tokens, no layer writes to it, and the final norm negates it.
+"""
 
 import difflib
 import json
+import math
 import os
+import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
+from itertools import count, islice, product
 from pathlib import Path
+from string import ascii_lowercase
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from harness.models.architecture import Tensor
 from harness.models.config import Config
 from harness.models.config_file import read_config
-from harness.models.layers import read_tensors, tensor_groups
-from harness.models.shapes import SHAPES
+from harness.models.layers import EMBEDDING, FINAL_NORM, HEAD, read_tensors, tensor_groups
 from harness.models.staging import make_once
-from harness.models.tensors import INDEX, Shape, write_bfloat16
-from harness.models.vocabulary import BOS_ID, EOS_ID, write_tokenizer
-from harness.models.weights import draw
+from harness.models.synthetic_shapes import SHAPES
+from harness.models.tensors import INDEX, Array, Shape, convert, write_bfloat16
 from harness.paths import cache_dir
 from tokendyno_errors import CheckpointError
 
 PREFIX = "synthetic:"
 RECIPE = 1  # Raise it when the same name would give other files, so that no stale copy is used.
+
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+BOS_ID, EOS_ID = 0, 2
+FIRST_WORD_ID = len(SPECIAL_TOKENS) + 256
+SPACE = "Ġ"  # As the byte-level alphabet spells it.
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+LOGIT_STD = 2.5
+SCORE_STD = 2.0  # Of attention scores, before their softmax.
+WORD_MARK, OTHER_MARK = 1 / 8, 2.0  # Channel 0 of an embedding.
+OTHER_PENALTY = 40.0  # Roughly what is taken off the logit of a token that is not a word.
+CHUNK_VALUES = 1 << 18
 
 
 def synthetic_folder(name: str, weights: bool) -> Path:
@@ -87,3 +124,85 @@ def _shape_name(name: str) -> str:
     close = difflib.get_close_matches(shape, SHAPES, n=1)
     hint = f" Did you mean {PREFIX}{close[0]}?" if close else ""
     raise CheckpointError(f"There is no model {name}.{hint} The shapes are {', '.join(SHAPES)}.")
+
+
+def write_tokenizer(folder: Path, vocab_size: int, context: int) -> None:
+    words = list(islice(_words(), vocab_size - FIRST_WORD_ID))
+    tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
+    vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": SPECIAL_TOKENS[BOS_ID],
+        "eos_token": SPECIAL_TOKENS[EOS_ID],
+        "add_bos_token": False,
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": context,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+
+def _words() -> Iterator[str]:
+    for length in count(1):
+        for letters in product(ascii_lowercase, repeat=length):
+            yield SPACE + "".join(letters)
+
+
+def draw(name: str, shape: Shape, config: Config) -> Iterator[Array]:
+    """One tensor's bfloat16 values, a few rows at a time. Its name is its seed."""
+    bits = np.random.SFC64(zlib.crc32(name.encode()))
+    if len(shape) == 1:
+        yield convert(_vector(name, shape[0], np.random.Generator(bits)), "BF16")
+        return
+    rows, columns = shape
+    # Looking 16 random bits up in a table is several times faster than drawing and rounding.
+    table = _normal_table(_std(name, columns, config))
+    step = max(1, CHUNK_VALUES // columns)
+    for first in range(0, rows, step):
+        size = min(step, rows - first) * columns
+        indices = bits.random_raw(math.ceil(size / 4)).view(np.uint16)[:size]
+        chunk = table.take(indices).reshape(-1, columns)
+        if name in (EMBEDDING, HEAD):
+            is_word = np.arange(first, first + len(chunk)) >= FIRST_WORD_ID
+            chunk[:, 0] = convert(np.where(is_word, WORD_MARK, OTHER_MARK), "BF16")
+        elif first == 0 and _writes_residual(name):
+            chunk[0] = 0
+        yield chunk
+
+
+def _writes_residual(name: str) -> bool:
+    return name.endswith(("o_proj.weight", "down_proj.weight"))
+
+
+def _std(name: str, fan_in: int, config: Config) -> float:
+    if name in (EMBEDDING, HEAD):
+        return 1.0
+    if name.endswith(("q_proj.weight", "k_proj.weight")):
+        return math.sqrt(SCORE_STD / fan_in)
+    if _writes_residual(name):
+        return math.sqrt(2 / config.num_hidden_layers / fan_in)
+    return math.sqrt(1 / fan_in)
+
+
+def _vector(name: str, size: int, random: np.random.Generator) -> Array:
+    if name.endswith(".bias"):
+        return random.normal(0, 0.2, size) * (np.arange(size) > 0)
+    weight = random.uniform(0.8, 1.2, size)
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        weight *= math.sqrt(SCORE_STD)
+    elif name == FINAL_NORM:
+        # Without the signs, a tied head would find its own input and repeat it for ever.
+        weight *= random.choice((-1, 1), size) * LOGIT_STD / math.sqrt(size)
+        weight[0] = -OTHER_PENALTY / (WORD_MARK * OTHER_MARK)
+    return weight
+
+
+@lru_cache(maxsize=16)
+def _normal_table(std: float) -> Array:
+    half = np.random.Generator(np.random.SFC64(0)).standard_normal(1 << 15) * std
+    return convert(np.concatenate([half, -half]), "BF16")

@@ -13,7 +13,7 @@ from harness.engines.feature_check import check_support
 from harness.load.target import Target
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
-from harness.models.vocabulary import EOS_ID
+from harness.models.synthetic import EOS_ID
 from harness.results.folder import load_results
 from tests.workloads.logs import EMBEDDING, IMAGE, PLAIN, RESPONSE, SCHEMA, TOOLS, write_log
 from tests.workloads.samples import load

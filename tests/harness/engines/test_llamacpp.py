@@ -18,8 +18,8 @@ from harness.load.run import run_load
 from harness.load.spec import Load
 from harness.models.gguf import export, vocabulary
 from harness.models.resolve import resolve
-from harness.models.shapes import LLAMA3_ROPE, SHAPES
 from harness.models.synthetic import write_checkpoint
+from harness.models.synthetic_shapes import LLAMA3_ROPE, SHAPES
 from tests.harness.engines.fakes import running, transformers_greedy, workload
 
 pytestmark = pytest.mark.llamacpp

@@ -8,10 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.models.resolve import resolve
-from harness.models.shapes import SHAPES
 from harness.models.staging import make_once
-from harness.models.synthetic import write_checkpoint
-from harness.models.vocabulary import FIRST_WORD_ID
+from harness.models.synthetic import FIRST_WORD_ID, write_checkpoint
+from harness.models.synthetic_shapes import SHAPES
 from tokendyno_errors import CheckpointError
 
 # As their makers' checkpoints count them.
