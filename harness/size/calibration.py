@@ -1,4 +1,4 @@
-"""Calibrates one engine: has the runner measure each probe, and fits a model to their records."""
+"""Calibrates the simulator to one engine: measures each probe, and fits to the records."""
 
 import asyncio
 from contextlib import suppress
@@ -18,13 +18,11 @@ from harness.size.fitting import fit
 from harness.size.predict import compare
 from harness.size.probes import Probe, Prober, Purpose, Reading, first_probe, most_held
 
-# Probes reach this far even for a shorter workload, so that `predict` can answer for others.
-PROBED_CONTEXT = 1024
-RUNNING_SERVER_CONTEXT = 2048  # There, a longer one costs no memory.
+RUNNING_SERVER_CONTEXT = 2048  # A running server needs no more memory for longer probes.
 
 
 async def calibrate(runner: Runner, engine: PlannedEngine, budget_s: float) -> Calibration | None:
-    """None if it answered not even the first probe. A run that has its calibration keeps it."""
+    """Calibrate an engine, or reuse the run's calibration. None means the first probe failed."""
     journal = runner.journal
     if stored := [each for each in journal.results.calibration if each.engine == engine.label]:
         return stored[0]
@@ -32,8 +30,8 @@ async def calibrate(runner: Runner, engine: PlannedEngine, budget_s: float) -> C
     if not taken:
         return None
     readings, record = [reading for reading, _ in taken], journal.record_of(engine.label)
-    journal.tell(Progress(stage=f"fitting a model of {engine.label}"))
-    server = await asyncio.to_thread(fit, readings, _told(record, "slots"))
+    journal.tell(Progress(stage=f"fitting the simulator to {engine.label}"))
+    server = await asyncio.to_thread(fit, readings, _reported(record, "slots"))
     requests = [each for reading in readings for each in reading.probe.workload.requests]
     calibration = Calibration(
         engine=engine.label,
@@ -63,8 +61,8 @@ async def _take_probes(
 
     async def take(probe: Probe) -> Reading | None:
         step = _step(runner, engine, probe)
-        alike = sum(cell.point == step.point for _, cell in taken)
-        cell = await runner.measure(PlannedCell(engine, step, alike))
+        repeat = sum(cell.point == step.point for _, cell in taken)
+        cell = await runner.measure(PlannedCell(engine, step, repeat))
         if not cell.folder or not cell.requests_ok:
             return None
         taken.append((Reading(probe, read_records(runner.journal.folder / cell.folder)), cell))
@@ -73,19 +71,19 @@ async def _take_probes(
     if first := await take(first_probe()):
         record = runner.journal.record_of(engine.label)
         context = max(runner.schedule.limits.context, RUNNING_SERVER_CONTEXT if engine.url else 0)
-        context = min(context, _told(record, "context") or context)
-        probes = Prober(first, context, _told(record, "slots"), budget_s).probes()
+        context = min(context, _reported(record, "context") or context)
+        probes = Prober(first, context, _reported(record, "slots"), budget_s).probes()
         with suppress(StopIteration):
             probe = next(probes)
-            # By the cells' own times, so that a resumed run stops where the first would have.
+            # Count the cells' own times, so that a resumed run stops where the first would have.
             while sum(reading.duration_s for reading, _ in taken) < budget_s:
                 probe = probes.send(await take(probe))
-            runner.journal.note(f"The budget ran out before {engine.label} had had every probe.")
+            runner.journal.note(f"The budget ran out before {engine.label} finished its probes.")
     return taken
 
 
 def _step(runner: Runner, engine: PlannedEngine, probe: Probe) -> LoadStep:
-    """A probe is sent as the user's workload is: to its endpoint, with its body and sampling."""
+    """Make a probe's load step, with the endpoint, body and sampling of the user's workload."""
     like = runner.schedule.steps_of(engine)[0]
     # A new batch size may need compiling. After the waves, no size is new.
     warm = (probe.purpose is Purpose.WAVE or probe == first_probe()) and like.planned.warmup != 0
@@ -96,6 +94,7 @@ def _step(runner: Runner, engine: PlannedEngine, probe: Probe) -> LoadStep:
     return LoadStep(planned, workload, load)
 
 
-def _told(record: EngineRecord, setting: str) -> int | None:
+def _reported(record: EngineRecord, setting: str) -> int | None:
+    """Return a positive number that the server reports for a setting, or None."""
     text = record.settings.get(setting, "")
     return int(text) if text.isdecimal() and int(text) else None

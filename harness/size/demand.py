@@ -1,4 +1,4 @@
-"""What a fleet has to serve, at a steady rate or at a trace's peaks, and what one replica can."""
+"""Works out the load that a fleet must serve, and the most that one replica can serve."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Demand:
     peak_s: tuple[float, float] | None = None
 
     def times(self, factor: float) -> "Demand":
-        """The same requests, this much more often."""
+        """Return the same requests, arriving `factor` times as often."""
         rate = self.rate * factor
         if self.load.rate:
             load = replace(self.load, rate=rate, requests=None, duration_s=None)
@@ -39,7 +39,10 @@ class Demand:
 
 
 def demands(workload: Workload, load: Load) -> list[Demand]:
-    """Of a trace: its busiest minute by requests, prompts and answers, and its sharpest burst's."""
+    """Return the loads to size for: the steady rate, or else a trace's peaks.
+
+    The peaks are the busiest minutes by requests, input and output, and the sharpest burst's.
+    """
     if load.rate:  # Turns that waited for each other would hold a short load far below its rate.
         return [Demand(independent(workload), load, load.rate)]
     requests = workload.requests
@@ -49,7 +52,7 @@ def demands(workload: Workload, load: Load) -> list[Demand]:
     sums = np.vstack([np.zeros(3), tokens.cumsum(axis=0)])
 
     def within(seconds: float) -> Floats:
-        """What comes in this long, from each request on."""
+        """Sum the requests and tokens that arrive within this long after each request."""
         ends = np.searchsorted(arrivals_s, arrivals_s + seconds, "right")
         totals: Floats = sums[ends] - sums[:-1]
         return totals
@@ -71,13 +74,13 @@ def demands(workload: Workload, load: Load) -> list[Demand]:
 
 
 def independent(workload: Workload) -> Workload:
-    """No turn waits for another, so that a closed loop keeps all of its streams busy."""
+    """Let no turn wait for another, so that a closed loop keeps all of its streams busy."""
     requests = (replace(each, after=None, agent=0, think_ms=0) for each in workload.requests)
     return replace(workload, requests=tuple(requests))
 
 
 def capacity_per_s(calibration: Calibration, workload: Workload) -> float:
-    """The requests a second that one replica ends while it always has more waiting."""
+    """Return the requests per second that one replica completes when it always has a queue."""
     limit = calibration.server.batch_limit
     streams = 2 * limit if limit else calibration.probed.streams
     rounds = max(SATURATING_ROUNDS, LEAST_SATURATING_REQUESTS // streams)

@@ -1,16 +1,13 @@
-"""`predict`: any loads, answered from the calibrations in a stored run. Nothing is started."""
+"""Predicts a load's figures from a calibration, with the reasons to doubt them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import asdict
 
-from harness.plan.reading import LEVELS, make_plan
-from harness.plan.schedule import step_maker
-from harness.plan.schema import PlannedWorkload
-from harness.plan.steps import CHOICE_FIELDS, LoadStep, LoadStepMaker
+from harness.plan.steps import CHOICE_FIELDS, LoadStep
 from harness.plan.tables import Table, tidy
 from harness.results.folder import PLAN, load_results
 from harness.results.run import Cell
@@ -24,28 +21,36 @@ from harness.results.sizing import (
     ServerModel,
 )
 from harness.size.demand import capacity_per_s
+from harness.size.options import parse_routing, prediction_steps
 from harness.size.simulator.recording import figures_of, metrics_of
-from harness.size.simulator.simulation import Simulation, parse_routing
+from harness.size.simulator.simulation import Simulation
 from tokendyno_errors import UsageError, suggest
 from tokendyno_waits import waiting
 from workloads.workload import Workload
 
 MOST_REPLICAS = 10_000
-# Keys of a plan that would make it another server.
+MOST_REQUESTS = 5_000_000
+MARGIN = 1.25  # Costs are trusted up to this many times the largest size that was probed.
+NEAR_CAPACITY = 0.9
+MIN_SENT_SHARE = 0.8  # A load that sends less of its rate than this gets a caveat.
+# Changing one of these plan keys would change the server, and so need a new calibration.
 FIXED = ("model", "revision", "dtype", "quant", "slots", "kv_cache_gb", "prefix_cache", "endpoint")
 
 
 def predictions(run: Path, flags: Table, replicas: int, routing: str) -> list[Prediction]:
-    """`flags` are keys of a plan, laid over the run's own. Its `engines` pick by label."""
+    """Predict from a stored run. `flags` override its plan, and `engines` picks by label."""
     if type(replicas) is not int or not 1 <= replicas <= MOST_REPLICAS:
-        raise UsageError(f"The replicas can be from 1 to {MOST_REPLICAS:,}, not {replicas!r}.")
+        raise UsageError(
+            f"The number of replicas must be from 1 to {MOST_REPLICAS:,}, not {replicas!r}."
+        )
     if fixed := [key for key in tidy(flags) if key in FIXED]:
         raise UsageError(f"A prediction cannot change {fixed[0]}. Calibrate again with `size`.")
     router = parse_routing(routing)
     labels = flags.get("engines") or []
     calibrations = _calibrations(run, [labels] if isinstance(labels, str) else labels)
-    steps = _steps((run if run.is_dir() else run.parent) / PLAN, flags | {"engines": None})
-    refuse_embeddings(steps)
+    steps = prediction_steps(
+        (run if run.is_dir() else run.parent) / PLAN, flags | {"engines": None}
+    )
     loads, done = list(product(calibrations, steps)), list[Prediction]()
     with waiting("simulating", lambda: f"load {len(done) + 1} of {len(loads)}"):
         for calibration, step in loads:
@@ -68,43 +73,6 @@ def _calibrations(run: Path, labels: list[str]) -> list[Calibration]:
     return [stored[label] for label in dict.fromkeys(labels or stored)]
 
 
-def _steps(file: Path, flags: Table) -> list[LoadStep]:
-    if not file.exists():  # A results file by itself.
-        plan = make_plan(None, flags)
-        maker = LoadStepMaker(plan, context=None, tokenizer=None)
-    else:
-        plan = make_plan(file, _with_inherited(flags, make_plan(file).workloads))
-        try:
-            maker = step_maker(plan)
-        except UsageError:  # The model need not be on this machine.
-            maker = LoadStepMaker(plan, context=None, tokenizer=None)
-    return [maker.make(each, load) for each in plan.workloads for load in each.levels()]
-
-
-def _with_inherited(flags: Table, own: Sequence[PlannedWorkload]) -> Table:
-    """Two lengths make a new workload, and a new workload is sent as the run's first was."""
-    if not flags.get("workloads") and flags.get("input_len") and flags.get("output_len"):
-        flags = flags | {"workloads": [{"name": "fixed"}]}
-    labels = [each.spec.label or each.spec.name for each in own]
-    if all(entry in labels for entry in flags.get("workloads") or ()):
-        return flags
-    inherited: Table = {"slo": own[0].slo}
-    if not any(map(flags.get, LEVELS)):
-        inherited |= {"rate": own[0].rate or None, "concurrency": own[0].concurrency or None}
-    return inherited | flags
-
-
-MOST_REQUESTS = 5_000_000
-MARGIN = 1.25  # So far past the probes, a cost is still taken as known.
-NEAR_CAPACITY = 0.9
-HELD_DOWN = 0.8  # Of the rate.
-
-
-def refuse_embeddings(steps: Iterable[LoadStep]) -> None:
-    if any(step.workload.embeds for step in steps):
-        raise UsageError("The model is of generation. For embeddings, use `tokendyno capacity`.")
-
-
 def predict(
     calibration: Calibration, step: LoadStep, replicas: int = 1, routing: Routing = "round-robin"
 ) -> Prediction:
@@ -121,9 +89,9 @@ def predict(
     doubts = caveats(calibration, step, (metrics.achieved_concurrency or 0) / replicas)
     if load.rate:
         doubts += saturation(load.rate / capacity)
-        held = (metrics.requests_per_s or 0) < HELD_DOWN * min(load.rate, capacity)
+        held = (metrics.requests_per_s or 0) < MIN_SENT_SHARE * min(load.rate, capacity)
         if held and workload.conversations < len(workload.requests):
-            doubts += ("Turns wait for each other, so fewer are sent than the rate asks.",)
+            doubts += ("Turns wait for each other, so the load stays below the requested rate.",)
     return Prediction(
         **asdict(figures_of(metrics)),
         engine=calibration.engine,
@@ -137,7 +105,7 @@ def predict(
 
 
 def compare(server: ServerModel, step: LoadStep, cell: Cell) -> Comparison:
-    """The simulator is given the very requests and times that the cell was."""
+    """Simulate the requests and arrival times of a measured cell, and pair the figures."""
     predicted = metrics_of(Simulation(server, step.workload, step.load), step.slo)
     return Comparison(
         engine=cell.engine,
@@ -155,14 +123,14 @@ def saturation(share: float) -> tuple[str, ...]:
             f"The rate is {share:.0%} of the predicted capacity, so the queue grows for as long "
             "as the load lasts.",
         )
-    near = f"At {share:.0%} of the predicted capacity, a small error in it is a large one in TTFT."
+    near = f"The rate is {share:.0%} of the predicted capacity, where TTFT is hard to predict."
     return (near,) if share > NEAR_CAPACITY else ()
 
 
 def caveats(calibration: Calibration, step: LoadStep, streams: float) -> tuple[str, ...]:
-    """`streams` is how many requests one replica has in flight, on average."""
+    """List reasons to doubt a prediction at `streams` requests in flight per replica."""
     beyond = list(_beyond_probes(calibration, step.workload, streams))
-    outside = [f"This lies outside what was probed: {'; '.join(beyond)}."] * bool(beyond)
+    outside = [f"This lies outside what was probed: {'; '.join(beyond)}."] if beyond else []
     return (*calibration.misfit, *outside, *_not_modelled(step))
 
 
@@ -186,8 +154,8 @@ def _not_modelled(step: LoadStep) -> Iterator[str]:
     if not workload.ignore_eos:
         yield "Every answer is simulated at its full length, though the model may stop sooner."
     if any(each.images or (each.body and each.body.pictures) for each in workload.requests):
-        yield "What pictures cost is not modelled."
+        yield "The cost of images is not simulated."
     if any(body.get(key) not in (None, 1) for key in CHOICE_FIELDS):
         yield "Each request is simulated with one choice."
     if step.load.cancel_share:
-        yield "No request hangs up in the simulation."
+        yield "Cancelled requests are not simulated."

@@ -1,6 +1,7 @@
-"""The loads that calibrate a server. Each is sized from what the earlier ones showed.
+"""Designs the short loads, called probes, that calibrate the simulator to a server.
 
-So a calibration takes about as long on two cores as on a GPU, and a resumed one asks for the same.
+Each probe is sized from the earlier ones. So calibration takes about as long on two cores as on a
+GPU, and a resumed run asks for the same probes.
 """
 
 import math
@@ -18,12 +19,12 @@ from workloads.request import Request
 from workloads.workload import Workload
 
 DESCRIPTION = "Designed to calibrate the server."
-UNITS = 60  # The probes' times are in units of this part of the budget. They take about half.
-SHORT = 16  # Tokens, of a prompt that costs next to nothing.
-BRIEF = 8  # And of such an answer.
+UNITS = 60  # Probes are timed in units of the budget ÷ this. Together they take about half of it.
+SHORT = 16  # The tokens in a prompt that costs almost nothing.
+BRIEF = 8  # The tokens in an answer that costs almost nothing.
 MOST_STREAMS = 512
-MOST_REQUESTS = 160  # In a probe of mixed lengths. The fit simulates each some hundreds of times.
-FULL_SHARE = 0.75  # A wave of which less ran at once has met the batch limit.
+MOST_REQUESTS = 160  # Per mixed probe. Fitting simulates each probe hundreds of times.
+FULL_SHARE = 0.75  # If less of a wave than this ran at once, it reached the batch limit.
 
 
 class Purpose(Enum):
@@ -33,7 +34,7 @@ class Purpose(Enum):
     PREFIX = auto()  # One request after another with the same prefix: whether it is cached.
     SHARERS = auto()  # Many at once: whether they share its memory, and the reading of it.
     MIXED = auto()  # Prompts come while others decode: the budgets of a step.
-    HELD_OUT = auto()
+    HELD_OUT = auto()  # Left out of the fit, to check it.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Reading:
         return list((answered_ns(ok) - ok["sent_ns"]) / NS_PER_MS)
 
     def most_at_once(self, early_ms: float = 0.0) -> tuple[int, int]:
-        """The most requests being answered at one time, and the most tokens that they held.
+        """Return the most requests being answered at one time, and the most tokens they held.
 
         An answer counts from `early_ms` before its first token, since some come all at once.
         """
@@ -72,23 +73,23 @@ class Reading:
 
 
 def most_held(readings: Sequence[Reading]) -> int:
-    """The most tokens that the KV cache is known to have held. Sharers may have needed fewer."""
+    """Return the most tokens that the KV cache surely held. Shared prefixes do not count."""
     own = (each for each in readings if each.probe.purpose is not Purpose.SHARERS)
     return max(each.most_at_once()[1] for each in own)
 
 
-Probing = Generator[Probe, Reading | None, None]  # It is sent None for a probe with no answers.
+Probing = Generator[Probe, Reading | None, None]  # It receives None for a probe that failed.
 
 
 def first_probe() -> Probe:
-    """It needs to know nothing of the server."""
+    """Return a small probe that needs no knowledge of the server."""
     return _uniform(Purpose.ALONE, SHORT, 2 * SHORT, streams=1, count=4)
 
 
 class Prober:
     def __init__(self, first: Reading, context: int, slots: int | None, budget_s: float) -> None:
         self._context = context
-        self._slots = slots  # If the server tells.
+        self._slots = slots  # The batch limit, if the server reports it.
         self._unit_s = budget_s / UNITS
         self._idle_ttft_ms = float(np.median(first.ttft_ms))
         self._alone_s = first.duration_s / len(first.records.requests)
@@ -114,7 +115,7 @@ class Prober:
             affordable = 1.5 * self._unit_s / self._prompt_token_s
             length = int(min(8 * self._longest, affordable, self._context - 2 * BRIEF))
             if length < 1.5 * self._longest:
-                length = 2 * SHORT  # However slow it is, one length would give no slope.
+                length = 2 * SHORT  # Even a slow server needs a second length, to give a slope.
                 if self._longest >= length:
                     return
             count = _clamp(self._unit_s / 2 / (length * self._prompt_token_s), 2, 3)
@@ -135,7 +136,7 @@ class Prober:
             if self._batch < FULL_SHARE * streams:
                 return
             affordable = streams * 4 * self._unit_s / reading.duration_s
-            growth = 4 if streams < 16 else 2  # A wide step's time rises in stairs, tile by tile.
+            growth = 4 if streams < 16 else 2  # Large batches' times rise in jumps, so sample more.
             streams, last = int(min(growth * streams, affordable, most)), streams
 
     def _prefix(self) -> Probing:
@@ -144,7 +145,7 @@ class Prober:
         yield _probe(Purpose.PREFIX, name, requests, Load(concurrency=1, requests=4))
 
     def _sharers(self) -> Probing:
-        """As many as there would be time for, if each had to compute the prefix."""
+        """Send requests with one prefix at once, as many as there is time for without a cache."""
         shared = self._mixed_input
         streams = _clamp(
             2 * self._unit_s / self._prompt_token_s / shared, 2, max(self._batch / 4, 2)
@@ -160,7 +161,7 @@ class Prober:
         yield _uniform(Purpose.FILL, length, self._output, streams, streams)
 
     def _interruption(self) -> Probing:
-        """One long prompt comes while others decode. Their gaps show the pieces it is cut into."""
+        """Send one long prompt while others decode. Their gaps show how it is chunked."""
         streams = _clamp(self._batch / 4, 1, 32)
         early = Request(input_tokens=SHORT, output_tokens=self._output, arrival_s=0.0)
         length = _clamp(self._unit_s / self._prompt_token_s, 2 * SHORT, self._longest)
@@ -170,7 +171,7 @@ class Prober:
         yield _probe(Purpose.MIXED, name, [*[early] * streams, late], Load(requests=streams + 1))
 
     def _token_s(self, streams: int) -> float:
-        """The server's time for each output token, when this many streams share its steps."""
+        """Estimate the server's time per output token when this many streams share its steps."""
         batches, times_s = zip(*sorted(self._output_token_s.items()), strict=True)
         return math.exp(np.interp(math.log(streams), np.log(batches), np.log(times_s)))
 
@@ -190,7 +191,7 @@ class Prober:
 
     @property
     def _mixed_input(self) -> int:
-        """The longest prompt of a mix: many must fit in its time."""
+        """The longest prompt of a mixed probe, short enough that many fit in the probe's time."""
         most = min(self._longest, self._context - self._output - BRIEF)
         return _clamp(self._unit_s / 3 / self._prompt_token_s, 4 * SHORT, most)
 
@@ -207,11 +208,11 @@ class Prober:
     def _mix(self, purpose: Purpose, longest: int, load: Load) -> Probe:
         held = "held-out probe" if purpose is Purpose.HELD_OUT else "probe"
         name = f"{held}: {SHORT}-{longest} in / {BRIEF}-{self._output} out"
-        dice = random.Random(name)
+        rng = random.Random(name)
         requests = [
             Request(
-                input_tokens=dice.randint(SHORT, max(longest, SHORT)),
-                output_tokens=dice.randint(BRIEF, self._output),
+                input_tokens=rng.randint(SHORT, max(longest, SHORT)),
+                output_tokens=rng.randint(BRIEF, self._output),
             )
             for _ in range(load.requests or 0)
         ]

@@ -1,4 +1,4 @@
-"""The chooser of `size`: it calibrates an engine, then measures what the model says of it."""
+"""Runs `size`: calibrates the simulator, then checks its advice by measuring one replica."""
 
 import asyncio
 import itertools
@@ -10,77 +10,42 @@ from msgspec.structs import replace
 
 from harness.budget import parse_budget
 from harness.capacity.search import QUEUE_S, queue_shows_s
-from harness.load.spec import Load
 from harness.metrics.slo import Slo
 from harness.plan.reading import make_plan
-from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
-from harness.plan.schema import Plan, PlanError, PlannedEngine, PlannedWorkload
-from harness.plan.steps import LoadStep, LoadStepMaker
+from harness.plan.schedule import PlannedCell, Schedule
+from harness.plan.schema import PlanError, PlannedEngine
+from harness.plan.steps import LoadStep
 from harness.plan.tables import Table
 from harness.progress import Progress
 from harness.results.run import Results
 from harness.results.sizing import Calibration, Routing, Sizing, Trial
 from harness.run.runner import Runner
-from harness.size.calibration import PROBED_CONTEXT, calibrate
+from harness.size.calibration import calibrate
 from harness.size.decide import conclude, judge, next_replicas, priced, trusting
 from harness.size.demand import capacity_per_s, demands, independent
 from harness.size.fleets import FleetSearch
-from harness.size.predict import compare, refuse_embeddings
-from harness.size.simulator.simulation import parse_routing
+from harness.size.options import parse_routing, sizing_schedule
+from harness.size.predict import compare
 
-DRAWN_REQUESTS = 2048  # Of a preset, so that a fleet does not see the same few over and over.
 LONGEST_TRIAL_S = 90.0
 IDLE_REQUESTS = (4, 100)
-CHECKED_SHARES = (0.85, 0.5, 0.7, 0.3)  # Of the capacity, for each workload in turn.
+CHECKED_SHARES = (0.85, 0.5, 0.7, 0.3)  # Shares of capacity; each workload takes the next.
 
 
 def plan_sizing(
     file: Path | None, flags: Table, budget: str | float, routing: str, check: bool
 ) -> tuple[Schedule, "SizeChooser"]:
     if flags.get("concurrency") and not check:
-        raise PlanError("Sizing is for a rate, or for a trace's own peaks. Give --rate.")
+        raise PlanError("Sizing takes no --concurrency. Give --rate, or a trace with timestamps.")
     chooser = SizeChooser(parse_budget(budget), parse_routing(routing), check)
-    return _schedule(make_plan(file, flags), check), chooser
-
-
-def _schedule(plan: Plan, check: bool) -> Schedule:
-    """A step for each workload and rate, which sizes the engines, and from which trials are cut."""
-    workloads = plan.workloads if check else tuple(map(_as_demand, plan.workloads))
-    maker = step_maker(replace(plan, repeats=1, workloads=workloads))
-    make = maker.make if check else lambda planned, load: _demanded(maker, planned, load)
-    steps = [make(each, load) for each in workloads for load in each.levels()]
-    refuse_embeddings(steps)
-    return arrange(maker, steps, min(PROBED_CONTEXT, maker.context or PROBED_CONTEXT))
-
-
-def _as_demand(planned: PlannedWorkload) -> PlannedWorkload:
-    if not planned.slo:
-        raise PlanError("Sizing needs limits to meet: --slo ttft.p99=500ms,tpot.p99=50ms.")
-    if planned.rate:
-        return planned
-    return replace(planned, concurrency=(), requests_per_stream=None, replay=True)
-
-
-def _demanded(maker: LoadStepMaker, planned: PlannedWorkload, load: Load) -> LoadStep:
-    """--requests and --duration are for the trial, and leave the workload whole."""
-    drawn = DRAWN_REQUESTS if planned.spec.is_preset and not planned.spec.sessions else None
-    sized = Load(rate=1.0, requests=drawn, duration_s=None if drawn else QUEUE_S)
-    step = maker.make(planned, sized)
-    if load.replay and not step.workload.duration_s:
-        raise PlanError(
-            f"Sizing needs the load to serve, and {step.workload.name} has no timestamps to take "
-            "it from. Give --rate, such as --rate 100."
-        )
-    own = step.load
-    load = replace(load, seed=own.seed, workers=own.workers, ray=own.ray)
-    return LoadStep(planned, step.workload, load)
+    return sizing_schedule(make_plan(file, flags), check), chooser
 
 
 @dataclass(frozen=True)
 class SizeChooser:
-    budget_s: float  # For each engine's probes.
+    budget_s: float  # The time for each engine's probes.
     routing: Routing
-    check: bool  # Set predictions beside the plan's own loads, and size nothing.
+    check: bool  # Only compare predictions with measurements of the plan's loads.
 
     async def __call__(self, runner: Runner) -> None:
         journal = runner.journal
@@ -97,7 +62,7 @@ class SizeChooser:
 
 
 def is_answered(results: Results) -> bool:
-    """An SLO that nothing meets is an answer too. One that no measurement bears out is not."""
+    """Return whether every trial was usable. "No fleet meets the SLO" counts as an answer."""
     calibrated = {calibration.engine for calibration in results.calibration}
     return (
         all(each.label in calibrated for each in results.environment.engines)
@@ -116,7 +81,7 @@ class Sizer:
     step: LoadStep
     routing: Routing
     _trials: list[Trial] = field(default_factory=list)
-    _gpus: int = 1  # Of one replica.
+    _gpus: int = 1  # The GPUs of one replica.
 
     async def size(self) -> Sizing:
         slo = self.step.slo
@@ -140,7 +105,7 @@ class Sizer:
         return priced(sizing, search, None if price is None else price * self._gpus)
 
     def _hardest(self, slo: Slo) -> tuple[FleetSearch, int | None]:
-        """Of a trace's peaks, the one that needs the most replicas."""
+        """Find the peak that needs the most replicas, and return its search with that number."""
         peaks = demands(self.step.workload, self.step.load)
         searches = [FleetSearch(self.calibration, demand, slo) for demand in peaks]
         fewest = {search: search.fewest(self.routing) for search in searches}
@@ -159,7 +124,7 @@ class Sizer:
 
     async def _try(self, step: LoadStep, replicas: int | None) -> Trial:
         assert step.slo is not None
-        # Another rate or another routing may have had a share of the same name.
+        # Another rate or routing may have stored a cell of the same name, so match by hash.
         cells = self.runner.journal.results.cells
         alike = [c for c in cells if (c.engine, c.point) == (self.engine.label, step.point)]
         unused = max((cell.repeat + 1 for cell in alike), default=0)
@@ -177,7 +142,7 @@ def _trial_requests(step: LoadStep, rate: float, life_s: float) -> int:
 
 
 async def _check(runner: Runner, engine: PlannedEngine, calibration: Calibration) -> None:
-    """Every load of the plan. A workload with only closed loops is sent in an open one too."""
+    """Measure each load beside its prediction. Add an open loop where the plan has none."""
 
     async def measure(step: LoadStep, capacity: float) -> None:
         cell = await runner.measure(PlannedCell(engine, step))

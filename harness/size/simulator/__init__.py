@@ -1,1 +1,1 @@
-"""Simulates replicas of a server under load, with no clock."""
+"""Simulates replicas of a server under a load, event by event."""

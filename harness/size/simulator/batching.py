@@ -1,7 +1,7 @@
-"""A simulated replica that batches continuously, with chunked prefill and a limited KV cache.
+"""Simulates a replica with continuous batching, chunked prefill and a limited KV cache.
 
-Steps that only decode one batch are taken together, as a *run*: each is longer than the last by
-the same amount. So the work grows with the requests, and not with their tokens.
+Consecutive steps that only decode the same batch form a *run*, in which each step is longer than
+the last by the same amount. A run is computed at once, so the work does not grow with the tokens.
 """
 
 import heapq
@@ -21,9 +21,9 @@ LEAST_STEP_MS = 1e-3
 LEAST_CHUNK = 16
 
 
-def decode_step_ms(model: BatchingModel, streams: int) -> float:
-    """Past the largest batch that was probed, the last line goes on."""
-    knots = model.decode_ms
+def decode_step_ms(server: BatchingModel, streams: int) -> float:
+    """Interpolate a decoding step's time, and extrapolate past the largest probed batch."""
+    knots = server.decode_ms
     if streams <= knots[0][0] or len(knots) == 1:
         return knots[0][1] * max(streams / knots[0][0], 1)
     above = min(bisect_left(knots, (streams,)), len(knots) - 1)
@@ -33,31 +33,31 @@ def decode_step_ms(model: BatchingModel, streams: int) -> float:
 
 
 class BatchingReplica:
-    def __init__(self, model: BatchingModel, shares_prefixes: bool) -> None:
-        self._model = model
-        self._slots = model.batch_limit or math.inf
-        self._kv_free = model.kv_tokens or math.inf
-        caching = shares_prefixes and model.caches_prefixes
+    def __init__(self, server: BatchingModel, shares_prefixes: bool) -> None:
+        self._server = server
+        self._slots = server.batch_limit or math.inf
+        self._kv_free = server.kv_tokens or math.inf
+        caching = shares_prefixes and server.caches_prefixes
         self._cache = BlockCache(self._kv_free) if caching else None
-        self._held = CopiedBlocks() if model.copies_prefixes else SharedBlocks()
+        self._held = CopiedBlocks() if server.copies_prefixes else SharedBlocks()
         self._front_end_free_ms = 0.0
         self._waiting: deque[Job] = deque()
-        self._prefilling: Job | None = None  # Begun, and not yet done.
+        self._prefilling: Job | None = None  # The request whose prompt is partly computed.
         self._prefilled: list[Job] = []  # The step under way gives each of these a token.
         self._streams: list[tuple[int, int, Job]] = []  # A heap, by their last steps.
-        self._context = 0  # The streams' tokens.
+        self._context = 0  # The total context of the streams, in tokens.
         # The run under way: its first step, its start, that step's length, and the growth.
         self._step, self._start_ms, self._step_ms, self._growth_ms = 0, 0.0, 0.0, 0.0
         self._run_steps = 0
-        self._runs = array("d")  # Those four, of every run.
+        self._runs = array("d")  # Those four values for every run so far.
         self.wake_ms = math.inf
         self.waited_for: Counter[str] = Counter()
 
     def queued_ms(self, job: Job) -> float:
-        """When a request that has just been sent reaches the queue."""
-        model = self._model
-        start_ms = max(job.sent_ms + model.latency_ms, self._front_end_free_ms)
-        busy_until_ms = start_ms + model.intake_ms + model.intake_token_ms * job.input_tokens
+        """Return when a request that has just been sent reaches the queue."""
+        server = self._server
+        start_ms = max(job.sent_ms + server.latency_ms, self._front_end_free_ms)
+        busy_until_ms = start_ms + server.intake_ms + server.intake_token_ms * job.input_tokens
         self._front_end_free_ms = busy_until_ms
         return busy_until_ms
 
@@ -66,13 +66,13 @@ class BatchingReplica:
         if not self._run_steps:
             self._plan(now_ms)
             return
-        begun = min(self._steps_begun(now_ms), self._run_steps) + self._model.lookahead_steps
+        begun = min(self._steps_begun(now_ms), self._run_steps) + self._server.lookahead_steps
         job.ready_step = self._step + begun
         if len(self._waiting) == 1 and begun < self._run_steps:
             self._end_run_after(begun)
 
     def wake(self) -> list[Job]:
-        """The requests that end at `wake_ms`, with the run."""
+        """Finish the run that ends at `wake_ms`, and return the requests that end with it."""
         now_ms, streams = self.wake_ms, self._streams
         self._step += self._run_steps
         self._context += len(streams) * self._run_steps
@@ -94,7 +94,7 @@ class BatchingReplica:
         return ended
 
     def _plan(self, now_ms: float) -> None:
-        model, streams = self._model, self._streams
+        server, streams = self._server, self._streams
         while self._kv_free < len(streams) > 1:
             self._preempt()
         count = len(streams)
@@ -102,34 +102,36 @@ class BatchingReplica:
         if not count and not tokens:
             self._run_steps, self.wake_ms = 0, math.inf
             return
-        step_ms = decode_step_ms(model, count)
+        step_ms = decode_step_ms(server, count)
         if tokens:
-            steps, power = 1, model.overlap
-            prompts_ms = tokens * model.prompt_token_ms
-            step_ms = ((step_ms + model.prompt_step_ms) ** power + prompts_ms**power) ** (1 / power)
+            steps, power = 1, server.overlap
+            prompts_ms = tokens * server.prompt_token_ms
+            step_ms = ((step_ms + server.prompt_step_ms) ** power + prompts_ms**power) ** (
+                1 / power
+            )
         else:
             steps = int(min(streams[0][0] + 1 - self._step, max(self._kv_free / count, 1)))
             if self._waiting and self._waiting[0].ready_step > self._step:
                 steps = min(steps, self._waiting[0].ready_step - self._step)
-        read = max(self._context - model.shared_saving * self._held.repeated_tokens, 0)
-        reading_ms = read * model.context_token_ms + pairs * model.prompt_pair_ms
+        read = max(self._context - server.shared_saving * self._held.repeated_tokens, 0)
+        reading_ms = read * server.context_token_ms + pairs * server.prompt_pair_ms
         self._start_ms, self._step_ms = now_ms, max(step_ms + reading_ms, LEAST_STEP_MS)
-        self._growth_ms = count * model.context_token_ms
+        self._growth_ms = count * server.context_token_ms
         self._runs.extend((self._step, now_ms, self._step_ms, self._growth_ms))
         self._end_run_after(steps)
 
     def _take_prompts(self) -> tuple[int, float]:
-        """Fill the step's budgets. Gives its prompt tokens, and the positions that they see."""
-        model, streams = self._model, len(self._streams)
-        room = max((model.token_budget or math.inf) - streams, LEAST_CHUNK)
+        """Fill the step with prompt tokens. Return their count, and their attention pairs."""
+        server, streams = self._server, len(self._streams)
+        room = max((server.token_budget or math.inf) - streams, LEAST_CHUNK)
         left_ms = math.inf
-        if model.stall_ms and streams:
+        if server.stall_ms and streams:
             prompts = len(self._waiting) + bool(self._prefilling)
-            left_ms = model.stall_ms * max(1, model.streams_per_prompt * prompts / streams)
+            left_ms = server.stall_ms * max(1, server.streams_per_prompt * prompts / streams)
         tokens, pairs = 0, 0.0
         while tokens < room and left_ms > 0 and (job := self._prefilling or self._admit()):
             behind = job.input_tokens + job.generated - job.computed
-            token_ms = model.prompt_token_ms + job.computed * model.prompt_pair_ms
+            token_ms = server.prompt_token_ms + job.computed * server.prompt_pair_ms
             affordable = max(left_ms / token_ms + 1, LEAST_CHUNK) if token_ms else behind
             chunk = int(min(behind, room - tokens, affordable))
             tokens += chunk
@@ -162,7 +164,7 @@ class BatchingReplica:
         return self._waiting.popleft()
 
     def _preempt(self) -> None:
-        """The newest stream goes back to the queue, to compute again what it had."""
+        """Send the newest stream back to the queue. It will recompute its KV cache."""
         newest = max(self._streams, key=lambda stream: stream[2].sent_ms)
         self._streams.remove(newest)
         heapq.heapify(self._streams)
@@ -183,13 +185,13 @@ class BatchingReplica:
         self.wake_ms = self._start_ms + steps * (self._step_ms + self._growth_ms * (steps - 1) / 2)
 
     def _steps_begun(self, now_ms: float) -> int:
-        """Solves `_end_run_after` for the steps."""
+        """Count the run's steps that have begun, by inverting `_end_run_after`."""
         elapsed_ms, linear_ms = now_ms - self._start_ms, self._step_ms - self._growth_ms / 2
         root_ms = math.sqrt(linear_ms**2 + 2 * self._growth_ms * elapsed_ms)
         return int(2 * elapsed_ms / (linear_ms + root_ms)) + 1 if elapsed_ms else 1
 
     def token_times_ms(self, jobs: Sequence[Job]) -> Floats:
-        """Of each job's tokens in turn."""
+        """Return the time of every token, job after job."""
         stretches = [
             stretch
             for job in jobs

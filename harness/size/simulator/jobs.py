@@ -1,4 +1,4 @@
-"""A request inside the simulator, and the prefixes that a replica keeps of them."""
+"""Defines a simulated request, and the ways in which a replica keeps prompt prefixes."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ Blocks = Sequence[tuple[int, float]]  # As `prefix_blocks` gives them.
 
 
 class Job(Struct, gc=False):
-    """Times are in milliseconds from the start of the load."""
+    """A job is one simulated request. Times are in milliseconds from the start of the load."""
 
     index: int
     input_tokens: int
     output_tokens: int
     blocks: Blocks = ()
-    opens: bool = False  # It is the first of its conversation.
+    opens: bool = False  # It is the first turn of its conversation.
     replica: int = 0
     sent_ms: float = 0.0
     first_ms: float = 0.0
@@ -23,22 +23,22 @@ class Job(Struct, gc=False):
     end_ms: float = 0.0
     cached_tokens: int = 0
     # The rest is for a replica that works in steps.
-    ready_step: int = 0  # The first that it can join.
-    computed: int = 0  # Of its prompt, and after a preemption of its answer so far.
-    generated: int = 0  # Before its present stretch of steps,
-    first_step: int = 0  # which began with this one.
-    stretches: tuple[tuple[int, int], ...] = ()  # Those that were cut short: first step, tokens.
+    ready_step: int = 0  # The first step that it can join.
+    computed: int = 0  # Tokens prefilled: its prompt and, after a preemption, its answer so far.
+    generated: int = 0  # Tokens generated before its latest preemption.
+    first_step: int = 0  # The step at which it began or resumed decoding.
+    stretches: tuple[tuple[int, int], ...] = ()  # (first step, tokens) before each preemption.
 
 
 class BlockCache:
-    """It forgets the least recently used block first, and of one prompt the last."""
+    """A prefix cache that evicts the least recently used prompt, from its last block back."""
 
     def __init__(self, capacity_tokens: float) -> None:
         self._room = capacity_tokens
         self._blocks: OrderedDict[int, float] = OrderedDict()
 
     def match(self, job: Job) -> int:
-        """The prompt's last token is always computed, for its logits."""
+        """Count the cached prompt tokens. The last token is always computed, for its logits."""
         found = 0.0
         for node, tokens in job.blocks:
             if node not in self._blocks:
@@ -47,7 +47,7 @@ class BlockCache:
         return min(int(found), job.input_tokens - 1)
 
     def add(self, job: Job) -> None:
-        """What it shares with nobody takes room too."""
+        """Cache a job's blocks. Its unshared tokens take up room too."""
         blocks = self._blocks
         own = job.input_tokens + job.output_tokens - sum(tokens for _, tokens in job.blocks)
         for node, tokens in ((job.index, own), *reversed(job.blocks)):
@@ -59,15 +59,15 @@ class BlockCache:
 
 
 class SharedBlocks:
-    """The blocks of the running requests, each held once however many of them have it."""
+    """Tracks the running requests' blocks on a server that stores a shared block once."""
 
     def __init__(self) -> None:
         self._tokens: dict[int, float] = {}
         self._holders: Counter[int] = Counter()
-        self.repeated_tokens = 0.0  # What holding them once saves.
+        self.repeated_tokens = 0.0  # The tokens that sharing saves.
 
     def usable(self, job: Job) -> float:
-        """How much of its prompt it may take from the cache."""
+        """Return how many prompt tokens the job may take from the cache."""
         return job.input_tokens
 
     def overlap(self, job: Job) -> float:
@@ -88,7 +88,7 @@ class SharedBlocks:
 
 
 class CopiedBlocks:
-    """Each running request has a copy, and leaves it for a later one, as in llama-server."""
+    """Tracks blocks as llama-server does: each request has a copy, which a later one reuses."""
 
     repeated_tokens = 0.0
 

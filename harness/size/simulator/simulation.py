@@ -3,7 +3,6 @@
 import heapq
 from collections import Counter
 from itertools import groupby
-from typing import get_args
 
 from harness.load.schedule import Schedule
 from harness.load.spec import Load
@@ -11,7 +10,6 @@ from harness.results.sizing import Routing, ServerModel, SlotModel
 from harness.size.simulator.batching import BatchingReplica
 from harness.size.simulator.jobs import Job
 from harness.size.simulator.slots import SlotReplica
-from tokendyno_errors import UsageError, suggest
 from workloads.reuse import prefix_blocks
 from workloads.workload import Workload
 
@@ -23,14 +21,6 @@ SLACK_REQUESTS = 2
 
 # At one instant a replica finishes before the next request is sent, or queued.
 WAKE, SEND, QUEUE = range(3)
-
-
-def parse_routing(text: str) -> Routing:
-    routings: tuple[Routing, ...] = get_args(Routing)
-    for routing in routings:
-        if routing == str(text).strip().lower().replace("_", "-"):
-            return routing
-    raise UsageError(f"There is no routing {text!r}. {suggest(str(text), routings)}")
 
 
 class Router:
@@ -56,7 +46,7 @@ class Router:
 
 
 class Simulation:
-    """It has run by the time that it is made. The load's seed is the only randomness."""
+    """A simulation runs when it is constructed. The load's seed is its only randomness."""
 
     def __init__(
         self,
@@ -72,12 +62,12 @@ class Simulation:
             workload.has_own_text or any(request.blocks for request in workload.requests)
         )
         self.replicas = [self._replica(server) for _ in range(replicas)]
-        self.jobs: list[Job] = []  # As they end.
+        self.jobs: list[Job] = []  # In the order in which they end.
         self._router = Router(routing, replicas)
         self._conversations = self._schedule.split(1)[0]
         self._stop_ms = (load.duration_s or 0) * 1e3 if self._schedule.endless else float("inf")
         self._events: list[tuple[float, int, int, Job | None]] = []  # A heap.
-        # By request: the turns that follow it, and how many a turn still follows.
+        # For each request: the turns that wait for it, and how many turns it still waits for.
         self._followers: dict[int, list[int]] = {}
         self._awaited: Counter[int] = Counter()
         self._run()
@@ -105,7 +95,7 @@ class Simulation:
             was_ms = replica.wake_ms
             if job:
                 replica.add(job, now_ms)
-            elif now_ms == was_ms:  # Otherwise a new request has moved it.
+            elif now_ms == was_ms:  # Otherwise a new request has made this event stale.
                 for ended in replica.wake():
                     self._end(ended)
             if replica.wake_ms != was_ms or (not job and now_ms == was_ms):
@@ -116,7 +106,7 @@ class Simulation:
             heapq.heappush(self._events, (wake_ms, WAKE, number, None))
 
     def _begin_conversation(self, free_ms: float) -> None:
-        """Sub-agents run side by side, and the main agent waits for them all, as in the client."""
+        """Start the next conversation. As in the client, the main agent waits for sub-agents."""
         conversation = next(self._conversations, None)
         if conversation is None or free_ms >= self._stop_ms:
             return
@@ -130,7 +120,7 @@ class Simulation:
                     previous = [index]
                 ends += previous
         if self.load.concurrency:
-            self._follow(ends, ~first)  # Which stands for the stream's next conversation.
+            self._follow(ends, ~first)  # A negative index starts the stream's next conversation.
         self._due(first, free_ms, opens=True)
 
     def _agent(self, index: int) -> int:

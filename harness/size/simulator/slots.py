@@ -1,4 +1,4 @@
-"""A simulated replica that does not batch: a queue in front of so many independent slots."""
+"""Simulates a replica that does not batch: a queue in front of independent slots."""
 
 import heapq
 import math
@@ -13,18 +13,18 @@ from harness.size.simulator.jobs import BlockCache, Job
 
 
 class SlotReplica:
-    def __init__(self, model: SlotModel, shares_prefixes: bool) -> None:
-        self._model = model
-        self._slots = model.batch_limit or math.inf
-        self._cache = BlockCache(math.inf) if shares_prefixes and model.caches_prefixes else None
+    def __init__(self, server: SlotModel, shares_prefixes: bool) -> None:
+        self._server = server
+        self._slots = server.batch_limit or math.inf
+        self._cache = BlockCache(math.inf) if shares_prefixes and server.caches_prefixes else None
         self._waiting: deque[Job] = deque()
         self._running: list[tuple[float, int, Job]] = []  # A heap, by their ends.
         self.wake_ms = math.inf
         self.waited_for: Counter[str] = Counter()
 
     def queued_ms(self, job: Job) -> float:
-        """When a request that has just been sent reaches the queue."""
-        return job.sent_ms + self._model.latency_ms
+        """Return when a request that has just been sent reaches the queue."""
+        return job.sent_ms + self._server.latency_ms
 
     def add(self, job: Job, now_ms: float) -> None:
         self._waiting.append(job)
@@ -32,29 +32,29 @@ class SlotReplica:
         self._fill(now_ms)
 
     def wake(self) -> list[Job]:
-        """The requests that end at `wake_ms`."""
+        """Finish and return the request that ends at `wake_ms`."""
         now_ms, _, job = heapq.heappop(self._running)
         self._fill(now_ms)
         return [job]
 
     def _fill(self, now_ms: float) -> None:
-        model = self._model
+        server = self._server
         while self._waiting and len(self._running) < self._slots:
             job = self._waiting.popleft()
             if self._cache:
                 job.cached_tokens = self._cache.match(job)
                 self._cache.add(job)
-            prompt_ms = model.prompt_token_ms * (job.input_tokens - job.cached_tokens)
-            held_ms = model.held_token_ms * job.output_tokens
-            job.first_ms = now_ms + model.first_ms + prompt_ms + held_ms
-            job.end_ms = job.first_ms + model.span_ms + model.token_ms * (job.output_tokens - 1)
+            prompt_ms = server.prompt_token_ms * (job.input_tokens - job.cached_tokens)
+            held_ms = server.held_token_ms * job.output_tokens
+            job.first_ms = now_ms + server.first_ms + prompt_ms + held_ms
+            job.end_ms = job.first_ms + server.span_ms + server.token_ms * (job.output_tokens - 1)
             job.last_ms = job.end_ms if job.output_tokens > 1 else job.first_ms
-            job.end_ms += model.closing_ms
+            job.end_ms += server.closing_ms
             heapq.heappush(self._running, (job.end_ms, job.index, job))
         self.wake_ms = self._running[0][0] if self._running else math.inf
 
     def token_times_ms(self, jobs: Sequence[Job]) -> Floats:
-        """Of each job's tokens in turn."""
+        """Return the time of every token, job after job."""
         first, last, counts = np.array([(j.first_ms, j.last_ms, j.output_tokens) for j in jobs]).T
         gaps, counts = (last - first) / (counts - 1).clip(min=1), counts.astype(int)
         places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

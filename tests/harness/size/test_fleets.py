@@ -77,7 +77,7 @@ def test_sessions_that_think_are_sized_at_the_whole_rate():
     (demand,) = demands(step.workload, step.load)
     fleets = FleetSearch(calibration(SIX_SLOTS), demand, step.slo)
     assert fleets.outcome(40, "round-robin").fleet.predicted.requests_per_s > 900
-    assert "fewer are sent" in predict(calibration(SIX_SLOTS), step, 40).caveats[-1]
+    assert "below the requested rate" in predict(calibration(SIX_SLOTS), step, 40).caveats[-1]
 
 
 def test_a_trace_is_sized_for_its_busiest_minute():
