@@ -1,6 +1,6 @@
 """A report as headings, tables, charts and notes, with no markup.
 
-Every string here is plain text, whoever wrote it: each renderer escapes what its format needs.
+Every string here is plain text, whoever wrote it. Each renderer escapes it for its own format.
 """
 
 import re
@@ -29,7 +29,7 @@ class Tone(StrEnum):
 
 @dataclass(frozen=True)
 class Footnote:
-    """What a mark means. A table gives the first of those that are about the same."""
+    """The explanation of a mark. A table prints only the first footnote with each `about`."""
 
     about: str
     text: str
@@ -37,7 +37,7 @@ class Footnote:
 
 @dataclass(frozen=True)
 class Text:
-    """A table entry that stands out. Its words must say as much without the colour."""
+    """A table entry with a colour or footnotes. Its words must be clear without the colour."""
 
     text: str
     tone: Tone = Tone.PLAIN
@@ -68,17 +68,17 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Table:
-    """The first `keys` columns name a row. A terminal repeats them if it has to split the table."""
+    """A table whose first `keys` columns name each row. They repeat if the table is split."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Entry]]
     keys: int = 1
-    prose: Sequence[int] = ()  # Other columns of words: flush left, and free to wrap.
+    prose: Sequence[int] = ()  # Other columns that hold words. They are left-aligned and may wrap.
     caption: str = ""
 
     @property
     def footer(self) -> str:
-        """The caption, and the meaning of every mark in the rows."""
+        """Join the caption and the explanation of every mark in the rows."""
         meanings: dict[str, str] = {}
         for entry in (entry for row in self.rows for entry in row if isinstance(entry, Text)):
             for footnote in entry.footnotes:
@@ -86,7 +86,7 @@ class Table:
         return " ".join([self.caption, *meanings.values()]).strip()
 
     def flush_left(self, column: int) -> bool:
-        """Words and bars start at the left, and numbers end at the right."""
+        """Tell whether a column is left-aligned, as words and bars are. Numbers are not."""
         entries = [row[column] for row in self.rows]
         if column < self.keys:
             return not all(NUMERIC.fullmatch(words_of(key)) for key in entries)
@@ -114,7 +114,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Details:
-    """What few readers need. Files fold it away, and a terminal leaves it out."""
+    """Blocks that few readers need. Markdown and HTML fold them, and a terminal omits them."""
 
     summary: str
     blocks: Sequence["Block"]
@@ -122,7 +122,7 @@ class Details:
 
 @dataclass(frozen=True)
 class FileOnly:
-    """Blocks for Markdown and HTML, which a terminal leaves out, as it does every chart."""
+    """Blocks that only Markdown and HTML show. A terminal omits them, as it omits charts."""
 
     blocks: Sequence["Block"]
 
@@ -131,7 +131,7 @@ Block = Heading | Paragraph | Table | Notes | Code | Chart | Details | FileOnly
 
 
 @dataclass(frozen=True)
-class Step:
+class NextCommand:
     """A command to try next."""
 
     purpose: str
@@ -140,16 +140,16 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """What a short form is cut from. Its notes come in the order of their weight."""
+    """The material for a one-screen report. Each list of notes has the most important first."""
 
     answer: Sequence[Block]
-    tables: Sequence[Table] = ()  # One table, with ever fewer rows: the first that fits is shown.
-    spare_columns: frozenset[str] = frozenset()  # Headings that a narrow screen can do without.
+    tables: Sequence[Table] = ()  # Versions of one table, longest first. One is shown.
+    spare_columns: frozenset[str] = frozenset()  # Columns to drop on a narrow screen.
     alarms: Sequence[Note] = ()  # What went wrong. Like the answer, they are never cut.
     limits: Sequence[Note] = ()
     findings: Sequence[Note] = ()
-    next_step: Step | None = None
-    rest: str = "the other tables"  # What only the whole document has.
+    next_step: NextCommand | None = None
+    rest: str = "the other tables"  # What --full adds.
 
 
 @dataclass(frozen=True)
@@ -161,11 +161,12 @@ class Document:
 
 
 def section(heading: str, blocks: Sequence[Block]) -> list[Block]:
-    """The blocks under a heading, or nothing if there are none."""
+    """Put the blocks under a heading. Return nothing if there are no blocks."""
     return [Heading(heading), *blocks] if blocks else []
 
 
 def advising_once(notes: Sequence[Note]) -> list[Note]:
+    """Remove each piece of advice that an earlier note already gives."""
     advice = [note.advice for note in notes]
     return [
         replace(note, advice="") if note.advice in advice[:index] else note
@@ -192,7 +193,7 @@ def charts_in(blocks: Sequence[Block]) -> Iterator[Chart]:
 
 
 def printable(text: str) -> str:
-    """The text without anything that a terminal would obey. Line breaks stay."""
+    """Remove the codes that a terminal would obey. Line breaks stay."""
     return UNPRINTABLE.sub("\ufffd", ESCAPE_CODES.sub("", text.replace("\r\n", "\n")))
 
 

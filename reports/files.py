@@ -1,4 +1,4 @@
-"""Reports as files: in a run's folder, or wherever the user asks."""
+"""Writes reports as files, in a run's folder or wherever the user asks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ HTML = "report.html"
 
 
 def write_report(folder: Path) -> Path:
-    """Write report.md, its charts and report.html from results.json. Returns the first."""
+    """Write report.md, its charts and report.html from results.json. Return report.md's path."""
     document = run_document(load_results(folder))
     drawn = pictures(document)
     write_markdown(document, folder / MARKDOWN, drawn)
@@ -33,7 +33,7 @@ def render_html(document: Document, drawn: dict[str, str] | None = None) -> str:
 
 
 def pictures(document: Document, narrow: bool = False) -> dict[str, str]:
-    """Each chart's SVG, by its file name."""
+    """Draw each chart as SVG, keyed by its file name."""
     charts = list(charts_in(document.blocks))
     if not charts:
         return {}
@@ -53,7 +53,7 @@ def write_pictures(folder: Path, drawn: dict[str, str]) -> None:
 
 
 def write_markdown(document: Document, path: Path, drawn: dict[str, str]) -> None:
-    """The charts go into a folder beside the page."""
+    """Write the page, and put its charts in a folder beside it."""
     charts = "charts" if path.name == MARKDOWN else f"{path.stem}-charts"
     path.write_bytes(markdown.render(document, quote(charts)).encode())
     write_pictures(path.with_name(charts), drawn)
@@ -61,11 +61,11 @@ def write_markdown(document: Document, path: Path, drawn: dict[str, str]) -> Non
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Makes the folder of a file that the user named, and explains a failure to write there."""
+    """Create the parent folder of `path`, and turn a failure to write into a usage error."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
-    except FileExistsError as error:  # From mkdir, whose own words would blame the wrong file.
+    except FileExistsError as error:  # mkdir's own message would name the wrong file.
         raise UsageError(f"Cannot write {path}: {error.filename} is not a folder.") from None
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""The formats of `report`, `compare` and `history`, and where their output goes."""
+"""Chooses the output format of `report`, `compare` and `history`, and writes the output."""
 
 import json
 import os
@@ -38,12 +38,12 @@ SUFFIXES = {
 
 
 def render_json(value: object) -> str:
-    """For `--format json`, and for every command's `--json`."""
+    """Write a value as JSON, for `--format json` and every command's `--json`."""
     return json.dumps(msgspec.to_builtins(value), indent=2) + "\n"
 
 
 def read_run(path: Path) -> Results:
-    """A run folder, its results.json, or a result file of `vllm bench serve`."""
+    """Read a run folder, its results.json, or a result file of `vllm bench serve`."""
     if path.name in (files.MARKDOWN, files.HTML, PLAN) and path.with_name(RESULTS).is_file():
         raise UsageError(f"{path} is only a part of a run. Give its folder, {path.parent}")
     if os.path.isfile(path) and is_vllm_result(read_head(path)):
@@ -53,14 +53,14 @@ def read_run(path: Path) -> Results:
 
 
 def restore_report(folder: Path) -> None:
-    """A run that was killed has its results and no report. A read-only one stays so."""
+    """Write the missing report of a run that was killed. A read-only folder is left as it is."""
     if (folder / RESULTS).is_file() and not (folder / files.MARKDOWN).exists():
         with suppress(OSError):
             files.write_report(folder)
 
 
 def refuse_to_overwrite(output: Path | None, runs: Sequence[Path]) -> None:
-    """A report can be made again, and the measurements behind it cannot."""
+    """Refuse an output path that holds measurements, since they cannot be made again."""
     if output and output.is_file() and (output.name == RESULTS or any(map(output.samefile, runs))):
         raise UsageError(f"{output} holds a run's results. Give --output another name.")
 
@@ -95,7 +95,7 @@ def run_exports(document: Document, results: Results, summary: bool) -> Exports:
 
 
 def render(document: Document, exports: Exports, form: str, summary: bool | None = None) -> str:
-    """Unless `summary` says otherwise, the terminal's form is short and the others are whole."""
+    """Render in the format `form`. By default, only the terminal format is a summary."""
     if form in exports:
         return exports[form]()
     if form not in RENDERERS:
@@ -105,7 +105,7 @@ def render(document: Document, exports: Exports, form: str, summary: bool | None
 
 
 def show(document: Document, summary: bool | None = None) -> None:
-    """On standard output: one screen, unless `summary` is False."""
+    """Print the one-screen summary, or the whole document if `summary` is False."""
     width = min(shutil.get_terminal_size((COLUMNS, 0)).columns, COLUMNS)
     terminal.show(document if summary is False else one_screen(document, width))
 
@@ -117,7 +117,7 @@ def deliver(
     output: Path | None,
     summary: bool | None = None,
 ) -> None:
-    """Without a format, the file's suffix picks it. Without a file, it goes to standard output."""
+    """Write to `output`, or to standard output. Without `form`, the file's suffix picks it."""
     if output is None and form in (None, "terminal"):
         show(document, summary)
     elif output is None:

@@ -1,4 +1,4 @@
-"""How numbers are written. Each function writes a dash for what was not measured."""
+"""Formats numbers for people. A value that was not measured becomes a dash."""
 
 import math
 from collections.abc import Sequence
@@ -9,21 +9,21 @@ MISSING = "–"
 
 
 def decimals(value: float) -> int:
-    """Enough decimal places for three significant digits."""
+    """Return the number of decimal places that gives three significant digits."""
     if value == 0:
         return 0
     return min(max(2 - math.floor(math.log10(abs(float(f"{value:.3g}")))), 0), 4)
 
 
 def number(value: float | None) -> str:
-    """12,345 or 123 or 12.3 or 0.123."""
+    """Write at least three significant digits: 12,345 or 123 or 12.3 or 0.123."""
     if value is None or not math.isfinite(value):
         return MISSING
     return f"{value:,.{decimals(value)}f}"
 
 
 def with_interval(estimate: Estimate | None) -> str:
-    """123 ± 4, to the value's own decimal places, or 16.6 (0–40.7) where ± would pass zero."""
+    """Write an estimate as 123 ± 4, or as 16.6 (0–40.7) if its interval reaches zero."""
     if estimate is None or estimate.low is None or estimate.high is None:
         return number(estimate.value if estimate else None)
     value, places = number(estimate.value), decimals(estimate.value)
@@ -52,7 +52,7 @@ def size(count_bytes: float | None) -> str:
 
 
 def clock(seconds: float) -> str:
-    """4:05 or 1:04:05."""
+    """Write a duration as 4:05 or 1:04:05."""
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
@@ -63,7 +63,7 @@ def counted(count: float, noun: str) -> str:
 
 
 def listed(words: Sequence[str], most: int | None = None) -> str:
-    """a, b and c. Past `most`: a, b and 5 more."""
+    """Join words as "a, b and c", or as "a, b and 5 more" if there are more than `most`."""
     if most and len(words) > most:
         words = [*words[: most - 1], f"{len(words) - most + 1:,} more"]
     return " and ".join([", ".join(words[:-1]), words[-1]]) if len(words) > 1 else "".join(words)

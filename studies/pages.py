@@ -1,4 +1,4 @@
-"""A study's page: generated from its run, but for the answer, which people write."""
+"""Writes a study's page from its run. Only the answer is written separately, and it is kept."""
 
 import re
 import shlex
@@ -61,7 +61,7 @@ def study_document(study: Study, results: Results) -> Document:
 
 
 def _command(study: Study, ran: tuple[str, ...]) -> str:
-    """What repeats the run, whose own command was `tokendyno COMMAND PLAN FLAGS`."""
+    """Return the make command that repeats a run of `tokendyno COMMAND PLAN FLAGS`."""
     plan, *flags = setup.without_output(ran)[2:] or ("",)
     flags = [flag for flag in flags if flag not in study.command[1:]]
     if Path(plan).name == study.plan(cpu=True).name:
@@ -71,7 +71,7 @@ def _command(study: Study, ran: tuple[str, ...]) -> str:
 
 
 def write_page(study: Study, results: Results, page: Path, report: str) -> None:
-    """`report` is where the run's full report lies, seen from the page."""
+    """Write the page and its charts. `report` is the relative path of the run's full report."""
     document = study_document(study, results)
     parts = [
         f"# {markdown.escape(study.title)}",

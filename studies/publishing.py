@@ -1,4 +1,4 @@
-"""A run made fit to commit: its summaries, plan, report and charts, with no path of its machine."""
+"""Prepares a run to be committed: its summaries, plan, report and charts, with no local paths."""
 
 import os
 import re
@@ -24,7 +24,7 @@ RELATIVE_PATH = re.compile(r'(?<=")\.\.?/[^"]*')
 
 
 def publish(run: Path, folder: Path) -> Results:
-    """Replaces what an earlier run left in `folder`, and nothing else there."""
+    """Copy a run to `folder`. Replace an earlier run's files there, and leave other files."""
     results = summary(load_results(run))
     source = (run if run.is_dir() else run.parent) / PLAN
     plan = _moved_plan(source, folder) if source.exists() else None
@@ -71,7 +71,7 @@ def _tidied(value: Any) -> Any:
 
 
 def _moved_plan(source: Path, folder: Path) -> str:
-    """The plan with the files that it names found from its new folder."""
+    """Rewrite the plan's paths so that they work from its new folder."""
 
     def moved(match: re.Match[str]) -> str:
         return _relative(source.parent / match[0], folder) or match[0]
@@ -83,7 +83,7 @@ def _moved_plan(source: Path, folder: Path) -> str:
 
 
 def _relative(path: Path, folder: Path) -> str | None:
-    """Finds a file of this checkout by the end of its path: the run may come from another copy."""
+    """Find a file in this checkout by the end of its path. The run may come from another copy."""
     for start in range(len(path.parts) - 1):
         tail = Path(*path.parts[start:])
         if not tail.is_absolute() and ".." not in tail.parts and (CHECKOUT / tail).is_file():

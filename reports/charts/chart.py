@@ -1,4 +1,4 @@
-"""What a chart shows, as plain data. `reports.charts.drawing` turns it into a picture."""
+"""The content of a chart, as plain data. `reports.charts.drawing` turns it into a picture."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Line:
-    """Lines with one name share a colour and a legend entry."""
+    """A series of points. Lines with the same name share a colour and a legend entry."""
 
     name: str
     x: Sequence[float]
@@ -16,7 +16,7 @@ class Line:
     labels: Sequence[str] = ()  # Written beside the points.
     estimate: bool = False  # Dashed and grey: worked out, not measured.
     joined: bool = True
-    marked: bool = True  # If its panel has markers.
+    marked: bool = True  # Whether it gets markers, in a panel that has them.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Spreads:
-    """One distribution a row, from its median to its maximum."""
+    """A panel with one distribution per row, drawn from its median to its maximum."""
 
     x_label: str
     rows: Sequence[Spread]
@@ -56,7 +56,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class Stacks:
-    """One bar a row, made of named parts."""
+    """A panel with one bar per row. Each bar is made of named parts."""
 
     x_label: str
     rows: Sequence[Stack]
@@ -75,7 +75,7 @@ class Dot:
 
 @dataclass(frozen=True)
 class Scatter:
-    """A gain against its cost, which is on a logarithmic axis. A line joins the frontier."""
+    """A panel of gain against cost, with cost on a log axis. A line joins the best dots."""
 
     x_label: str
     y_label: str
@@ -84,7 +84,7 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Mark:
-    """An upright line just before x."""
+    """A vertical line just before x."""
 
     x: float
     label: str
@@ -93,7 +93,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Trend:
-    """Figures over many runs. Its axis need not start at zero, since a few percent matter."""
+    """A panel of figures over many runs. Its axis need not start at zero, so small changes show."""
 
     x_label: str
     y_label: str

@@ -1,4 +1,4 @@
-"""Charts as small SVG files: real text, no background, and ink that reads on light and dark."""
+"""Draws charts as small SVG files with real text, readable on light and dark backgrounds."""
 
 import io
 import re
@@ -44,11 +44,11 @@ STYLE: dict[Any, Any] = {
 
 
 def draw(chart: Chart) -> str:
-    """The same chart always gives the same bytes."""
+    """Return the chart as SVG. The same chart always gives the same bytes."""
     drawn = io.StringIO()
     salt = chart.name + " narrow" * chart.narrow  # Ids must differ within one HTML page.
     with mpl.rc_context({**STYLE, "svg.hashsalt": salt}), warnings.catch_warnings():
-        # The browser sets the text, so it is no matter if our font lacks a glyph.
+        # The browser draws the text, so a glyph missing from our font does not matter.
         warnings.simplefilter("ignore", UserWarning)
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         _figure(chart).savefig(drawn, format="svg", transparent=True, metadata=metadata)
@@ -75,7 +75,7 @@ def _figure(chart: Chart) -> Figure:
 
 
 def _align_times(all_axes: Sequence[Axes], panels: Sequence[Panel]) -> None:
-    """Timelines end together, so that a moment lies at the same place in each."""
+    """Give all timelines the same end, so that a moment is at the same place in each."""
     pairs = zip(all_axes, panels, strict=True)
     timelines = [axes for axes, panel in pairs if isinstance(panel, Lines) and not panel.markers]
     for axes in timelines:
@@ -91,7 +91,7 @@ def _compact_tag(tag: re.Match[str]) -> str:
 
 
 def _compact(svg: str) -> str:
-    """Drops the prologue, ids and needless digits. Only tags are touched, never text."""
+    """Drop the prologue, ids and needless digits. Only tags are changed, never text."""
     svg = re.sub(r"<[^>]*>", _compact_tag, svg[svg.index("<svg") :])
     svg = re.sub(r">\s*\n\s*<", "><", svg)
     return svg.replace("<svg ", f'<svg font-family="{FONTS}" ', 1)

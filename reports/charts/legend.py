@@ -1,4 +1,4 @@
-"""A chart's names: the colour and marker of each, and the legend that lists them."""
+"""Gives each name in a chart a colour and a marker, and draws the legend."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class Legend:
 
 
 def add_legend(figure: Figure, legend: Legend, characters: int) -> float:
-    """In even rows that read from left to right. Returns the height that it takes, in inches."""
+    """Add the legend in even rows that read from left to right. Return its height in inches."""
     if not legend.handles:
         return 0.0
     names = sorted(legend.handles, key=legend.index)
@@ -57,11 +57,11 @@ def _columns(names: Sequence[str], rows: int) -> list[Sequence[str]]:
 
 
 def _legend_width(names: Sequence[str], rows: int) -> int:
-    """In characters, of which a sample of the line and the gaps take eight."""
+    """Return the width in characters. Each column needs eight for its line sample and gaps."""
     return sum(8 + max(len(shortened(name)) for name in column) for column in _columns(names, rows))
 
 
 def shortened(label: str) -> str:
-    """A long label loses its middle, since labels often differ only at the end."""
+    """Cut the middle out of a long label, since labels often differ only at the end."""
     label, half = one_line(label), MOST_LABEL_CHARACTERS // 2
     return label if len(label) <= 2 * half else f"{label[:half]}…{label[1 - half :]}"

@@ -25,10 +25,10 @@ MARK_COLOURS = {True: "#d9453d", False: "#1fa37a", None: INK}
 
 class Page(NamedTuple):
     width_inches: float
-    height_share: float  # Of a panel's height on a wide page.
-    characters: int  # On a line as wide as it is,
-    label_characters: int  # and on a line of a row's label.
-    ticks: int  # The most gaps between those under a row of bars.
+    height_share: float  # A panel's height, as a share of its height on a wide page.
+    characters: int  # The characters that fit across the page.
+    label_characters: int  # The characters per line of a row's label.
+    ticks: int  # The most intervals between ticks on a bar chart's axis.
 
 
 WIDE = Page(9.5, 1.0, 120, MOST_LABEL_CHARACTERS, 5)
@@ -36,7 +36,7 @@ NARROW = Page(4.1, 0.8, 52, 20, 3)
 
 
 def draw_panel(axes: Axes, panel: Panel, beside: Panel | None, legend: Legend, page: Page) -> float:
-    """Returns the height that it takes, in inches."""
+    """Draw the panel, and return its height in inches."""
     match panel:
         case Lines():
             _lines(axes, panel, legend)
@@ -61,7 +61,7 @@ def draw_panel(axes: Axes, panel: Panel, beside: Panel | None, legend: Legend, p
 
 
 def _rows(panel: Spreads | Stacks, beside: Panel | None) -> tuple[list[str], Sequence[int]]:
-    """The axis' labels and each row's place. Rows that its neighbour names line up with those."""
+    """Return the axis labels and each row's position. Share the neighbour's labels if equal."""
     labels = [row.label for row in panel.rows]
     named = [row.label for row in beside.rows] if isinstance(beside, Spreads | Stacks) else []
     if len(set(labels) & set(named)) == len(labels):
@@ -89,7 +89,7 @@ def _lines(axes: Axes, panel: Lines, legend: Legend) -> None:
     if panel.x_levels and levels and levels[0] > 0:
         if levels[-1] - levels[0] + 1 != len(levels):  # Counts such as 3, 4, 5 are evenly apart.
             axes.set_xscale("log")
-        axes.set_xticks(_apart(levels))
+        axes.set_xticks(_spaced_ticks(levels))
         axes.xaxis.set_minor_locator(NullLocator())
     else:
         axes.margins(x=0.08 if panel.markers else 0)
@@ -101,7 +101,7 @@ def _lines(axes: Axes, panel: Lines, legend: Legend) -> None:
 
 
 def _label_points(axes: Axes, panel: Lines, legend: Legend) -> None:
-    """A label is left out where it would lie on an earlier one."""
+    """Label the points, skipping any label that would overlap an earlier one."""
     in_shares = axes.transScale + axes.transLimits
     taken: list[Any] = []
     for line in panel.lines:
@@ -114,7 +114,7 @@ def _label_points(axes: Axes, panel: Lines, legend: Legend) -> None:
 
 
 def _logarithmic(axis: Axis, low: float, high: float) -> None:
-    """Says so in its label, and has a few ticks however little it spans."""
+    """Label an axis as logarithmic, and give it a few ticks even if its range is small."""
     axis.set_label_text(f"{axis.get_label_text()}, log scale")
     span = high / low
     steps = (1, 2, 5) if span < 20 else (1, 3) if span < 200 else (1,)
@@ -123,7 +123,7 @@ def _logarithmic(axis: Axis, low: float, high: float) -> None:
 
 
 def _scale_heights(axes: Axes, panel: Lines) -> None:
-    """From zero, unless a distant ceiling would flatten the rest. Intervals may run off the top."""
+    """Start the y axis at zero, or use a log scale if a high ceiling would flatten the lines."""
     heights = [y for line in panel.lines for y in line.y if y]
     measured = [y for line in panel.lines if not line.estimate for y in line.y if y]
     if measured and (panel.y_log or max(heights) > DISTANT * max(measured)):
@@ -135,8 +135,8 @@ def _scale_heights(axes: Axes, panel: Lines) -> None:
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
 
 
-def _apart(levels: Sequence[float]) -> list[float]:
-    """The levels whose labels do not run into each other on a logarithmic axis."""
+def _spaced_ticks(levels: Sequence[float]) -> list[float]:
+    """Keep the levels whose labels do not overlap on a logarithmic axis."""
     least_step = (levels[-1] / levels[0]) ** (1 / MOST_LEVEL_TICKS)
     kept = [levels[-1]]
     for level in reversed(levels[:-1]):

@@ -1,4 +1,4 @@
-"""A document as one HTML file that needs nothing else: no script, no font, no network."""
+"""Renders a document as one self-contained HTML file, with no script, font or network use."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from reports.document import Document, printable, words_of
 
 
 def render(document: Document, wide: Mapping[str, str], narrow: Mapping[str, str]) -> str:
-    """Each chart's SVG comes twice, by its file name, and the page shows the one that fits."""
+    """Render the page. It holds a wide and a narrow SVG per chart, and shows the one that fits."""
     environment = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,
@@ -28,13 +28,13 @@ def render(document: Document, wide: Mapping[str, str], narrow: Mapping[str, str
 
 
 def _whole_flags(text: str) -> Markup:
-    """A browser would break a line after the dashes of a flag."""
+    """Keep each flag on one line. A browser would otherwise break it after its dashes."""
     escaped = str(escape(printable(text)))  # Markup would escape what is put into it.
     flag = r"(?<!\S)--[\w-]{1,32}(?![\w-])"
     return Markup(re.sub(flag, r'<span class="flag">\g<0></span>', escaped))
 
 
 def _cleaned(value: object) -> object:
-    """Markup is a kind of str too, and must stay as it is."""
+    """Remove control codes from text. Markup is also a str, and must stay as it is."""
     is_markup = hasattr(value, "__html__")
     return printable(value) if isinstance(value, str) and not is_markup else value

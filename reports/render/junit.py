@@ -1,4 +1,4 @@
-"""Checks as JUnit XML, which CI systems show beside the tests."""
+"""Writes checks as JUnit XML, which CI systems show beside the tests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a run shows while it goes, on standard error."""
+"""Shows a run's progress on standard error."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -15,13 +15,13 @@ from reports.numbers import clock, counted, number, percent
 from reports.render.waits import waits_shown
 
 MIN_SECONDS_TO_ESTIMATE = 2.0
-LONG_SILENCE_S = 30.0  # After it, a log is told how far the cell has come.
+LONG_SILENCE_S = 30.0  # After this long without a line, the cell's progress is logged.
 SCALE_CELLS = 31
 SCALE_MARGINS = 3  # The scale of a gate's interval reaches this many margins to either side of it.
 
 
 class Board:
-    """The latest progress, and the time that the run has taken and has left."""
+    """The dashboard: the latest progress, the time taken and the time left."""
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self.now = now
@@ -46,7 +46,7 @@ class Board:
             self.first_load = (self.now(), self.cells_done)
 
     def seconds_left(self) -> float | None:
-        """From the pace since the first load: neither start-up nor resumed cells say much."""
+        """Estimate from the pace since the first load, ignoring start-up and resumed cells."""
         if self.deadline is not None:
             return max(self.deadline - self.now(), 0.0)
         if self.first_load is None:
@@ -76,7 +76,7 @@ class Board:
         )
         checks = Table.grid(padding=(0, 2))
         for each in self.bounds:
-            checks.add_row(_scale(each), Text(_standing(each)))
+            checks.add_row(_scale(each), Text(_slowdown_line(each)))
         if self.best:
             checks.add_row(Text(one_line(self.best), "green"))
         figures = [line] if (line := self._figures()) else []
@@ -99,7 +99,7 @@ class Board:
 
 
 def _scale(bounds: Bounds) -> Text:
-    """The interval as a bar, on a line with the margin in the middle."""
+    """Draw the slowdown's interval as a bar, on a line with the margin in the middle."""
     middle = SCALE_CELLS // 2
 
     def place(share: float) -> int:
@@ -112,7 +112,7 @@ def _scale(bounds: Bounds) -> Text:
     return Text("".join(cells), {"pass": "green", "fail": "red"}.get(bounds.outcome, "yellow"))
 
 
-def _standing(bounds: Bounds) -> str:
+def _slowdown_line(bounds: Bounds) -> str:
     return (
         f"{one_line(bounds.name)}: slowdown {bounds.slowdown:+.1%} ({bounds.low:+.1%} to "
         f"{bounds.high:+.1%}), margin {bounds.margin * 100:g}%, {counted(bounds.pairs, 'pair')}"
@@ -120,8 +120,8 @@ def _standing(bounds: Bounds) -> str:
 
 
 def _log_lines(progress: Progress, board: Board, silent_s: float) -> list[str]:
-    logged = set(map(_standing, board.bounds))
-    lines = [line for line in map(_standing, progress.bounds) if line not in logged]
+    logged = set(map(_slowdown_line, board.bounds))
+    lines = [line for line in map(_slowdown_line, progress.bounds) if line not in logged]
     if progress.stage != board.progress.stage and not (progress.note or progress.fleeting):
         lines.append(one_line(progress.stage))
     elif progress.cell_share is not None and silent_s > LONG_SILENCE_S:
@@ -131,7 +131,7 @@ def _log_lines(progress: Progress, board: Board, silent_s: float) -> list[str]:
 
 @contextmanager
 def live_view(console: Console | None = None) -> Iterator[Watcher]:
-    """A small dashboard on a terminal. In a log, a line for each stage and note instead."""
+    """Show a small dashboard on a terminal. In a log, write a line per stage and note."""
     board = Board()
     with waits_shown(console, board) as view:
 

@@ -1,4 +1,4 @@
-"""A document as GitHub's Markdown, ready to paste into a pull request."""
+"""Renders a document as GitHub's Markdown, ready to paste into a pull request."""
 
 import html
 import re
@@ -25,14 +25,14 @@ from reports.document import (
     printable,
 )
 
-# An underscore inside a word is no markup, and names are full of them.
+# An underscore inside a word is not markup, and names are full of them.
 MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
 LINE_START = re.compile(r"^(\d*)([#+=-]|(?<=\d)[.)](?= |$))")
 EMPHASIS = {Tone.STRONG: "**", Tone.GOOD: "**", Tone.BAD: "**"}
 
 
 def render(document: Document, charts: str | None = None) -> str:
-    """`charts` is where the chart files lie, seen from the page. Without it they are left out."""
+    """Render the page. `charts` is the charts' relative folder; without it they are omitted."""
     head = [f"# {escape(document.title)}", _line(document.subtitle)]
     return "\n\n".join(filter(None, [*head, render_blocks(document.blocks, charts)])) + "\n"
 
@@ -46,7 +46,7 @@ def escape(text: str) -> str:
 
 
 def _line(text: str) -> str:
-    """Text that starts a line, where more characters have a meaning."""
+    """Escape text that starts a line, where more characters have a meaning."""
     return LINE_START.sub(r"\1\\\2", escape(text))
 
 

@@ -1,4 +1,4 @@
-"""A document's short form: as much of its summary as fits on one screen, and what was left out."""
+"""Cuts a document's summary down to one screen, and says what was left out."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,19 +27,19 @@ MOST_FINDINGS = 3
 
 
 def one_screen(document: Document, width: int = COLUMNS) -> Document:
-    """The answer and the alarms are never cut, so enough of them can overflow the screen."""
+    """Return the longest summary that fits. The answer and the alarms stay even if too long."""
     whole = document.summary
     if whole is None:
         return document
-    for shown in _ever_shorter(whole, width):
+    for shown in _shorter_versions(whole, width):
         short = Document(document.title, _blocks(shown, whole), document.subtitle)
         if terminal.render(short, width).count("\n") <= LINES:
             break
     return short
 
 
-def _ever_shorter(whole: Summary, width: int) -> Iterator[Summary]:
-    """What is given up first: advice, then the larger tables, then notes, and last of all rows."""
+def _shorter_versions(whole: Summary, width: int) -> Iterator[Summary]:
+    """Yield ever shorter summaries. Drop advice, then larger tables, then notes, then rows."""
     shown = replace(
         whole,
         limits=advising_once(whole.limits[:MOST_LIMITS]),
@@ -65,7 +65,7 @@ def _ever_shorter(whole: Summary, width: int) -> Iterator[Summary]:
 
 
 def _narrowed(table: Table, width: int, spare: frozenset[str]) -> Table:
-    """Without its spare columns, last first, where it would otherwise have to be split."""
+    """Drop spare columns, from the right, until the table need not be split."""
     for at, heading in reversed(list(enumerate(table.columns))):
         if heading in spare and len(fitted_tables(table, width)) > 1:
             columns = [*table.columns[:at], *table.columns[at + 1 :]]

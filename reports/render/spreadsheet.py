@@ -1,4 +1,4 @@
-"""A run as CSV: a row for each cell, and a column for each figure."""
+"""Writes a run as CSV, with a row per cell and a column per figure."""
 
 import csv
 import io
@@ -23,8 +23,8 @@ def render_rows(rows: Sequence[Mapping[str, object]], leading: Sequence[str]) ->
     names = list(dict.fromkeys([*leading, *(name for row in rows for name in row)]))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, names))
-    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+    writer.writerow(map(_not_a_formula, names))
+    writer.writerows([_not_a_formula(row.get(name)) for name in names] for row in rows)
     return text.getvalue()
 
 
@@ -47,8 +47,8 @@ def _flattened(fields: dict[str, object], prefix: str = "") -> Iterator[tuple[st
             yield prefix + name, value
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+def _not_a_formula(value: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     text = one_line(value)

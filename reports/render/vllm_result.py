@@ -1,4 +1,4 @@
-"""The result files of `vllm bench serve`: written for dashboards, and read for comparisons."""
+"""Reads and writes the result files of `vllm bench serve`."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from harness.thresholds import MAX_FAILED_SHARE
 from harness.verdict.judge import verdict_of
 
 DATE = "%Y%m%d-%H%M%S"
-# Their name for each of our figures.
+# vLLM's name for each field of a cell.
 FIGURES = {
     "duration": "duration_s",
     "completed": "requests_ok",
@@ -35,7 +35,7 @@ STATISTICS = {"mean": "mean", "median": "p50", "std": "std", "p90": "p90", "p99"
 
 
 def render(results: Results) -> str:
-    """One JSON object a cell, a line each, as `--append-result` writes them."""
+    """Write one line of JSON per cell, as `--append-result` does."""
     return "".join(json.dumps(_entry(results, cell)) + "\n" for cell in results.cells)
 
 
@@ -69,7 +69,7 @@ def _entry(results: Results, cell: Cell) -> dict[str, object]:
 
 
 def read(path: Path, text: str) -> Results:
-    """One result, a list of them, or several in a row."""
+    """Read a file that holds one result, a list of results, or several in a row."""
     try:
         entries = [
             # One release wrote "request_goodput:".
@@ -120,7 +120,7 @@ def _results(entries: list[dict[str, Any]]) -> Results:
 
 
 def _workload(cell: Cell) -> WorkloadRecord:
-    """These files do not say what was sent, so there is no hash."""
+    """Describe the workload by its mean lengths. The file lacks the requests, so it has no hash."""
     lengths = [
         round((n or 0) / (cell.requests_ok or 1)) for n in (cell.input_tokens, cell.output_tokens)
     ]

@@ -1,4 +1,4 @@
-"""Names each wait that lasts, on standard error: in place on a terminal, now and then in a log."""
+"""Tells the user what a slow command is waiting for, on standard error."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ REFRESHES_PER_S = 2  # The view shares a process with the load, so it is drawn s
 
 
 class WaitsView(logging.Handler):
-    """With a heading, such as a run's dashboard, that stands above the waits on a terminal."""
+    """A log handler that shows the open waits, below a heading such as a run's dashboard."""
 
     def __init__(self, console: Console, heading: RenderableType | None) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class WaitsView(logging.Handler):
         wait: Wait = vars(record)["wait"]
         if wait.over.is_set():
             self._open = [each for each in self._open if each is not wait]
-            self._show(wait, None)  # At once: the command may print its answer next.
+            self._show(wait, None)  # Clear it now: the command may print its answer next.
         else:
             self._open = [*self._open, wait]
             threading.Thread(target=self._follow, args=(wait,), daemon=True).start()
@@ -55,10 +55,10 @@ class WaitsView(logging.Handler):
     def _follow(self, wait: Wait) -> None:
         pause_s = UNNOTICED_S
         while not (wait.over.wait(pause_s) or self._left):
-            # Engines that need one file all wait for it, and the first speaks for the rest.
+            # Engines that need one file all wait for it. Only the first wait is shown.
             alike = [each for each in self._open if each.what == wait.what]
             if alike[:1] == [wait]:
-                self._show(wait, max(map(_standing, alike), key=len))
+                self._show(wait, max(map(_status_line, alike), key=len))
             pause_s = 1 / REFRESHES_PER_S if self.drawn else LOG_EVERY_S
 
     def _show(self, wait: Wait, line: str | None) -> None:
@@ -100,7 +100,7 @@ class WaitsView(logging.Handler):
             self._start_or_stop()
 
 
-def _standing(wait: Wait) -> str:
+def _status_line(wait: Wait) -> str:
     so_far = ""
     with suppress(OSError, ValueError):  # Its file has just been moved or closed.
         so_far = wait.so_far()
@@ -111,7 +111,7 @@ def _standing(wait: Wait) -> str:
 def waits_shown(
     console: Console | None = None, heading: RenderableType | None = None
 ) -> Iterator[WaitsView]:
-    """A view that is opened inside another takes its place, since they share the screen."""
+    """Show waits inside this context. An inner view replaces the outer one until it ends."""
     view = WaitsView(console or Console(stderr=True), heading)
     outer, level, propagate = LOG.handlers, LOG.level, LOG.propagate
     view.began = next((each.began for each in outer if isinstance(each, WaitsView)), view.began)

@@ -1,4 +1,4 @@
-"""The highest request rate that met an SLO, and every probe on the way to it."""
+"""The view of `capacity`: the highest request rate that met an SLO, and every rate tried."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def answer(results: Results) -> list[Block]:
 
 
 def passed(results: Results) -> Results:
-    """Without the probes past an engine's capacity, which are meant to overload it."""
+    """Drop the cells above each engine's capacity, which overload it on purpose."""
     highest = {search.engine: search.rate for search in results.capacity if search.rate}
     cells = (c for c in results.cells if (c.rate or 0) <= highest.get(c.engine, math.inf))
     return replace(results, cells=tuple(cells))
@@ -42,7 +42,7 @@ def brackets(searches: Sequence[Capacity]) -> Table:
 
 
 def limits(searches: Sequence[Capacity]) -> list[Note]:
-    """Why each engine failed at the lowest rate at which it did."""
+    """Say why each engine failed at the lowest rate that failed."""
     return [
         Note(f"{search.engine} at {number(probe.rate)} req/s: {probe.reason}")
         for search in searches

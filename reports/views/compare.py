@@ -1,4 +1,4 @@
-"""Runs side by side, with what differs in their hardware, versions, flags and workloads."""
+"""The view of `compare`: runs side by side, and how their conditions differ."""
 
 import dataclasses
 import re
@@ -18,9 +18,9 @@ from reports.document import (
     Code,
     Document,
     FileOnly,
+    NextCommand,
     Note,
     Paragraph,
-    Step,
     Summary,
     Table,
     Tone,
@@ -41,7 +41,7 @@ MOST_NAMED = 6
 
 
 def run_names(paths: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
+    """Name each run by the shortest end of its path that tells it from the others."""
     if len(paths) < 2:
         raise UsageError("Give two runs or more. `tokendyno report` shows a single one.")
     stems = [_stem(path.resolve()) for path in paths]
@@ -63,7 +63,7 @@ def _engines(results: Results) -> tuple[str, ...]:
 
 
 def _workload_names(runs: Runs) -> dict[tuple[str, str], str]:
-    """The row in which each run's workloads stand. The same work meets under any name."""
+    """Map each run's workloads to table rows. Workloads with the same hash share a row."""
     if all(len(results.workloads) == 1 for results in runs.values()):
         sole = {run: results.workloads[0].name for run, results in runs.items()}
         return dict.fromkeys(sole.items(), " or ".join(dict.fromkeys(sole.values())))
@@ -81,7 +81,7 @@ def _workload_names(runs: Runs) -> dict[tuple[str, str], str]:
 
 
 def _relabelled(runs: Runs) -> list[Cell]:
-    """Cells as if each run were an engine. Engines that every run has meet their namesakes."""
+    """Relabel the cells so that each run acts as an engine, matching engines by their labels."""
     rows = _workload_names(runs)
     line_ups = [set(_engines(results)) for results in runs.values()]
     alone = all(len(line_up) <= 1 for line_up in line_ups)
@@ -100,7 +100,7 @@ def _relabelled(runs: Runs) -> list[Cell]:
 
 
 def merged(runs: Runs) -> Results:
-    """The runs as one. No cells ran back to back, so none are paired."""
+    """Merge the runs into one. Their cells did not take turns, so none are paired."""
     return Results(
         complete=all(results.complete for results in runs.values()),
         environment=Environment(started=min(run.environment.started for run in runs.values())),
@@ -117,16 +117,16 @@ def merged(runs: Runs) -> Results:
 def comparison_document(
     runs: Runs, allow_different: Collection[Aspect] = (), paths: Sequence[Path] = ()
 ) -> Document:
-    """`paths` are where the runs lie, for the command that the summary suggests."""
+    """Build the comparison. `paths` are the runs' locations, for the suggested command."""
     results = merged(runs)
     grid = _grid(runs, results)
     doubts = [
         *_doubts(runs, grid, allow_different),
         *findings.warnings(replace(results, complete=True)),
     ]
-    meant = [
+    intended = [
         Paragraph(f"{names} differ in {found}.", Tone.WARN)
-        for names, unlike in _unlike(runs).items()
+        for names, unlike in _changed_conditions(runs).items()
         for found in unlike
         if found.aspect not in OF_THE_SERVER - set(allow_different)
     ]
@@ -141,7 +141,7 @@ def comparison_document(
     blocks = [
         *unfair,
         *(doubts or [*answer.blocks(grid), *findings.caveat(results)]),
-        *meant,
+        *intended,
         *section("What differs", differences(runs)),
         *section("Capacity", capacity.blocks(results.capacity)),
         *measurements(grid),
@@ -154,14 +154,14 @@ def comparison_document(
         runs,
         results,
         grid,
-        [*unfair, *opening, *meant],
-        _next_step(paths, runs, bool(doubts or meant)),
+        [*unfair, *opening, *intended],
+        _next_step(paths, runs, bool(doubts or intended)),
     )
     return Document(" against ".join(runs), blocks, " · ".join(models), summary)
 
 
 def _grid(runs: Runs, results: Results) -> Grid:
-    """Where a side is one engine of a run, each run's kinds are quoted at their best."""
+    """Build the grid. Kinds of engine are told apart by run, so the answer quotes each."""
     grid = grid_of(results, noun="run")
     kinds = {
         side: f"{name}: {engine.kind}"
@@ -172,7 +172,7 @@ def _grid(runs: Runs, results: Results) -> Grid:
     return dataclasses.replace(grid, kinds=kinds)
 
 
-def _next_step(paths: Sequence[Path], runs: Runs, doubted: bool) -> Step | None:
+def _next_step(paths: Sequence[Path], runs: Runs, doubted: bool) -> NextCommand | None:
     if not paths:
         return None
     if doubted or any(results.capacity for results in runs.values()):
@@ -182,7 +182,11 @@ def _next_step(paths: Sequence[Path], runs: Runs, doubted: bool) -> Step | None:
 
 
 def _summary(
-    runs: Runs, results: Results, grid: Grid, opening: Sequence[Block], next_step: Step | None
+    runs: Runs,
+    results: Results,
+    grid: Grid,
+    opening: Sequence[Block],
+    next_step: NextCommand | None,
 ) -> Summary:
     engines = [
         replace(engine, label=f"{name}: {engine.label}")
@@ -205,15 +209,15 @@ def _summary(
 
 
 def _rivals(first: Results, later: Results) -> Iterator[tuple[str, str]]:
-    """The engines whose figures are divided by each other."""
+    """Pair the engines whose figures are divided by each other."""
     old, new = _engines(first), _engines(later)
     if set(old) == set(new):
         return zip(old, old, strict=True)
     return ((before, after) for before in old[:1] for after in new)
 
 
-def _unlike(runs: Runs) -> dict[str, list[Difference]]:
-    """For each later run against the first. Requests are judged by row, under any name."""
+def _changed_conditions(runs: Runs) -> dict[str, list[Difference]]:
+    """List how each later run's conditions differ from the first's, apart from requests."""
     (first_name, first), *others = runs.items()
     unlike = {}
     for name, later in others:
@@ -228,13 +232,13 @@ def _unlike(runs: Runs) -> dict[str, list[Difference]]:
 
 
 def _doubts(runs: Runs, grid: Grid, allowed: Collection[Aspect]) -> list[Block]:
-    """Reasons why a ratio here may not mean what it seems to."""
+    """List the reasons why a ratio between these runs could mislead."""
     doubts = [
         f"{run} is incomplete: {results.shortfall}."
         for run, results in runs.items()
         if not results.complete
     ]
-    for names, unlike in _unlike(runs).items():
+    for names, unlike in _changed_conditions(runs).items():
         if found := [each for each in unlike if each.aspect in OF_THE_SERVER - set(allowed)]:
             doubts.append(f"{names} differ in {conditions.in_words(found)}")
     loads = grouped(grid.points, lambda point: (point.workload, point.level))
@@ -256,7 +260,7 @@ def _doubts(runs: Runs, grid: Grid, allowed: Collection[Aspect]) -> list[Block]:
 
 Facts = dict[str, str | None]
 
-# These change from one start to the next, and shape nothing.
+# These change from one start to the next, and do not affect speed.
 INCIDENTAL_FLAGS = {"--port", "--profile-dir"}
 UNSET = "not given"
 
@@ -268,7 +272,7 @@ def differences(runs: Mapping[str, Results]) -> list[Block]:
 
 
 def rows_that_differ(runs: Mapping[str, Results]) -> list[list[str]]:
-    """A fact that only one run knows is no difference."""
+    """Build a row per difference. A fact that only one run recorded does not count."""
     labelled = any(len(results.environment.engines) > 1 for results in runs.values())
     engines = [
         {engine.label if labelled else "engine": engine for engine in results.environment.engines}
@@ -288,7 +292,7 @@ def rows_that_differ(runs: Mapping[str, Results]) -> list[list[str]]:
 
 
 def _condition_rows(prefix: str, sides: Sequence[Conditions | None]) -> Iterator[list[str]]:
-    """Requests have their row among the run's facts."""
+    """Yield a row per condition that differs, except requests, which `_run_facts` covers."""
     known = [(place, side) for place, side in enumerate(sides) if side]
     rows: dict[str, dict[int, str]] = {}
     for (one, before), (other, after) in combinations(known, 2):
@@ -325,14 +329,14 @@ def _address(engine: EngineRecord | None) -> Facts:
 
 
 def _flags_of_all(engines: Sequence[EngineRecord | None]) -> list[Facts]:
-    """A command line that lacks a flag differs from one that has it. A URL says nothing."""
+    """Return each engine's flags, marking those it lacks. An attached server's are unknown."""
     sides = [_flags(engine.command) if engine and engine.command else {} for engine in engines]
     unset: Facts = dict.fromkeys((flag for side in sides for flag in side), UNSET)
     return [unset | side if side else {} for side in sides]
 
 
 def _flags(command: Sequence[str]) -> Facts:
-    """Each flag, with the words that follow it."""
+    """Map each flag of a command to the words that follow it."""
     start = _program_words(command)
     current = list(command[:start])
     words = {"command": current}
@@ -351,7 +355,7 @@ def _flags(command: Sequence[str]) -> Facts:
 
 
 def _program_words(command: Sequence[str]) -> int:
-    """`python -P -m package` names one program and none of its flags, behind `env` or not."""
+    """Count the words that name the program, such as all of `env X=1 python -P -m package`."""
     for at, word in enumerate(command):
         if PurePath(word).name.startswith("python") and "-m" in command[at + 1 : at + 3]:
             return command.index("-m", at) + 2

@@ -1,4 +1,4 @@
-"""What `tokendyno doctor` shows."""
+"""The view of `doctor`: what is installed, and a command to try."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What `bench --dry-run` prints."""
+"""The view of `bench --dry-run`: the engines and cells that a run would have."""
 
 import shlex
 

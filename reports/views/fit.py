@@ -1,4 +1,4 @@
-"""The view of `tokendyno fit`."""
+"""The view of `fit`: a model's memory needs, and its estimated top speed on each GPU."""
 
 from harness.devices.host import binary_size
 from harness.results.fit import BATCHES, USABLE_SHARE, CardFit, Fit

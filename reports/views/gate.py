@@ -1,4 +1,4 @@
-"""A gate's decision and its reasons, as a document and as JUnit XML."""
+"""The view of `gate`: its decision and reasons, as a document and as JUnit XML."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,10 +8,10 @@ from harness.gate.decision import Breakdown, Check, Decision, Figure, Outcome
 from reports.document import (
     Block,
     Document,
+    NextCommand,
     Note,
     Notes,
     Paragraph,
-    Step,
     Summary,
     Table,
     Text,
@@ -62,7 +62,7 @@ JUNIT: dict[Outcome, Literal["passed", "failure", "error"]] = {
 def gate_document(
     decision: Decision, subtitle: str, allow_inconclusive: bool, runs: Sequence[Path] = ()
 ) -> Document:
-    """`runs` hold the figures, for the command that the summary suggests."""
+    """Build the gate's report. `runs` are the run folders that the suggested command names."""
     outcome = decision.outcome
     answer = Paragraph(_sentence(decision, allow_inconclusive), TONES[outcome])
     notes = [*_reasons(decision.checks, decision), *map(Note, decision.notes)]
@@ -76,7 +76,7 @@ def gate_document(
 
 
 def _summary(decision: Decision, answer: Paragraph, runs: Sequence[Path]) -> Summary:
-    """The worst checks come first. One without figures has no row, so its reason is never cut."""
+    """Summarise the worst checks first. A check with no figures has no row, so it is an alarm."""
     checks = sorted(decision.checks, key=lambda check: -list(Outcome).index(check.outcome))
     unmeasured: dict[str, list[Check]] = {}
     for check in checks:
@@ -95,7 +95,7 @@ def _summary(decision: Decision, answer: Paragraph, runs: Sequence[Path]) -> Sum
     )
 
 
-def _next_step(runs: Sequence[Path]) -> Step | None:
+def _next_step(runs: Sequence[Path]) -> NextCommand | None:
     verb = "compare" if runs[1:] else "report"
     return step("see every figure of both sides", verb, *runs, "--full") if runs else None
 
@@ -107,7 +107,7 @@ def _table(checks: Sequence[Check], decision: Decision, caption: str) -> list[Ta
 
 
 def _reasons(checks: Sequence[Check], decision: Decision) -> list[Note]:
-    """The table says enough of a figure that passed."""
+    """Explain each check, except those that passed with figures in the table."""
     explained = [c for c in checks if c.outcome is not Outcome.PASS or not c.slowdown]
     excused = any(_excused_by_holm(check, decision.margin) for check in checks)
     return [*(_reason([check], decision) for check in explained), *[Note(HOLM)] * excused]
@@ -119,7 +119,7 @@ def _reason(alike: Sequence[Check], decision: Decision) -> Note:
 
 
 def _by_cell(decision: Decision) -> dict[str, Breakdown]:
-    """One for each load, however many of its metrics failed."""
+    """Return one breakdown per load, however many of its metrics failed."""
     return {_cell(check, decision): check.breakdown for check in decision.checks if check.breakdown}
 
 
@@ -155,7 +155,7 @@ def write_gate_files(
     job_summary: tuple[Path, Document] | None,
     html_page: tuple[Path, Document] | None,
 ) -> None:
-    """A CI job's summary may already hold other steps' text, so it is appended to."""
+    """Write the gate's files. Append to the CI job's summary, since other steps write there too."""
     jobs = [(path, markdown.render(document), "w") for path, document in pages]
     jobs += [(html_page[0], render_html(html_page[1]), "w")] if html_page else []
     jobs += [(path, junit_xml, "w") for path in junit_files]
@@ -184,7 +184,7 @@ def _sentence(decision: Decision, allow_inconclusive: bool) -> str:
 
 
 def _excused_by_holm(check: Check, margin: float) -> bool:
-    """Its row reads like a fail, since the bounds shown are those of the check taken alone."""
+    """Tell whether a check would fail on its own, but not after Holm's correction."""
     slowdown = check.slowdown
     if check.outcome is not Outcome.INCONCLUSIVE or slowdown is None:
         return False

@@ -1,4 +1,4 @@
-"""A history as a document: its changes, drift and breaks, and a chart of each series."""
+"""The view of `history`: changes, drift, changed conditions, and a chart of each series."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -34,7 +34,7 @@ from reports.views.bench.next_step import step
 
 SPARKS = "▁▂▃▄▅▆▇█"
 SPARK_WIDTH = 24
-SPARK_LEAST_RANGE = 0.2  # Of the highest figure, so that a little noise does not fill the height.
+SPARK_LEAST_RANGE = 0.2  # As a share of the highest figure. It keeps small noise looking flat.
 MOST_PANELS = 3
 MOST_NAMED = 3
 
@@ -56,7 +56,7 @@ def history_document(history: History, folder: Path) -> Document:
 
 
 def _summary(history: History, folder: Path) -> Summary:
-    """The table is of the changes, with the latest for the worse first. Failing those, of drift."""
+    """Summarise the changes, latest slowdown first. Without changes, show drift or the series."""
     changes = sorted(history.changes, key=lambda change: change.worse)[::-1]
     blocks = _changes(changes) or _drifts(history.drifts) or [_series(history.series)]
     drifts = [
@@ -96,7 +96,7 @@ def history_exports(history: History, document: Document, summary: bool) -> Expo
 
 
 def _csv(history: History, summary: bool) -> str:
-    """A row for each run of each series. A summary has only its changes and its latest run."""
+    """Write a row per run and series. A summary has only the changes and the latest run."""
     runs = {each.run: each for each in history.runs}
     changes = {(*_key(each), each.run): each.change for each in history.changes}
     rows = []
@@ -152,7 +152,7 @@ def _answer(history: History) -> Paragraph:
     return Paragraph(" ".join(sentences), tone)
 
 
-def _sized(found: Change | Drift) -> list[Entry]:
+def _change_entries(found: Change | Drift) -> list[Entry]:
     size = found.change
     verdict = f"{size.value:+.1%} {'worse' if found.worse else 'better'}"
     return [
@@ -167,7 +167,7 @@ def _changes(changes: Sequence[Change]) -> list[Block]:
     if not changes:
         return []
     columns = ("first run after", "cell", "metric", "change", "95% interval")
-    rows = [[_named(each.run, each.tags), *_sized(each)] for each in changes]
+    rows = [[_named(each.run, each.tags), *_change_entries(each)] for each in changes]
     caption = "A change compares the runs on either side of it, as far as the next change."
     settings = {
         f"At {each.run}, {each.engine} also changed its {listed(each.settings)}.": 0
@@ -180,7 +180,7 @@ def _changes(changes: Sequence[Change]) -> list[Block]:
 
 def _drifts(drifts: Sequence[Drift]) -> list[Block]:
     columns = ("cell", "metric", "drift", "95% interval", "since")
-    rows = [[*_sized(each), each.first_run] for each in drifts]
+    rows = [[*_change_entries(each), each.first_run] for each in drifts]
     caption = "Drift is what was gained or lost little by little, apart from the changes."
     return [Table(columns, rows, keys=2, prose=[4], caption=caption)] if rows else []
 
@@ -225,7 +225,7 @@ def _sparkline(values: Sequence[float]) -> str:
 
 
 def _charts(history: History) -> Iterator[Chart]:
-    """One for each engine and load, with a panel for each metric."""
+    """Yield a chart per engine and load, with a panel per metric."""
     places = {each.run: place for place, each in enumerate(history.runs, 1)}
     cells: dict[tuple[str, Point], dict[str, list[Series]]] = {}
     for series in history.series:

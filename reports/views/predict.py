@@ -1,4 +1,4 @@
-"""Predicted figures: by themselves for `predict`, and beside the measured ones."""
+"""The view of `predict`, and the tables that set predictions beside measurements."""
 
 from collections.abc import Iterable, Sequence
 from statistics import median
@@ -43,7 +43,7 @@ def load_of(item: Prediction | Comparison) -> str:
 
 
 def caveat_notes(doubts: Iterable[tuple[str, str]], total: int) -> list[Block]:
-    """Each doubt is what it is about, and its text. One that holds for all names none."""
+    """Turn (name, caveat) pairs into notes. A caveat on all `total` names is given unnamed."""
     about: dict[str, list[str]] = {}
     for name, text in doubts:
         about.setdefault(text, []).append(name)
@@ -73,7 +73,7 @@ def side_by_side(comparisons: Sequence[Comparison], caption: str = "") -> list[B
 
 
 def error_summary(comparisons: Sequence[Comparison]) -> list[Block]:
-    """For each engine, the median and the worst of its errors."""
+    """Build a table of each engine's median and worst prediction error."""
     rows: list[list[Entry]] = []
     for engine in dict.fromkeys(each.engine for each in comparisons):
         own = [each.errors for each in comparisons if each.engine == engine]

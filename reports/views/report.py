@@ -1,4 +1,4 @@
-"""The report of a run: the answer first, then the evidence, then how to run it again."""
+"""Builds the report of a run: first the answer, then the evidence, then how to run it again."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,7 +37,7 @@ def run_document(results: Results, run: Path | None = None) -> Document:
     else:
         blocks, own = _bench_blocks(results, grid), _bench_summary(results, grid)
     appendix = FileOnly([*setup.definitions(), *section("Reproduce", setup.reproduction(shown))])
-    caveats = [*setup.weighty(shown), *fidelity.caveats(shown)]
+    caveats = [*setup.major_differences(shown), *fidelity.caveats(shown)]
     summary = replace(
         own,
         answer=[*findings.warnings(shown), *own.answer],
@@ -128,7 +128,7 @@ def _tuning_summary(results: Results, grid: Grid) -> Summary:
     return replace(
         own,
         tables=own.tables or [tune.leaders(each) for each in searched[:1]],
-        alarms=[Note(tune.tally(each), tone=Tone.MUTED) for each in searched],
+        alarms=[Note(tune.trial_counts(each), tone=Tone.MUTED) for each in searched],
         limits=bottlenecks.in_brief(grid),
     )
 

@@ -1,4 +1,4 @@
-"""The short form as data: a summary's sentences, and a row of means for each engine and load."""
+"""Exports a summary as data: its sentences, and a row of means per engine and load."""
 
 from msgspec.structs import replace
 
@@ -14,7 +14,7 @@ MEANS = (columns.INPUT, columns.TTFT_P50, columns.TTFT_P99, columns.TPOT_P50, co
 
 
 def sentences(document: Document) -> dict[str, object]:
-    """All that the summary has to say: data has no screen to fit."""
+    """Return all of the summary's text. Nothing is cut, since data need not fit a screen."""
     summary = document.summary
     assert summary is not None
     return {
@@ -32,7 +32,7 @@ def of_run(document: Document, results: Results) -> dict[str, object]:
 
 
 def rows(results: Results) -> list[dict[str, object]]:
-    """An engine that failed before any cell has a row too."""
+    """Build a row per engine and load, and one for each engine that failed before any cell."""
     grid, unranked = grid_of(results), findings.unranked(results)
     kls = {each.engine: each.kl.value for each in results.fidelity if each.kl}
     errors = {
@@ -63,7 +63,7 @@ def rows(results: Results) -> list[dict[str, object]]:
 
 
 def typical_cells(results: Results) -> Results:
-    """The repeat of median speed at each load, and every invalid one."""
+    """Keep the repeat of median speed at each load, and every invalid repeat."""
     cells: list[Cell] = []
     for point in grid_of(results).points:
         by_speed = sorted(point.usable, key=lambda cell: token_rate(cell) or 0)

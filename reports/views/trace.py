@@ -1,4 +1,4 @@
-"""The view of `tokendyno trace`. A run's report takes its account of each profile from here too."""
+"""The view of `trace`. A run's report describes its profiles with the same functions."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,7 +81,7 @@ def details(summary: TraceSummary, top: int) -> list[Block]:
 
 
 def class_times(summaries: Sequence[TraceSummary]) -> tuple[list[dict[str, float]], bool]:
-    """Each trace's time by class, and whether that is in µs a token. Otherwise it is in ms."""
+    """Return each trace's time by class, and whether it is in µs per token (or else in ms)."""
     per_token = all(summary.output_tokens for summary in summaries)
     sides = [
         {
@@ -131,7 +131,7 @@ def _times_us(summary: TraceSummary) -> dict[str, float]:
 
 
 def _names(files: Sequence[Path]) -> list[str]:
-    """The shortest of these that tells the files apart."""
+    """Return the shortest names that tell the files apart."""
     stems = [file.name.split(".pt.trace")[0].split(".json")[0].removesuffix(".0") for file in files]
     nested = [f"{file.parent.name}/{stem}" for file, stem in zip(files, stems, strict=True)]
     distinct = (names for names in (stems, nested) if len(set(names)) == len(files))

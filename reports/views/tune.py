@@ -1,4 +1,4 @@
-"""What `tune` found: the command to run, its gain, and what each flag gives."""
+"""The view of `tune`: the best command, its gain, the effect of each flag, and the trials."""
 
 import shlex
 from collections import Counter
@@ -38,7 +38,7 @@ def unit(tuning: Tuning) -> str:
 
 
 def evidence(tuning: Tuning, label: str | None) -> list[Trial]:
-    """A setting's fresh trials, or without pairs, all that it has."""
+    """Return a setting's confirmation trials, or all its trials if none were paired."""
     measured = [each for each in tuning.trials if each.engine == label and each.value is not None]
     return [each for each in measured if each.stage is Stage.CONFIRMATION or not tuning.pairs]
 
@@ -54,14 +54,14 @@ def cells_of(results: Results, trials: Sequence[Trial]) -> list[Cell]:
 
 
 def finalists(results: Results) -> Results:
-    """The run as if it had measured only each engine's baseline and challenger."""
+    """Keep only each engine's baseline and best other setting. The rest would swamp the tables."""
     trials = [
         trial
         for tuning in results.tuning
         for label in (tuning.baseline, tuning.challenger)
         for trial in evidence(tuning, label)
     ]
-    probes = results.tuning[0].objective == CAPACITY  # Whose loads are not alike.
+    probes = results.tuning[0].objective == CAPACITY  # Its trials run at different loads.
     labels = {trial.engine for trial in trials}
     labels |= {tuning.engine for tuning in results.tuning if tuning.baseline != tuning.engine}
     environment = results.environment
@@ -110,7 +110,7 @@ def _nothing_ran(tuning: Tuning) -> str:
     return f"{tuning.engine} ran with none of {tried}. Its defaults: {tuning.trials[0].reason}"
 
 
-def _level(trials: Sequence[Trial]) -> Estimate:
+def _mean(trials: Sequence[Trial]) -> Estimate:
     return statistics.mean([trial.value or 0.0 for trial in trials])
 
 
@@ -120,7 +120,7 @@ def _ratio(gain: Estimate) -> str:
 
 
 def _gain(tuning: Tuning) -> str:
-    base = _level(evidence(tuning, tuning.baseline)).value
+    base = _mean(evidence(tuning, tuning.baseline)).value
     theirs = "the defaults" if tuning.baseline == tuning.engine else "the first setting that ran"
     level = f"{theirs} are" if theirs == "the defaults" else f"{theirs} is"
     as_good = f"{tuning.engine}: {level} as good as anything tried"
@@ -129,7 +129,7 @@ def _gain(tuning: Tuning) -> str:
     if tuning.gain is None:
         return as_good
     rival = evidence(tuning, tuning.challenger)
-    flags, ours = named(rival[0].setting), _level(rival).value
+    flags, ours = named(rival[0].setting), _mean(rival).value
     gain = f"{_ratio(tuning.gain)} {theirs}" if base else f"more than {theirs}"
     figures = f"{gain}: {number(ours)} {unit(tuning)} against {number(base)}"
     pairs = counted(tuning.pairs, "fresh pair")
@@ -179,11 +179,11 @@ def _at_their_best(tunings: Sequence[Tuning]) -> list[Table]:
     if len(ran) < 2:
         return []
     higher = higher_is_better(tunings[0].objective)
-    ran.sort(key=lambda side: _level(side[1]).value, reverse=higher)
+    ran.sort(key=lambda side: _mean(side[1]).value, reverse=higher)
     values = [[trial.value for trial in trials if trial.value] for _, trials in ran]
     rows: list[list[Entry]] = []
     for (tuning, trials), ours in zip(ran, values, strict=True):
-        level, comparable = _level(trials), ours and values[0] and ours is not values[0]
+        level, comparable = _mean(trials), ours and values[0] and ours is not values[0]
         share = _ratio(statistics.ratio(ours, values[0], paired=False)) if comparable else MISSING
         rows.append([tuning.engine, with_interval(level), share])
     headings = ["at its best", unit(tunings[0]), f"÷ {ran[0][0].engine}"]
@@ -225,7 +225,7 @@ def blocks(results: Results) -> list[Block]:
     found: list[Block] = []
     for tuning in (each for each in results.tuning if each.trials):
         found += [
-            Paragraph(tally(tuning)),
+            Paragraph(trial_counts(tuning)),
             leaders(tuning),
             *([_chart(results, tuning)] if tuning.baseline else []),
             Details(f"Every trial of {tuning.engine}", [_table(tuning, tuning.trials)]),
@@ -239,13 +239,13 @@ def leaders(tuning: Tuning) -> Table:
     return _table(tuning, best[:MOST_LEADERS], "The best of the search, by one trial each.")
 
 
-def tally(tuning: Tuning) -> str:
+def trial_counts(tuning: Tuning) -> str:
     trials = tuning.trials
     endings = Counter(trial.ending for trial in trials)
-    fates = listed([f"{endings[ending]} {ending}" for ending in Ending if endings[ending]])
+    counts = listed([f"{endings[ending]} {ending}" for ending in Ending if endings[ending]])
     return (
         f"{tuning.engine}: {counted(len(trials), 'trial')} in {clock(trials[-1].ended_s)}, "
-        f"{fates}. The space has {counted(tuning.settings, 'setting')}."
+        f"{counts}. The space has {counted(tuning.settings, 'setting')}."
     )
 
 
@@ -300,7 +300,7 @@ def _dots(name: str, points: Sequence[tuple[float | None, float | None]]) -> Lin
 
 
 def _best_so_far(tuning: Tuning, per_s: float) -> Line:
-    """As stairs."""
+    """Plot the best value so far as a staircase."""
     x, y, best = list[float](), list[float | None](), None
     for trial in (each for each in tuning.trials if each.value is not None):
         before = best or trial

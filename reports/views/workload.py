@@ -1,4 +1,4 @@
-"""The view of `tokendyno workload`: the list of presets, or one workload's make-up."""
+"""The view of `workload`: the list of presets, or the statistics of one workload."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ def presets_document() -> Document:
 
 
 def workload_document(summary: Summary) -> Document:
-    """Totals before and after fitting, and the shape of what is sent."""
+    """Show the totals before and after fitting, and the lengths and arrivals that are sent."""
     sent = summary.fitted or summary
     blocks: list[Block] = [_totals(summary)]
     if notes := dict.fromkeys(summary.notes + sent.notes):

@@ -1,4 +1,4 @@
-"""The answer in a sentence: who is fastest, where, by how much, and on what evidence."""
+"""Writes the opening sentence: which engine is fastest, where, by how much and how surely."""
 
 from collections.abc import Collection, Sequence
 
@@ -17,15 +17,15 @@ from reports.views.bench.grid import (
     token_rate,
 )
 
-Contests = dict[Level, list[Point]]  # The points at each load, lightest load and fastest first.
+Rankings = dict[Level, list[Point]]  # The points at each load, lightest load and fastest first.
 
-LEVEL = 1.1  # Past this, a tie is not called level.
+EQUAL_RATIO = 1.1  # A tie is called "about the same" only up to this ratio.
 MOST_NAMED = 3
 SUSPECT = "No winner is named, as the figures are suspect (!): "
 
 
 def blocks(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
-    """`unranked` engines gave wrong or different answers, and so cannot win."""
+    """Write a sentence per workload. `unranked` engines gave different answers and cannot win."""
     sentences = {name: _sentence(grid, _ranked(grid, name, unranked)) for name in grid.workloads}
     if len(sentences) == 1:
         return [Paragraph(sentences[grid.workloads[0]], Tone.STRONG)]
@@ -34,7 +34,7 @@ def blocks(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
 
 
 def in_brief(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
-    """The first workload's sentence, and of the others only who leads."""
+    """Write the first workload's sentence, and only name the leaders of the other workloads."""
     first, *others = grid.workloads
     text = _sentence(grid, _ranked(grid, first, unranked))
     if others:
@@ -48,7 +48,7 @@ def in_brief(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
 
 
 def leader(grid: Grid) -> Point | None:
-    """The best figure of the first workload, whether or not it is a clear lead."""
+    """Return the first workload's best point, whether or not its lead is clear."""
     points = _ranked(grid, grid.workloads[0], ())
     figure = columns.ranking(points).figure
     return max(points, key=lambda point: point.mean(figure) or 0, default=None)
@@ -86,12 +86,12 @@ def _sentence(grid: Grid, points: Sequence[Point]) -> str:
 
 def _by_speed(grid: Grid, points: Sequence[Point]) -> str:
     closed = [point for point in points if point.level.unit == "stream"]
-    if contests := _contests(closed):
-        return _contest(grid, contests) + _doubt(grid, contests)
+    if rankings := _rankings(closed):
+        return _comparison(grid, rankings) + _undecided_note(grid, rankings)
     return _alone(closed) if closed else _open_loop(grid, points)
 
 
-def _contests(points: Sequence[Point]) -> Contests:
+def _rankings(points: Sequence[Point]) -> Rankings:
     closed = [point for point in points if point.level.unit == "stream"]
     by_level = grouped(sorted(closed, key=_rate, reverse=True), lambda point: point.level)
     levels = sorted(by_level, key=lambda level: level.value)
@@ -99,12 +99,12 @@ def _contests(points: Sequence[Point]) -> Contests:
 
 
 def _outcome(grid: Grid, points: Sequence[Point]) -> str:
-    """At the heaviest load, or by the best goodput. Empty where there was no contest."""
+    """Say who leads at the heaviest load, or by goodput. Return "" if only one engine ran."""
     figure = columns.ranking(points).figure
     if columns.ranking(points) is columns.GOODPUT:
         ranked = _at_their_best(points)
     else:
-        ranked = next(reversed(_contests(points).values()), [])
+        ranked = next(reversed(_rankings(points).values()), [])
     if len(ranked) < 2:
         return ""
     if _are_suspect(ranked[:2]):
@@ -118,8 +118,8 @@ def _are_suspect(points: Sequence[Point]) -> bool:
     return any(point.verdict == Verdict.SUSPECT for point in points)
 
 
-def _on_evidence(points: Sequence[Point]) -> str:
-    """How a sentence opens that sets these points against each other."""
+def _qualifier(points: Sequence[Point]) -> str:
+    """Return the words that open a comparison whose evidence is weak, or ""."""
     if _are_suspect(points):
         return "On suspect figures (!), "
     return "On one repeat, " if any(len(point.usable) < 2 for point in points) else ""
@@ -128,7 +128,7 @@ def _on_evidence(points: Sequence[Point]) -> str:
 def _alone(points: Sequence[Point]) -> str:
     best = max(points, key=_rate)
     lightest = next(point for point in points if point.engine == best.engine)
-    opening = _on_evidence([best, lightest]) * _are_suspect([best, lightest])
+    opening = _qualifier([best, lightest]) * _are_suspect([best, lightest])
     peak = f"{_speed(best)} {_at(best.level)}"
     if lightest is best:
         return f"{opening}{best.engine} gives {peak}."
@@ -137,7 +137,7 @@ def _alone(points: Sequence[Point]) -> str:
 
 
 def _open_loop(grid: Grid, points: Sequence[Point]) -> str:
-    """The arrivals set the throughput here, so it is the wait that tells engines apart."""
+    """Compare latency, since at a fixed request rate all engines have the same throughput."""
     level = points[-1].level
     rivals = [point for point in points if point.level == level]
     streamed = any(point.samples(columns.TTFT_P50.figure) for point in rivals)
@@ -148,19 +148,19 @@ def _open_loop(grid: Grid, points: Sequence[Point]) -> str:
     if not waits:
         return _alone(rivals)
     best, *others = sorted((p for p in rivals if p.engine in waits), key=lambda p: waits[p.engine])
-    others = _worth_naming(grid, best, others)
+    others = _rivals_to_name(grid, best, others)
     against = [
         f"{number(waits[other.engine])} ms for {other.engine}"
         + " (within noise)" * _ties(grid, other, best, column.figure)
         for other in others
     ]
-    opening = _on_evidence([best, *others]) * bool(others or _are_suspect([best]))
+    opening = _qualifier([best, *others]) * bool(others or _are_suspect([best]))
     text = f"{opening}{best.engine} gives {_speed(best)} {_at(level)}, with a median {name} of "
     return f"{text}{number(waits[best.engine])} ms{f', against {listed(against)}' * bool(others)}."
 
 
 def _at_their_best(points: Sequence[Point]) -> list[Point]:
-    """Each engine at the load of its most goodput, which a heavier load can lose again."""
+    """Return each engine's point with the most goodput, best first."""
     known = (point for point in points if point.samples(columns.GOODPUT.figure))
     sweeps = grouped(known, lambda point: point.engine).values()
     return sorted((max(sweep, key=_goodput) for sweep in sweeps), key=_goodput, reverse=True)
@@ -169,7 +169,7 @@ def _at_their_best(points: Sequence[Point]) -> list[Point]:
 def _by_goodput(grid: Grid, points: Sequence[Point]) -> str:
     figure = columns.GOODPUT.figure
     best, *others = ranked = _at_their_best(points)
-    named = _worth_naming(grid, best, others)
+    named = _rivals_to_name(grid, best, others)
     margins = [
         _margin(grid, best, other, figure) + f" {_at(other.level)}" * (other.level != best.level)
         for other in named
@@ -187,15 +187,15 @@ def _by_goodput(grid: Grid, points: Sequence[Point]) -> str:
         return f"{best.engine} has a goodput of {result}"
     if _ties(grid, best, others[0], figure):
         return f"A tie for the most goodput: {best.engine} serves {result}"
-    return f"{_on_evidence(ranked[:2])}{best.engine} has the most goodput: {result}"
+    return f"{_qualifier(ranked[:2])}{best.engine} has the most goodput: {result}"
 
 
-def _worth_naming(grid: Grid, best: Point, others: Sequence[Point]) -> list[Point]:
-    """The runner-up, and each other kind of engine at its best. Among one kind, also the last."""
+def _rivals_to_name(grid: Grid, best: Point, others: Sequence[Point]) -> list[Point]:
+    """Pick the runner-up and the best of each other kind, or the slowest if all are one kind."""
     kinds = grouped(others, lambda point: grid.kinds.get(point.engine, point.engine))
     kinds.pop(grid.kinds.get(best.engine, best.engine), None)
-    champions = [group[0] for group in kinds.values()] if grid.kinds and kinds else others[-1:]
-    return [other for other in others if other is others[0] or other in champions]
+    best_of_each = [group[0] for group in kinds.values()] if grid.kinds and kinds else others[-1:]
+    return [other for other in others if other is others[0] or other in best_of_each]
 
 
 def _ties(grid: Grid, a: Point, b: Point, figure: Figure = token_rate) -> bool:
@@ -206,11 +206,11 @@ def _ties(grid: Grid, a: Point, b: Point, figure: Figure = token_rate) -> bool:
     return ratio is None or is_tie(ratio)
 
 
-def _doubt(grid: Grid, contests: Contests) -> str:
-    """Noise makes a tie as well as equal speed does."""
-    *_, (best, *others) = contests.values()
-    pairs = [(first, second) for first, second, *_ in contests.values()]
-    pairs += [(best, other) for other in _worth_naming(grid, best, others)]
+def _undecided_note(grid: Grid, rankings: Rankings) -> str:
+    """Ask for more repeats if a tie may come from noise and not from equal speed."""
+    *_, (best, *others) = rankings.values()
+    pairs = [(first, second) for first, second, *_ in rankings.values()]
+    pairs += [(best, other) for other in _rivals_to_name(grid, best, others)]
     wide = [
         (ratio.high, noise.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable))))
         for a, b in pairs
@@ -228,37 +228,37 @@ def _doubt(grid: Grid, contests: Contests) -> str:
 
 def _margin(grid: Grid, best: Point, other: Point, figure: Figure = token_rate) -> str:
     ratio, tie = grid.ratio(best, other, figure), _ties(grid, best, other, figure)
-    if ratio is None or (tie and ratio.value <= LEVEL):
+    if ratio is None or (tie and ratio.value <= EQUAL_RATIO):
         return f"level with {other.engine}"
     return f"{number(ratio.value)}× {other.engine}{' (within noise)' * tie}"
 
 
-def _contest(grid: Grid, contests: Contests) -> str:
-    level, (best, *others) = list(contests.items())[-1]
-    named = _worth_naming(grid, best, others)
+def _comparison(grid: Grid, rankings: Rankings) -> str:
+    level, (best, *others) = list(rankings.items())[-1]
+    named = _rivals_to_name(grid, best, others)
     result = f"{_speed(best)} {_at(level)}, {listed([_margin(grid, best, o) for o in named])}"
     if _are_suspect([best, *named]):
         return f"{SUSPECT}{best.engine} gives {result}."
     leads: dict[str, list[Level]] = {}
     undecided: dict[str, list[Level]] = {}
-    for level, ranked in contests.items():
+    for level, ranked in rankings.items():
         if said := _no_lead(grid, ranked, best.engine):
             undecided.setdefault(said, []).append(level)
         else:
             leads.setdefault(ranked[0].engine, []).append(level)
     if not leads:
         return f"A tie for the lead: {best.engine} gives {result}."
-    opening = _on_evidence([p for won in leads.values() for at in won for p in contests[at][:2]])
+    opening = _qualifier([p for won in leads.values() for at in won for p in rankings[at][:2]])
     if list(leads) == [best.engine] and not undecided:
-        everywhere = " at every load" if len(contests) > 1 else ""
+        everywhere = " at every load" if len(rankings) > 1 else ""
         return f"{opening}{best.engine} is fastest{everywhere}: {result}."
-    standings = [f"{engine} leads at {name_levels(levels)}" for engine, levels in leads.items()]
-    standings += [f"{said} at {name_levels(levels)}" for said, levels in undecided.items()]
-    return f"{opening}{'; '.join(standings)}. {best.engine} gives {result}."
+    leaders = [f"{engine} leads at {name_levels(levels)}" for engine, levels in leads.items()]
+    leaders += [f"{said} at {name_levels(levels)}" for said, levels in undecided.items()]
+    return f"{opening}{'; '.join(leaders)}. {best.engine} gives {result}."
 
 
 def _no_lead(grid: Grid, ranked: Sequence[Point], winner: str) -> str:
-    """Why no engine leads at a load, if none does. A tie that the winner has lost is named."""
+    """Say why no engine leads at a load, or "" if one does. Name a tie that excludes `winner`."""
     first, second, *_ = ranked
     if _are_suspect([first, second]):
         return "the figures are suspect (!)"

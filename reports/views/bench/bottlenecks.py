@@ -1,4 +1,4 @@
-"""What held each engine back."""
+"""Reports what limited each engine's speed."""
 
 from collections.abc import Iterator
 
@@ -12,32 +12,32 @@ MOST_NAMED = 3
 
 
 def met_at(point: Point) -> tuple[Diagnosis, ...]:
-    """The likeliest first."""
+    """Return the bottlenecks of a point's last usable repeat, most likely first."""
     return up_to_date(point.usable[-1]) if point.usable else ()
 
 
 def blocks(grid: Grid) -> list[Block]:
-    """Each limit that an engine met, at the heaviest load where it did. The rest is folded away."""
-    latest = {(point.engine, limit.bound): (point, limit) for point, limit in _met(grid)}
+    """List each bottleneck at the heaviest load that showed it. Other loads are folded away."""
+    latest = {(point.engine, limit.bound): (point, limit) for point, limit in _bottlenecks(grid)}
     shown = advising_once(_merged(grid, list(latest.values())))
-    every = [_note(grid, point, limit) for point, limit in _met(grid)]
+    every = [_note(grid, point, limit) for point, limit in _bottlenecks(grid)]
     folded: list[Block] = [Details("At every load", [Notes(every)])] * (len(every) > len(shown))
     return [Notes(shown), *folded] if shown else []
 
 
 def in_brief(grid: Grid) -> list[Note]:
-    """Each engine's likeliest limit, at the heaviest load of the first workload that shows one."""
-    chief: dict[str, tuple[Point, Diagnosis]] = {}
-    for point, limit in _met(grid):
-        earlier, _ = chief.get(point.engine, (None, None))
+    """List each engine's likeliest bottleneck, at the heaviest load of one workload."""
+    main: dict[str, tuple[Point, Diagnosis]] = {}
+    for point, limit in _bottlenecks(grid):
+        earlier, _ = main.get(point.engine, (None, None))
         if earlier is None or (earlier is not point and earlier.workload == point.workload):
-            chief[point.engine] = point, limit
-    known_first = sorted(chief.values(), key=lambda met: met[1].bound == UNCLEAR)
+            main[point.engine] = point, limit
+    known_first = sorted(main.values(), key=lambda met: met[1].bound == UNCLEAR)
     return _merged(grid, known_first, alike=True)
 
 
-def _met(grid: Grid) -> Iterator[tuple[Point, Diagnosis]]:
-    """By engine. That no limit was found is worth saying only of one that never met any."""
+def _bottlenecks(grid: Grid) -> Iterator[tuple[Point, Diagnosis]]:
+    """Yield each engine's bottlenecks. Yield "unclear" only if the engine showed no other."""
     by_engine = grouped(grid.points, lambda point: point.engine)
     for engine in grid.engines:
         met = [(point, limit) for point in by_engine.get(engine, ()) for limit in met_at(point)]
@@ -45,7 +45,7 @@ def _met(grid: Grid) -> Iterator[tuple[Point, Diagnosis]]:
 
 
 def _merged(grid: Grid, met: list[tuple[Point, Diagnosis]], alike: bool = False) -> list[Note]:
-    """One note for the engines that met no limit, and with `alike`, for those that met the same."""
+    """Merge the notes of engines with no clear bottleneck, and with `alike`, the same one."""
     groups: dict[tuple[str, str], list[tuple[Point, Diagnosis]]] = {}
     for point, limit in met:
         shared = alike or limit.bound == UNCLEAR

@@ -1,4 +1,4 @@
-"""The charts of a run. Invalid cells are never drawn."""
+"""Builds the charts of a run. Invalid cells are never drawn."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def _by_engine(points: Sequence[Point]) -> dict[str, list[Point]]:
 
 
 def against_load(points: Sequence[Point], column: Column, extra: Sequence[Line] = ()) -> Lines:
-    """One figure of each engine as the load grows."""
+    """Plot one figure against load, with a line per engine."""
     lines = []
     for engine, sweep in _by_engine(points).items():
         estimates = [point.estimate(column.figure) for point in sweep]
@@ -46,7 +46,7 @@ def against_load(points: Sequence[Point], column: Column, extra: Sequence[Line] 
 
 
 def ceiling(points: Sequence[Point]) -> list[Line]:
-    """The highest of the engines' ceilings, which differ if their models do."""
+    """Plot the highest of the engines' ceilings, which differ if their models do."""
     figure = columns.field("ceiling.output_tokens_per_s")
     highest: dict[float, float] = {}
     for point in points:
@@ -71,7 +71,7 @@ def _against_user_speed(points: Sequence[Point]) -> list[Lines]:
 
 
 def throughput(grid: Grid) -> list[Chart]:
-    """Curves where a workload has several loads, and bars for the rest."""
+    """Plot curves for workloads with several loads, and bars for the others."""
     charts: list[Chart] = []
     singles: list[Point] = []
     drawable = [point for point in grid.points if point.usable and point.mean(token_rate)]
@@ -112,7 +112,7 @@ def bars(grid: Grid, points: Sequence[Point], column: Column) -> Stacks:
 
 
 def heaviest(grid: Grid, workload: str) -> list[Point]:
-    """The points at the highest load of those that the most engines have results for."""
+    """Return the points at the highest load that the most engines have results for."""
     usable = (point for point in grid.on(workload) if point.usable)
     return max(reversed(grouped(usable, lambda point: point.level).values()), key=len, default=[])
 

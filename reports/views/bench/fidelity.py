@@ -1,4 +1,4 @@
-"""What each precision gains in speed and memory, and what it costs in fidelity."""
+"""Shows what each precision gains in speed and memory, and what it costs in fidelity."""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The engines at one load."""
+    """The engines to compare, all at one load."""
 
     grid: Grid
     rows: Sequence[Row]
@@ -58,7 +58,7 @@ class Comparison:
     place: str  # Such as "at 8 streams". Empty if no cell is usable.
 
     def baseline(self, row: Row) -> Row | None:
-        """What it is a coarser variant of: at best its own engine, so nothing else differs."""
+        """Find the higher-precision row to compare with, preferring the same engine."""
         ours = row.record
         if precision_of(ours) is None and row.label != self.reference:
             return next((other for other in self.rows if other.label == self.reference), None)
@@ -99,7 +99,7 @@ def _is_synthetic(results: Results) -> bool:
 
 
 def _comparison(results: Results, grid: Grid) -> Comparison:
-    """At the first workload's highest load. Where arrivals set the throughput, it tells nothing."""
+    """Compare at the first workload's highest load, preferring a fixed concurrency."""
     closed = tuple(point for point in grid.points if point.level.unit == "stream")
     loads = replace(grid, points=closed or grid.points)
     points = charts.heaviest(loads, loads.workloads[0]) if loads.points else []
@@ -116,14 +116,14 @@ def _comparison(results: Results, grid: Grid) -> Comparison:
 
 
 def nats(value: float) -> str:
-    """Two significant digits, which is as many as the intervals allow."""
+    """Write a KL with two significant digits, which is as many as its interval supports."""
     if value < LEAST_KL:
         return f"under {LEAST_KL:g}"
     return f"{value:.{max(1 - math.floor(math.log10(value)), 1)}f}"
 
 
 def share(value: float) -> str:
-    """Never rounded up to 100%."""
+    """Write a percentage, without ever rounding it up to 100%."""
     return f"{min(value, 0.999):.1%}" if 0.99 < value < 1 else f"{value:.0%}"
 
 
@@ -163,7 +163,7 @@ def _memory(ours: EngineRecord, theirs: EngineRecord) -> str | None:
 
 
 def _table(shown: Comparison) -> Table:
-    """A column with nothing to show is left out."""
+    """Build the table, without the columns that have nothing to show."""
     entries = [_entries(shown, row) for row in shown.rows]
     headings = [name for name in entries[0] if any(each[name] != MISSING for each in entries)]
     if not any(row.fidelity and not row.fidelity.kl for row in shown.rows):

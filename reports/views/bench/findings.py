@@ -1,4 +1,4 @@
-"""Whether the figures can be trusted."""
+"""Reports whether a run's figures can be trusted."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,15 +12,16 @@ from reports.views.bench.grid import Grid, Point, grid_of, grouped
 from reports.views.bench.tables import MARKS, NOTED, TONES
 
 MOST_SAMPLE_CHARACTERS = 200
-MOST_CAUSES = 2  # That a summary spells out, of engines that failed and of invalid cells.
+MOST_CAUSES = 2  # A summary explains this many failed engines, and this many invalid causes.
 
 
 def unranked(results: Results) -> set[str]:
+    """Return the engines whose answers differ from the reference's."""
     return {check.engine for check in results.agreement if check.agrees is False}
 
 
 def warnings(results: Results) -> list[Block]:
-    """What a reader must know before any figure."""
+    """Build the warnings that a reader must see before any figure."""
     wrong: dict[str, list[str]] = {}
     for check in (check for check in results.agreement if check.agrees is False):
         wrong.setdefault(check.reference, []).append(check.engine)
@@ -42,7 +43,7 @@ def warnings(results: Results) -> list[Block]:
 
 
 def handicaps(results: Results, prefix: str = "") -> list[Block]:
-    """Once for all the variants of a build."""
+    """Warn about engine builds that are unfairly slow, with one warning per cause."""
     held_back: dict[str, list[str]] = {}
     for engine in results.environment.engines:
         for handicap in engine.handicaps:
@@ -51,7 +52,7 @@ def handicaps(results: Results, prefix: str = "") -> list[Block]:
 
 
 def caveat(results: Results) -> list[Block]:
-    """Follows the answer, so that it is not quoted without its doubts."""
+    """Build the warning that follows the answer, so that the two are quoted together."""
     suspect = sum(cell.verdict == Verdict.SUSPECT for cell in results.cells)
     share = f"{suspect} of {counted(len(results.cells), 'cell')} {'is' if suspect == 1 else 'are'}"
     doubts = [f"{share} suspect (!): see the findings."] * bool(suspect)
@@ -61,7 +62,7 @@ def caveat(results: Results) -> list[Block]:
 
 
 def _fewest_valid_replies(results: Results) -> list[str]:
-    """For each engine that gave an invalid one: its lowest share in any cell."""
+    """List the lowest share of valid replies for each engine that gave an invalid one."""
     lowest: dict[str, float] = {}
     for cell in results.cells:
         if cell.valid_reply_share is not None:
@@ -70,6 +71,7 @@ def _fewest_valid_replies(results: Results) -> list[str]:
 
 
 def trust(results: Results, grid: Grid, more: Sequence[Note] = ()) -> list[Block]:
+    """Build the Findings section: verdicts, failed requests, notes and engines' errors."""
     notes = [
         *_all_valid(results),
         *_verdicts(grid, Severity.INVALID),
@@ -90,7 +92,7 @@ def trust(results: Results, grid: Grid, more: Sequence[Note] = ()) -> list[Block
 
 
 def alarms(engines: Sequence[EngineRecord], grid: Grid) -> list[Note]:
-    """For a summary: every engine that failed, and every one with an invalid cell."""
+    """List, for a summary, every engine that failed or has an invalid cell."""
     failed = [engine for engine in engines if engine.error]
     notes = []
     for engine in failed[:MOST_CAUSES]:
@@ -110,7 +112,7 @@ def alarms(engines: Sequence[EngineRecord], grid: Grid) -> list[Note]:
 
 
 def in_brief(results: Results, more: Sequence[Note] = ()) -> list[Note]:
-    """For a summary: the findings that bear on the answer, the weightiest first."""
+    """List, for a summary, the findings that affect the answer, most important first."""
     grid = grid_of(results)
     suspect = _by_cause(grid.points, Severity.SUSPECT)
     wrong = [note for note in _agreement(results) if note.tone is Tone.BAD]
@@ -131,7 +133,7 @@ def _all_valid(results: Results) -> list[Note]:
 
 
 def _why_it_failed(engine: EngineRecord) -> tuple[str, str]:
-    """A sentence that names the engine, and the end of its log."""
+    """Return a sentence that names the engine and its error, and the end of its log."""
     reason, _, log = (engine.error or "").partition("\n")
     return reason if reason.startswith(f"{engine.label} ") else f"{engine.label}: {reason}", log
 
@@ -160,7 +162,7 @@ def _by_cause(points: Sequence[Point], severity: Severity) -> dict[str, list[Poi
 
 
 def _cause(grid: Grid, code: str, hit: Sequence[Point], severity: Severity) -> Note:
-    """The first engine's evidence, and the names of the others."""
+    """Describe a finding with the first engine's evidence, and name the other engines."""
     (engine, points), *others = grouped(hit, lambda point: point.engine).items()
     finding, verdict = _found(points[-1], severity)[code], Verdict(severity)
     text = f"{engine} {grid.place(points)} is {verdict}{_in_some(points, code)}. {finding.message}"
@@ -180,7 +182,7 @@ def _found(point: Point, severity: Severity) -> dict[str, Finding]:
 
 
 def _verdicts(grid: Grid, severity: Severity) -> Iterator[Note]:
-    """A note for each engine and code, with the evidence from its heaviest load."""
+    """Yield a note per engine and finding, with the evidence from its heaviest load."""
     alike: dict[tuple[str, str, str], list[list[Point]]] = {}
     for points in grouped(grid.points, lambda point: point.engine).values():
         for code, hit in _by_cause(points, severity).items():
@@ -206,7 +208,7 @@ def _failures(points: Sequence[Point]) -> Iterator[Note]:
 
 
 def _footnotes(grid: Grid) -> Iterator[Note]:
-    """A note leaves the verdict alone, and is given once however many cells have it."""
+    """Yield each finding that does not change a verdict once, however many cells have it."""
     notes = [(point, _found(point, Severity.NOTE)) for point in grid.points]
     for code in dict.fromkeys(code for _, found in notes for code in found):
         (point, finding), *others = [(p, found[code]) for p, found in notes if code in found]
@@ -228,7 +230,7 @@ def _agreement(results: Results) -> Iterator[Note]:
     measured = {found.engine for found in results.fidelity}
     for check in results.agreement:
         if check.agrees is None and {check.engine, check.reference} <= measured:
-            continue  # Their fidelity says what this could not.
+            continue  # The fidelity table already compares these two.
         if not check.agrees or len(agreeing) <= 2:
             text = f"{check.engine} against {check.reference}: {check.message}"
             yield Note(text, "", *styles[check.agrees])

@@ -1,4 +1,4 @@
-"""A run's cells, gathered into points: the repeats of one engine, workload and load."""
+"""Groups a run's cells into points. A point is all repeats of one engine, workload and load."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,13 +19,13 @@ SINGLE_REPEAT_TIE = 0.05
 
 
 def token_rate(cell: Cell) -> float | None:
-    """Of output, or for embeddings of input."""
+    """Return output tokens per second, or input tokens per second for embeddings."""
     return cell.headline_rate
 
 
 @dataclass(frozen=True)
 class Level:
-    """How hard an engine was driven. With neither figure, by the workload's own timestamps."""
+    """A load level. With no concurrency and no rate, the workload's own timestamps set the pace."""
 
     concurrency: int | None
     rate: float | None
@@ -52,7 +52,7 @@ class Level:
 
 
 def name_levels(levels: Sequence[Level]) -> str:
-    """1, 8 and 64 streams."""
+    """List load levels, writing a shared unit once: "1, 8 and 64 streams"."""
     *first, last = levels
     return listed(
         [*(level.figure if level.unit == last.unit else str(level) for level in first), str(last)]
@@ -72,7 +72,7 @@ class Point:
 
     @property
     def verdict(self) -> Verdict:
-        """Invalid only if every repeat is. Otherwise the rest stand, with a caveat."""
+        """Return the verdict that all repeats share, or suspect if they differ."""
         if not self.usable:
             return Verdict.INVALID
         sound = all(cell.verdict == Verdict.VALID for cell in self.cells)
@@ -102,9 +102,9 @@ class Point:
 class Grid:
     points: tuple[Point, ...]  # By workload, then load, then engine.
     engines: tuple[str, ...]
-    paired: bool = False  # Equal repeats ran back to back.
+    paired: bool = False  # Whether the engines took turns within each repeat.
     noun: str = "engine"  # What is being compared.
-    kinds: Mapping[str, str] = field(default_factory=dict)  # Of engine, by label, where known.
+    kinds: Mapping[str, str] = field(default_factory=dict)  # Each label's kind of engine, if known.
 
     @property
     def workloads(self) -> list[str]:
@@ -114,14 +114,14 @@ class Grid:
         return [point for point in self.points if point.workload == workload]
 
     def ratio(self, a: Point, b: Point, figure: Figure = token_rate) -> Estimate | None:
-        """a ÷ b. An invalid cell enters no ratio."""
+        """Estimate a ÷ b from the cells that are not invalid."""
         above, below = (
             {cell.repeat: value for cell in point.usable if (value := figure(cell)) is not None}
             for point in (a, b)
         )
         if not above or not any(below.values()):
             return None
-        if not all([*above.values(), *below.values()]):  # As goodput can be. It has no logarithm.
+        if not all([*above.values(), *below.values()]):  # Goodput can be 0, which has no log.
             return Estimate(fmean(above.values()) / fmean(below.values()))
         pairs = sorted(above.keys() & below.keys())
         if self.paired and len(pairs) > 1:
@@ -133,7 +133,7 @@ class Grid:
         return statistics.ratio(list(above.values()), list(below.values()), paired=False)
 
     def place(self, points: Sequence[Point]) -> str:
-        """Where some of one engine's points lie, in words: "at 1 and 8 streams on chat"."""
+        """Describe where some of one engine's points are: "at 1 and 8 streams on chat"."""
         engine = points[0].engine
         if 1 < len(points) == sum(point.engine == engine for point in self.points):
             return "at every load"

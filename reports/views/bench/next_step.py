@@ -1,4 +1,4 @@
-"""The command to try after a run: first what mends the run, and then the next question."""
+"""Suggests the command to run next: one that fixes the run, or else one that builds on it."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from harness.paths import private
 from harness.results.findings import Verdict
 from harness.results.folder import PLAN
 from harness.results.run import Results
-from reports.document import Step
+from reports.document import NextCommand
 from reports.views.bench import answer, findings
 from reports.views.bench.grid import Grid
 from reports.views.bench.noise import repeats_wanted
@@ -14,15 +14,15 @@ from reports.views.bench.setup import shell_line, without_output
 
 RESUMABLE = ("bench", "capacity", "profile", "tune", "size")
 EXAMPLE_SLO = "ttft.p99=500ms,tpot.p99=50ms"
-FLEET = 10  # To size for so many times one replica's capacity is only an example.
+FLEET = 10  # The suggested `size` command asks for this many times one replica's capacity.
 
 
-def step(purpose: str, *words: object) -> Step:
-    return Step(purpose, shell_line(["tokendyno", *(private(str(word)) for word in words)]))
+def step(purpose: str, *words: object) -> NextCommand:
+    return NextCommand(purpose, shell_line(["tokendyno", *(private(str(word)) for word in words)]))
 
 
-def after(results: Results, grid: Grid, run: Path | None) -> Step | None:
-    """`run` is where the results were read from. Without it no command can name them."""
+def after(results: Results, grid: Grid, run: Path | None) -> NextCommand | None:
+    """Suggest a command for the results read from `run`. Without that path, suggest none."""
     if run is None:
         return None
     folder = run if run.is_dir() else run.parent
@@ -37,14 +37,14 @@ def after(results: Results, grid: Grid, run: Path | None) -> Step | None:
 
 
 def _resuming(command: tuple[str, ...], folder: Path) -> list[object]:
-    """The folder's plan holds all of a benchmark. Other commands have flags of their own."""
+    """Return the arguments that resume a run. Only `bench` finds all of them in its plan."""
     if command[1:2] in ((), ("bench",)):
         return ["bench", "--resume", "--out", folder]
     return [*without_output(command)[1:], "--resume", "--out", folder]
 
 
 def _has_faults(results: Results) -> bool:
-    """A search tries what may fail, so for it only the lack of an answer is a fault."""
+    """Tell whether the run went wrong. A search expects failures, so it only needs an answer."""
     if results.tuning:
         return not all(tuning.baseline for tuning in results.tuning)
     if results.capacity:
@@ -54,7 +54,7 @@ def _has_faults(results: Results) -> bool:
     return invalid or failed or bool(findings.unranked(results))
 
 
-def _next_question(results: Results, grid: Grid, folder: Path) -> Step:
+def _next_question(results: Results, grid: Grid, folder: Path) -> NextCommand:
     plan = folder / PLAN
     if results.tuning:
         return step("measure the answer beside the defaults", "bench", folder / "tuned.toml")

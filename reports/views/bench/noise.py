@@ -1,4 +1,4 @@
-"""Whether a run's repeats were enough, and how many would be."""
+"""Works out whether a run had enough repeats, and how many it needs."""
 
 import math
 
@@ -7,14 +7,14 @@ from harness.results.metrics import Estimate
 from reports.views.bench import columns
 from reports.views.bench.grid import Grid
 
-WIDE = 0.25  # Of a figure: an interval that reaches further says little.
-NARROW = 0.1  # What more repeats should bring it down to.
+WIDE = 0.25  # An interval wider than this share of its figure says little.
+NARROW = 0.1  # The width that the recommended repeats aim for.
 USUAL_REPEATS = 3
-MOST_REPEATS = 30  # Past this, a quieter machine or longer cells are the cheaper cure.
+MOST_REPEATS = 30  # Beyond this, a quieter machine or longer cells cost less.
 
 
 def repeats_for(estimate: Estimate, repeats: int) -> int:
-    """To bring a mean within NARROW, if further repeats vary as these did."""
+    """Return the repeats that would narrow a mean's interval to NARROW, at the same variance."""
     reach = (estimate.high or estimate.value) / estimate.value - 1
     return statistics.samples_for(reach / NARROW, repeats, MOST_REPEATS)
 
@@ -29,7 +29,7 @@ def in_words(repeats: int) -> str:
 
 
 def repeats_wanted(grid: Grid) -> int | None:
-    """None if those that ran are enough."""
+    """Return the number of repeats to recommend, or None if the run had enough."""
     if all(len(point.usable) < 2 for point in grid.points):
         return USUAL_REPEATS
     wanted = [

@@ -1,4 +1,4 @@
-"""Where each engine's time went: kernel classes side by side, idle time included."""
+"""Shows where each engine's time went, by kernel class and including idle time."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ FEWEST_ROWS = 4
 
 
 def blocks(profiles: Sequence[Profile], folded: bool = True) -> list[Block]:
-    """Each engine's longest kernels and gaps are folded away, unless they are the main thing."""
+    """Build a section per load. With `folded`, the longest kernels and gaps are folded away."""
     blocks: list[Block] = []
     for index, (load, rivals) in enumerate(_by_load(profiles).items(), start=1):
         engines = [profile.engine for profile in rivals]
@@ -37,7 +37,7 @@ def blocks(profiles: Sequence[Profile], folded: bool = True) -> list[Block]:
 
 
 def largest_classes(profiles: Sequence[Profile]) -> str:
-    """Of the last load."""
+    """Name the kernel class that takes the most time in each engine, at the last load."""
     *_, (load, rivals) = _by_load(profiles).items()
     sides, _ = trace.class_times(_summaries(rivals))
     largest = [
@@ -49,7 +49,7 @@ def largest_classes(profiles: Sequence[Profile]) -> str:
 
 
 def summary(profiles: Sequence[Profile]) -> Summary:
-    """Of the last load."""
+    """Summarise the profiles of the last load."""
     *others, rivals = _by_load(profiles).values()
     table = trace.side_by_side([profile.engine for profile in rivals], _summaries(rivals))
     return Summary(
@@ -64,7 +64,7 @@ def summary(profiles: Sequence[Profile]) -> Summary:
 
 
 def _without_middle(table: Table, count: int) -> Table:
-    """The smallest classes go. Idle time and the sum, which come last, stay."""
+    """Drop the smallest classes. The last two rows, idle time and the total, stay."""
     return dataclasses.replace(table, rows=[*table.rows[: count - 2], *table.rows[-2:]])
 
 

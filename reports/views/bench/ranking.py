@@ -1,4 +1,4 @@
-"""The one table of a summary: the engines in order, with their fidelity, memory and latency."""
+"""Builds the summary's table: the engines in order, with their fidelity, memory and latency."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -26,24 +26,24 @@ SPARE = frozenset([SAME_TOKEN, *(f"{each.heading} ms" for each in (*LATENCIES, c
 
 
 def tables(results: Results, grid: Grid, unranked: Collection[str] = ()) -> list[Table]:
-    """Of every load, and then of ever fewer, for a summary to choose from."""
+    """Build the table for every load, then for ever fewer loads. A summary shows one of them."""
     if not columns.any_measured(grid.points):
         return []
     sweeps = [_loads(grid, workload, unranked) for workload in grid.workloads]
-    decisive = [_decisive(sweep) for sweep in sweeps]
+    quoted = [_quoted_load(sweep) for sweep in sweeps]
     ends = [
-        [load for load in sweep if load is sweep[0] or load is chief]
-        for sweep, chief in zip(sweeps, decisive, strict=True)
+        [load for load in sweep if load is sweep[0] or load is main]
+        for sweep, main in zip(sweeps, quoted, strict=True)
     ]
     found: list[Table] = []
-    for loads in (list(chain(*sweeps)), list(chain(*ends)), decisive, ends[0], decisive[:1]):
+    for loads in (list(chain(*sweeps)), list(chain(*ends)), quoted, ends[0], quoted[:1]):
         if not found or sum(map(len, loads)) < len(found[-1].rows):
             found.append(_table(results, grid, loads, unranked))
     return found
 
 
 def _best_first(grid: Grid) -> bool:
-    """A few runs keep their own order. Of many, the rows that are cut must be the slowest."""
+    """Tell whether to sort rows by speed. Only a comparison of a few runs keeps its order."""
     return grid.noun == "engine" or len(grid.engines) > MOST_IN_ORDER
 
 
@@ -57,8 +57,8 @@ def _loads(grid: Grid, workload: str, unranked: Collection[str]) -> list[tuple[P
     return [tuple(sorted(load, key=rank) if _best_first(grid) else load) for load in loads]
 
 
-def _decisive(sweep: Sequence[tuple[Point, ...]]) -> tuple[Point, ...]:
-    """The load that the answer quotes: that of the most goodput, or the heaviest one contested."""
+def _quoted_load(sweep: Sequence[tuple[Point, ...]]) -> tuple[Point, ...]:
+    """Pick the load with the most goodput, or else the heaviest that several engines ran."""
     points = [point for load in sweep for point in load]
     by_goodput = columns.ranking(points) is columns.GOODPUT
 
@@ -133,7 +133,7 @@ def _fidelity(results: Results) -> Entries:
 
 
 def _memory(results: Results, grid: Grid) -> Entries:
-    """A GPU counts all the engines that it holds together, so their weights tell more."""
+    """Choose the memory column. GPU memory covers all loaded engines, so prefer their weights."""
     if with_figures(grid.points, [columns.MEMORY]):
         return {"memory": _figure(columns.MEMORY)}
     weights = {each.label: each.weight_bytes for each in results.environment.engines}

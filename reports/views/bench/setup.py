@@ -1,4 +1,4 @@
-"""What ran, on what, what the words mean, and how to run it again."""
+"""Describes what ran and on what hardware, defines the terms, and shows how to run it again."""
 
 import re
 import shlex
@@ -18,12 +18,12 @@ TERMS = {
     "! Suspect": "The figures need a caveat.",
     "✗ Invalid": "The figures do not describe the work asked for, and enter no ratio.",
 }
-WEIGHTY = ("model", "revision", "dtype")
+MAJOR_FACTS = ("model", "revision", "dtype")
 CPU_NAME_FILLER = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
 
 
 def shell_line(command: Sequence[str]) -> str:
-    """Quoted for a shell, but for the names that a run records in place of its own folders."""
+    """Quote a command for a shell, leaving `~/` and `$TOKENDYNO_CACHE/` for it to expand."""
     words = []
     for word in command:
         folder = next(filter(word.startswith, ("~/", "$TOKENDYNO_CACHE/")), "")
@@ -32,7 +32,7 @@ def shell_line(command: Sequence[str]) -> str:
 
 
 def without_output(command: tuple[str, ...]) -> tuple[str, ...]:
-    """Where the run was written is no part of how to run it again."""
+    """Remove --out and --resume, which are not needed to repeat a run."""
     return tuple(
         word
         for before, word in zip(("", *command), command, strict=False)
@@ -41,7 +41,7 @@ def without_output(command: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def hardware(environment: Environment) -> str | None:
-    """The GPUs, or else the processor."""
+    """Name the GPUs, or the processor if there is no GPU."""
     gpus = Counter(environment.gpus)
     if gpus:
         return ", ".join(
@@ -57,7 +57,7 @@ def processor(environment: Environment) -> str | None:
 
 
 def only_attached(environment: Environment) -> bool:
-    """Then the machine on record ran the client, and none of the servers."""
+    """Tell whether all servers were already running, so the recorded machine is the client's."""
     return bool(environment.engines) and not any(each.command for each in environment.engines)
 
 
@@ -71,18 +71,20 @@ def engine_facts(engine: EngineRecord) -> dict[str, str | None]:
 
 
 def differing(facts: Sequence[Mapping[str, str | None]]) -> list[str]:
-    """The keys for which two of the sides give different values."""
+    """Return the keys for which two of the sides have different values."""
     keys = dict.fromkeys(key for side in facts for key in side)
     return [key for key in keys if len({side.get(key) for side in facts} - {None}) > 1]
 
 
-def weighty(results: Results) -> list[Note]:
-    """The differences that a summary has room for."""
-    unlike = [note for key, note in _unlike(results.environment).items() if key in WEIGHTY]
+def major_differences(results: Results) -> list[Note]:
+    """List the differences between engines that are important enough for a summary."""
+    unlike = [
+        note for key, note in _difference_notes(results.environment).items() if key in MAJOR_FACTS
+    ]
     return [*unlike, *_remarks(results)]
 
 
-def _unlike(environment: Environment) -> dict[str, Note]:
+def _difference_notes(environment: Environment) -> dict[str, Note]:
     facts = [engine_facts(engine) for engine in environment.engines]
     notes = {}
     for key in differing(facts):
@@ -95,14 +97,14 @@ def _unlike(environment: Environment) -> dict[str, Note]:
 
 
 def differences(results: Results) -> list[Note]:
-    """Whatever kept the engines from doing quite the same thing."""
+    """List everything that kept the engines from doing exactly the same work."""
     caveats = dict.fromkeys(cell.ceiling.note for cell in results.cells if cell.ceiling)
-    unlike = _unlike(results.environment).values()
+    unlike = _difference_notes(results.environment).values()
     return [*unlike, *_remarks(results), *(Note(caveat) for caveat in caveats if caveat)]
 
 
 def _remarks(results: Results) -> list[Note]:
-    """What was changed in a workload, or in an engine's set-up."""
+    """List the changes that were made to a workload or to an engine's settings."""
     remarks: dict[str, list[str]] = {}
     for workload in results.workloads:
         for note in workload.notes:

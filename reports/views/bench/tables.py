@@ -1,4 +1,4 @@
-"""Tables with a row for each point, and how an estimate, a ratio and a verdict are written."""
+"""Builds tables with a row per point, and formats their estimates, ratios and verdicts."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ FOOTNOTES = {
 }
 NOTED = "†"
 LEVEL_HEADINGS = {"stream": "concurrency", "req/s": "req/s"}
-# An interval on a ratio is lopsided, and past this share of its value "±" would mislead.
+# An interval on a ratio is asymmetric. Beyond this share of the ratio, "±" would mislead.
 WIDE_INTERVAL = 0.25
 
 
@@ -29,7 +29,7 @@ def marked(text: str, point: Point, footnotes: tuple[Footnote, ...] = ()) -> Ent
 
 
 def estimate_entry(point: Point | None, column: Column) -> Entry:
-    """The mean of the repeats with its interval, and the marks of its notes and its verdict."""
+    """Write the mean of the repeats with its interval, and the marks for notes and verdict."""
     if point is None:
         return MISSING
     if not point.usable:
@@ -73,7 +73,7 @@ def figure_entry(point: Point, column: Column) -> Entry:
 def row_names(
     grid: Grid, points: Sequence[Point], engines: bool = True
 ) -> tuple[list[str], list[list[Entry]]]:
-    """The headings and entries that name each point. A name that repeats is written once."""
+    """Return the headings and entries that name each point. A repeated name is written once."""
     units = {point.level.unit for point in points}
     unit = LEVEL_HEADINGS.get(units.pop()) if len(units) == 1 else None
     headings = ["workload", unit or "load"]
@@ -97,13 +97,13 @@ def row_names(
 
 
 def with_figures(points: Sequence[Point], columns: Sequence[Column]) -> list[Column]:
-    """The columns that have something to show."""
+    """Keep the columns that have a value to show."""
 
-    def tells(column: Column) -> bool:
+    def has_values(column: Column) -> bool:
         samples = [sample for point in points for sample in point.samples(column.figure)]
         return any(samples) if column.hide_zeros else bool(samples)
 
-    return list(filter(tells, columns))
+    return list(filter(has_values, columns))
 
 
 def meanings(columns: Sequence[Column]) -> str:
@@ -111,7 +111,7 @@ def meanings(columns: Sequence[Column]) -> str:
 
 
 def point_table(grid: Grid, columns: Sequence[Column], caption: str = "") -> list[Table]:
-    """Means over repeats, a point a row. Empty rows, columns and tables are left out."""
+    """Build a table of means, with a row per point. Omit empty rows, columns and tables."""
     columns = with_figures(grid.points, columns)
     points = [
         point for point in grid.points if any(point.samples(column.figure) for column in columns)

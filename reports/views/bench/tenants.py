@@ -1,4 +1,4 @@
-"""Figures by tenant and by class of request, so that a good p99 cannot hide who starves."""
+"""Shows figures per tenant and per class of request, since a good p99 can hide starvation."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Tokens a second against load, with intervals and ratios."""
+"""Builds the tables of tokens per second against load, with intervals and ratios."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ BESIDE_SPEED = (columns.VALID, columns.EMBEDDED, columns.TOTAL, columns.GOODPUT)
 
 
 def tables_by_kind(grid: Grid) -> list[Block]:
-    """Generation apart from embeddings, whose figures do not go in one column."""
+    """Build separate tables for generation and embeddings, whose figures differ."""
     embedded = {point.workload for point in grid.points if point.embeds}
     blocks: list[Block] = []
     for points in grouped(grid.points, lambda point: point.workload in embedded).values():
@@ -35,7 +35,7 @@ def tables_by_kind(grid: Grid) -> list[Block]:
 
 
 def tables(grid: Grid) -> list[Table]:
-    """A few engines over several loads get a column each. Otherwise each gets a row."""
+    """Give each engine a column if a few engines ran several loads. Otherwise give it a row."""
     loads = grouped(grid.points, lambda point: (point.workload, point.level))
     if len(loads) > 1 and 1 < len(grid.engines) <= MOST_SIDE_BY_SIDE:
         return _side_by_side(grid, list(loads.values()))
@@ -46,7 +46,7 @@ def stacked(
     grid: Grid,
     extra: Sequence[Column] = (*BESIDE_SPEED, columns.CEILING, columns.COST),
 ) -> list[Table]:
-    """A row for each point, with its ratio to the first engine at the same load."""
+    """Build a row per point, with its ratio to the first engine at the same load."""
     if not grid.points:
         return []
     speed, extra = columns.headline(grid.points), with_figures(grid.points, extra)

@@ -1,4 +1,4 @@
-"""Latency, and what the device and the engine's memory were doing meanwhile."""
+"""Builds the tables of latency, sessions, and the use of the device and the KV cache."""
 
 from collections.abc import Sequence
 
@@ -86,7 +86,7 @@ def sessions(grid: Grid) -> list[Block]:
 
 
 def utilisation(grid: Grid) -> list[Block]:
-    """The engine's memory is folded away unless something happened there."""
+    """Build the device's tables. Fold the KV cache's table unless it shows something notable."""
     device, engine = point_table(grid, DEVICE), point_table(grid, ENGINE)
     more: list[Block] = [*point_table(grid, MORE_OF_DEVICE), *_unavailable(grid)]
     if not device:
