@@ -4,8 +4,8 @@ import math
 
 from msgspec.structs import replace
 
-from harness.capacity.search import QUEUE_S, bracket, next_rate, objections, queue_shows_s
-from harness.metrics.slo import Slo
+from harness.capacity.search import QUEUE_S, bracket, next_rate, queue_shows_s
+from harness.metrics.slo import Slo, check_slo
 from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep
@@ -66,9 +66,9 @@ async def find_capacity(
     cell, lowest, probes = pilot, at_least or 0.0, list[Probe]()
     while start and is_finished(cell) and (rate := next_rate(probes, start, lowest)):
         cell = await runner.measure(PlannedCell(engine, _open(step, rate, pilot), repeat))
-        against = objections(cell, slo)
-        probes.append(Probe(rate=rate, passed=not against, reason="; ".join(against) or "met"))
-        if against and len(probes) == 1 and not at_least:
+        check = check_slo(slo, cell)
+        probes.append(Probe(rate=rate, passed=check.met, reason=check.reason))
+        if not check.met and len(probes) == 1 and not at_least:
             lowest = await _lowest_worth_trying(runner, engine, step, slo)
     rate, failed_rate = bracket(probes)
     return Capacity(
@@ -85,8 +85,9 @@ async def _lowest_worth_trying(
 ) -> float:
     """Slow probes take long, so first see whether requests meet the SLO one at a time."""
     solo = await runner.measure(PlannedCell(engine, _closed(step, 1, SOLO_REQUESTS)))
-    if against := objections(solo, slo):
-        note = f"{engine.label} misses the SLO with one request at a time: {against[0]}"
+    if not (check := check_slo(slo, solo)).met:
+        verb = "misses" if check.missed else "is not known to meet"
+        note = f"{engine.label} {verb} the SLO with one request at a time: {check.reason}"
         runner.journal.note(note)
         return math.inf
     return (solo.requests_per_s or math.inf) * LEAST_BUSY

@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from harness.metrics.slo import Slo
-from harness.results.run import Cell, Probe
-from harness.verdict.judge import spoiled_by
+from harness.results.run import Probe
 
 PRECISION = 0.05  # The search ends when the bracket is this narrow.
 MAX_PROBES = 20
@@ -19,20 +17,6 @@ QUEUE_LIVES = 5
 def queue_shows_s(rate: float, life_s: float) -> float:
     """How long an open loop must last to show whether the engine keeps up with it."""
     return max(QUEUE_S, QUEUE_REQUESTS / rate, QUEUE_LIVES * life_s)
-
-
-def objections(cell: Cell, slo: Slo) -> list[str]:
-    """Why a cell does not show that the engine can sustain its load. Empty if it does."""
-    if cell.faults:
-        return [cell.faults[0].message]
-    # With a growing queue, any limit is only a matter of time.
-    growing = ["the queue kept growing" for f in cell.findings if f.code == "queue_growing"]
-    hidden = [
-        f"{limit.metric} is not known. {spoiler.message}"
-        for limit in slo.limits
-        if (spoiler := spoiled_by([cell], f"{limit.metric}_ms.{limit.statistic}"))
-    ]
-    return slo.breaches(cell) + hidden[:1] + growing
 
 
 def bracket(probes: Sequence[Probe]) -> tuple[float | None, float | None]:

@@ -15,7 +15,7 @@ from harness.conditions import (
 )
 from harness.gate.breakdown import break_down
 from harness.gate.decision import Check, Decision, Outcome, Side
-from harness.gate.options import GateRules, higher_is_better
+from harness.gate.options import GateRules
 from harness.gate.rounds import on_time, unspoiled, whole_rounds
 from harness.gate.slowdown import (
     NO_ROUND,
@@ -25,16 +25,15 @@ from harness.gate.slowdown import (
     rule_on_all,
     samples_of,
 )
+from harness.metrics.catalog import GOODPUT, find_metric, spoiled_by
 from harness.metrics.statistics import mean
 from harness.results.engines import Agreement
 from harness.results.fidelity import Fidelity
 from harness.results.findings import Severity, Verdict
 from harness.results.run import Cell, Point
-from harness.verdict.judge import spoiled_by
 
 ALPHA = 0.05
 PAIRS = 5
-GOODPUT = "goodput_per_s"  # The only metric that an SLO bears on.
 LOOKS = 2  # Sides that cannot alternate may double their repeats once, at half of alpha a look.
 
 
@@ -160,7 +159,11 @@ def _floor(cells: list[Cell], floor: float, blank: Check) -> Check:
     if (values := samples_of(cells, blank.subject)) is None:
         return replace(check, reason="It was not measured in some of the cells.")
     found = mean(values)
-    met = found.value >= floor if higher_is_better(blank.subject) else found.value <= floor
+    met = (
+        found.value >= floor
+        if find_metric(blank.subject).higher_is_better
+        else found.value <= floor
+    )
     reason = f"{found.value:,.5g} {'meets' if met else 'misses'} the floor of {floor:,g}."
     outcome = Outcome.PASS if met else Outcome.FAIL
     return replace(check, outcome=outcome, reason=reason, candidate=found)

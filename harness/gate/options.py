@@ -3,33 +3,16 @@
 import math
 import re
 from collections.abc import Sequence
-from difflib import get_close_matches
-from operator import attrgetter
 
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
 from harness.conditions import Aspect, parse_aspects
+from harness.metrics.catalog import THROUGHPUT, find_metric, find_speed
 from harness.results.metrics import Metrics
 from tokendyno_errors import UsageError
 
-DEFAULT_METRICS = ("output_tokens_per_s",)
-RATES = (
-    "output_tokens_per_s",
-    "steady_output_tokens_per_s",
-    "input_tokens_per_s",
-    "total_tokens_per_s",
-    "requests_per_s",
-    "goodput_per_s",
-    "inputs_per_s",
-)
-FLOORS_ONLY = ("valid_reply_share", "acceptance_rate")  # No speeds, so they have no slowdown.
-_OF_SESSIONS = ("sessions.time", "sessions.first_ttft", "sessions.later_ttft")
-LATENCIES = tuple(
-    f"{name}_ms.{figure}"
-    for name in ("ttft", "tpot", "itl", "e2e", *_OF_SESSIONS)
-    for figure in ("mean", "p50", "p90", "p99")
-)
+DEFAULT_METRICS = (THROUGHPUT,)
 
 
 class GateRules(Struct, frozen=True, kw_only=True):
@@ -50,17 +33,12 @@ class GateRules(Struct, frozen=True, kw_only=True):
             raise UsageError("The margin must lie between 0% and 100%, such as 5%.")
         if not (self.metrics or self.floors or self.max_kl):
             raise UsageError("A gate needs a metric or a floor to check.")
-        for name in (*self.metrics, *self.floors):
-            if name in FLOORS_ONLY and name in self.metrics:
-                raise UsageError(f"{name} is no speed. Give it a floor, as in --floor {name}=0.9.")
-            if name not in RATES + LATENCIES + FLOORS_ONLY:
-                nearest = get_close_matches(name, RATES + LATENCIES + FLOORS_ONLY, n=1, cutoff=0)[0]
-                raise UsageError(
-                    f"The gate has no metric {name!r}. Did you mean {nearest}? It has "
-                    f"{', '.join(RATES)}, and the mean, p50, p90 and p99 of ttft_ms, tpot_ms, "
-                    f"itl_ms, e2e_ms, {'_ms, '.join(_OF_SESSIONS)}_ms. "
-                    f"{' and '.join(FLOORS_ONLY)} take a floor."
-                )
+        names = dict.fromkeys(find_speed(spelling).name for spelling in self.metrics)
+        floors = {find_metric(spelling).name: floor for spelling, floor in self.floors.items()}
+        if len(floors) < len(self.floors):
+            raise UsageError(f"Two floors are for the same metric: {', '.join(self.floors)}.")
+        force_setattr(self, "metrics", tuple(names))
+        force_setattr(self, "floors", floors)
 
     def metrics_for(self, cell: Metrics) -> list[str]:
         """Embeddings have no output, so their input stands in for the default."""
@@ -84,7 +62,7 @@ def parse_rules(
     names = [name.strip() for listed in metrics for name in listed.split(",")]
     return GateRules(
         margin=number / 100 if "%" in margin else number,
-        metrics=tuple(dict.fromkeys((*DEFAULT_METRICS, *names))),
+        metrics=(*DEFAULT_METRICS, *names),
         floors=limits,
         max_kl=max_kl,
         allow_different=parse_aspects(allow_different),
@@ -95,14 +73,3 @@ def _number(text: str, what: str, example: str) -> float:
     if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e\d{1,2})?\s*", text):
         raise UsageError(f"{what} cannot be read. Write it as in {example}.")
     return float(text)
-
-
-def higher_is_better(metric: str) -> bool:
-    return metric not in LATENCIES
-
-
-def read_metric(metrics: Metrics, name: str) -> float | None:
-    if name.startswith("sessions.") and metrics.sessions is None:
-        return None
-    value: float | None = attrgetter(name)(metrics)
-    return value

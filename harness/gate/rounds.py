@@ -9,9 +9,8 @@ from statistics import geometric_mean
 
 from msgspec import Struct
 
-from harness.gate.options import higher_is_better, read_metric
+from harness.metrics.catalog import find_metric, spoiled_by
 from harness.results.run import Cell, Point
-from harness.verdict.judge import spoiled_by
 from harness.verdict.rules.client import FELL_BEHIND
 
 PAIRS_IN_ROUND = 2
@@ -29,11 +28,11 @@ class Round(Struct, frozen=True):
 
     def figures(self, metric: str) -> tuple[float, float] | None:
         """The baseline's and the candidate's. None if a slice lacks it."""
-        steadied = higher_is_better(metric) and metric != "steady_output_tokens_per_s"
+        steadied = find_metric(metric).higher_is_better and metric != "steady_output_tokens_per_s"
         steadied = steadied and all(cell.sustained_tokens_per_s for cell in self.cells)
         values = []
         for cell in self.cells:
-            if (value := read_metric(cell, metric)) is None:
+            if (value := find_metric(metric).read(cell)) is None:
                 return None
             if steadied and cell.sustained_tokens_per_s and cell.output_tokens_per_s:
                 value *= cell.sustained_tokens_per_s / cell.output_tokens_per_s

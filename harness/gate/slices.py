@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.gate.options import GateRules, higher_is_better
+from harness.gate.options import GateRules
+from harness.metrics.catalog import find_metric
 from harness.plan.steps import OPEN_LOOP_REQUESTS, REQUESTS_PER_STREAM, LoadStep
 from harness.results.run import Cell
 from harness.thresholds import MIN_SAMPLES
@@ -25,7 +26,7 @@ def slice_size(step: LoadStep, rules: GateRules, first: Cell | None) -> int | No
     linked = workload.conversations < len(workload.requests) or workload.reusable_tokens
     if load.replay or linked or rules.floors:
         return None
-    latencies = [metric for metric in rules.metrics if not higher_is_better(metric)]
+    latencies = [metric for metric in rules.metrics if not find_metric(metric).higher_is_better]
     tails = [name.rpartition(".")[2] for name in latencies if not name.startswith("itl")]
     least = max((MIN_SAMPLES.get(tail, 1) for tail in tails), default=1)
     if load.rate:

@@ -7,12 +7,11 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from harness.gate.decision import Check, Outcome
-from harness.gate.options import higher_is_better, read_metric
 from harness.gate.rounds import Round, unspoiled
+from harness.metrics.catalog import find_metric, spoiled_by
 from harness.metrics.statistics import LogRatio, SequentialLogRatio, holm, log_ratio, mean
 from harness.results.metrics import Estimate
 from harness.results.run import Cell
-from harness.verdict.judge import spoiled_by
 
 MIN_SAMPLES = 3
 GROWTHS = [1.2**step for step in range(1, 39)]  # Up to a thousand times the samples.
@@ -28,7 +27,7 @@ class Contrast(Struct, frozen=True):
 
 
 def samples_of(cells: Sequence[Cell], metric: str) -> list[float] | None:
-    values = [value for cell in cells if (value := read_metric(cell, metric)) is not None]
+    values = [value for cell in cells if (value := find_metric(metric).read(cell)) is not None]
     return values if len(values) == len(cells) else None
 
 
@@ -62,7 +61,7 @@ def _compare(
     before: Sequence[float], after: Sequence[float], blank: Check, paired: bool, unit: str
 ) -> Check | Contrast:
     check = replace(blank, baseline=mean(before), candidate=mean(after))
-    if min(before) > 0 == max(after) and higher_is_better(blank.subject):
+    if min(before) > 0 == max(after) and find_metric(blank.subject).higher_is_better:
         return replace(check, outcome=Outcome.FAIL, reason="It fell to zero in every repeat.")
     if min(*before, *after) <= 0:
         return replace(blank, reason=NOT_MEASURED)
@@ -70,7 +69,9 @@ def _compare(
         reason = f"The gate needs {MIN_SAMPLES} {unit} or more a side, and one side has {fewest}."
         growth = MIN_SAMPLES / fewest
         return replace(check, outcome=Outcome.INCONCLUSIVE, reason=reason, growth=growth)
-    worse, better = (before, after) if higher_is_better(blank.subject) else (after, before)
+    worse, better = (
+        (before, after) if find_metric(blank.subject).higher_is_better else (after, before)
+    )
     return Contrast(check, log_ratio(worse, better, paired=paired))
 
 
@@ -87,7 +88,11 @@ def rule_on_all(found: Sequence[Check | Contrast], margin: float, alpha: float) 
 def _rule_on(contrast: Contrast, significant: bool, margin: float, alpha: float) -> Check:
     def slowdown(log: float) -> float:
         """Throughput lost, or latency gained, as a share of the baseline's."""
-        return -math.expm1(-log) if higher_is_better(contrast.check.subject) else math.expm1(log)
+        return (
+            -math.expm1(-log)
+            if find_metric(contrast.check.subject).higher_is_better
+            else math.expm1(log)
+        )
 
     def would_decide(growth: float) -> bool:
         later = contrast.worse.with_more(growth).reach(alpha)

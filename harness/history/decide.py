@@ -10,16 +10,15 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from harness.conditions import Aspect, Difference, conditions_of, differences
-from harness.gate.decide import GOODPUT
-from harness.gate.options import GateRules, higher_is_better, read_metric
+from harness.gate.options import GateRules
 from harness.history.change_points import find_drift, find_steps
 from harness.history.series import Break, Change, Drift, History, PastRun, Series, Skipped
+from harness.metrics.catalog import GOODPUT, find_metric, spoiled_by
 from harness.metrics.statistics import LogRatio
 from harness.results.engines import Conditions
 from harness.results.findings import Verdict
 from harness.results.metrics import CONFIDENCE, Estimate
 from harness.results.run import Cell, Point, Results
-from harness.verdict.judge import spoiled_by
 
 METRICS = ("output_tokens_per_s", "ttft_ms.p50", "tpot_ms.p50")
 # The chances of any false alarm in a whole folder. Its series share them.
@@ -86,7 +85,7 @@ def digest(name: str, results: Results, rules: GateRules) -> Digest:
 def _reading(cells: list[Cell], conditions: Conditions, rules: GateRules) -> Reading:
     point, figures = cells[0].point, {}
     for metric in rules.metrics_for(cells[0]):
-        read = (read_metric(cell, metric) for cell in cells if not spoiled_by([cell], metric))
+        read = (find_metric(metric).read(cell) for cell in cells if not spoiled_by([cell], metric))
         if values := [value for value in read if value and 0 < value < math.inf]:
             figures[metric] = fmean(values)
     own = replace(
@@ -170,7 +169,7 @@ def _examine(
 def _sized(size: LogRatio, metric: str) -> dict[str, Any]:
     reach = size.reach((1 - CONFIDENCE) / 2)
     change = Estimate(*(math.expm1(size.mean + step) for step in (0, -reach, reach)))
-    return {"change": change, "worse": (size.mean < 0) == higher_is_better(metric)}
+    return {"change": change, "worse": (size.mean < 0) == find_metric(metric).higher_is_better}
 
 
 def _in_words(found: Difference) -> str:

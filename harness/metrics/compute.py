@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from harness.answers.structured_output import Grade
 from harness.load.records import UNKNOWN, Records, Table
 from harness.metrics.distortions import distortions
-from harness.metrics.slo import Slo
+from harness.metrics.slo import Slo, good_requests
 from harness.metrics.timing import (
     NS_PER_MS,
     Floats,
@@ -45,25 +45,31 @@ DEFINITIONS = {
 
 
 def measure(records: Records, slo: Slo | None = None) -> Metrics:
-    """A figure that the stream hid from many requests is None. A few are just left out."""
-    spoiled: dict[str, Mask] = {}
+    """Compute a cell's figures.
+
+    If the stream hid a figure in a few requests, those are left out of it. If it did so in many,
+    the figure is None.
+    """
+    hidden: dict[str, Mask] = {}
     unknown: set[str] = set()
     for distortion in distortions(records):
         for figure in distortion.figures:
             left_out = distortion.shown | distortion.widespread
-            spoiled[figure] = spoiled.get(figure, left_out) | left_out
+            hidden[figure] = hidden.get(figure, left_out) | left_out
         if distortion.widespread:
             unknown.update(distortion.figures)
-    if slo and any(f"{limit.metric}_ms" in unknown for limit in slo.limits):
-        unknown.add("goodput_per_s")
-    # A request whose stream hid a latency is held to the SLO as it came.
-    good = _meeting(slo, latencies(records)) if slo else None
-    metrics = _without(_figures(records, latencies(records, spoiled), good), unknown)
-    return replace(
-        _with_speculation(_with_grades(metrics, records.ok), records.ok),
-        tenants=tuple(_without(group, unknown) for group in metrics.tenants),
-        classes=tuple(_without(group, unknown) for group in metrics.classes),
+    times = latencies(records, hidden)
+    metrics = _with_speculation(_with_grades(_figures(records, times), records.ok), records.ok)
+    good = good_requests(slo, metrics, latencies(records), hidden) if slo else None
+    tenants = _groups(records, "tenant", records.header.tenants, times, good)
+    classes = _groups(records, "request_class", records.header.classes, times, good)
+    metrics = replace(
+        metrics,
+        goodput_per_s=None if good is None else _per(int(good.sum()), metrics.duration_s or 0),
+        tenants=tuple(_without(group, unknown) for group in tenants),
+        classes=tuple(_without(group, unknown) for group in classes),
     )
+    return _without(metrics, unknown)
 
 
 def _without(figures: Figures, unknown: set[str]) -> Figures:
@@ -71,7 +77,7 @@ def _without(figures: Figures, unknown: set[str]) -> Figures:
     return replace(figures, **dict.fromkeys(numbers))
 
 
-def _figures(records: Records, times: Latencies, good: Mask | None) -> Metrics:
+def _figures(records: Records, times: Latencies) -> Metrics:
     rows, ok = records.requests, records.ok
     duration_s = (records.end_ns - records.start_ns) / 1e9
     input_tokens, output_tokens = _total(ok["input_tokens"]), _total(ok["output_tokens"]) or None
@@ -90,7 +96,6 @@ def _figures(records: Records, times: Latencies, good: Mask | None) -> Metrics:
         token_source=_token_source(ok) if output_tokens else None,
         duration_s=duration_s,
         requests_per_s=_per(len(ok) or None, duration_s),
-        goodput_per_s=None if good is None else int(good.sum()) / duration_s,
         input_tokens_per_s=_per(input_tokens, duration_s),
         output_tokens_per_s=_per(output_tokens, duration_s),
         total_tokens_per_s=_per(total_tokens, duration_s),
@@ -103,8 +108,6 @@ def _figures(records: Records, times: Latencies, good: Mask | None) -> Metrics:
         itl_ms=_summary(times.gaps),
         e2e_ms=distribution(times.e2e),
         stall_ms=distribution(times.stall),
-        tenants=_groups(records, "tenant", records.header.tenants, times, good),
-        classes=_groups(records, "request_class", records.header.classes, times, good),
         fairness=_fairness(rows, times),
         worst_wait_ms=distribution(times.wait).max,
         inputs_per_s=_per(_total(ok["inputs"]) or None, duration_s),
@@ -116,7 +119,6 @@ def _sessions(records: Records, times: Latencies) -> Sessions | None:
     rows, ok, sent = records.requests, records.ok, records.sent
     if not len(sent) or (sent["session"] == UNKNOWN).all():
         return None
-    first = rows["turn"] == 0
     completed = [
         own
         for own in _members(rows, "session").values()
@@ -129,8 +131,8 @@ def _sessions(records: Records, times: Latencies) -> Sessions | None:
         started=len(np.unique(sent["session"])),
         completed=len(completed),
         time_ms=distribution(np.array(waits_ns) / NS_PER_MS),
-        first_ttft_ms=distribution(times.ttft[first]),
-        later_ttft_ms=distribution(times.ttft[~first]),
+        first_ttft_ms=distribution(times.ttft[times.first_turn]),
+        later_ttft_ms=distribution(times.ttft[~times.first_turn]),
         cache_hit_share=_per(_total(ok["cached_tokens"]), _total(ok["input_tokens"]) or 0),
         ideal_cache_hit_share=_per(
             _total(ok["reusable_tokens"]), _total(ok["asked_input_tokens"]) or 0
@@ -199,15 +201,6 @@ def _steady(records: Records) -> tuple[float | None, float | None]:
     if (records.ok["first_token_ns"] == UNKNOWN).any():
         return window_s, None  # A reply that came whole does not say when its tokens were made.
     return window_s, tokens_between(records, *window) / window_s
-
-
-def _meeting(slo: Slo, times: Latencies) -> Mask:
-    good = times.ok.copy()
-    for limit in slo.limits:
-        # One request meets a limit on gaps if its longest gap does.
-        values = getattr(times, "stall" if limit.metric == "itl" else limit.metric)
-        good &= ~(values > limit.limit_ms)
-    return good
 
 
 def _failures(records: Records) -> tuple[Failure, ...]:

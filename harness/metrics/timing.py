@@ -20,6 +20,7 @@ class Latencies:
     """One entry for each row of the requests, in milliseconds. NaN where there is no figure."""
 
     ok: Mask
+    first_turn: Mask
     ttft: Floats
     tpot: Floats
     e2e: Floats
@@ -63,6 +64,7 @@ def latencies(records: Records, spoiled: Mapping[str, Mask] | None = None) -> La
         gaps, stall = _gaps(records, sound("itl_ms"))
     return Latencies(
         ok=ok,
+        first_turn=rows["turn"] == 0,
         ttft=_ms(first_ns - start_ns, sound("ttft_ms") & (first_ns != UNKNOWN)),
         tpot=_ms(rows["last_token_ns"] - first_ns, paced) / np.where(paced, steps, 1),
         e2e=_ms(rows["end_ns"] - start_ns, sound("e2e_ms")),

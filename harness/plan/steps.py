@@ -144,8 +144,10 @@ class LoadStepMaker:
 def _refuse_what_needs_a_stream(planned: PlannedWorkload) -> None:
     """A limit on a figure that does not exist would always be met."""
     limits = parse_slo(planned.slo).limits if planned.slo else ()
-    if metric := next((limit.metric for limit in limits if limit.metric != "e2e"), None):
-        raise PlanError(f"Embeddings have no {metric}. Give an SLO such as e2e.p99=200ms.")
+    if streamed := next((each for each in limits if not each.name.startswith("e2e_ms")), None):
+        raise PlanError(
+            f"Embeddings have no {streamed.metric.short_name}. Give an SLO such as e2e.p99=200ms."
+        )
     if planned.cancel:
         raise PlanError("Embeddings come in one piece, so they cannot be cancelled midway.")
 

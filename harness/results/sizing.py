@@ -142,7 +142,7 @@ class Fleet(Struct, frozen=True, kw_only=True):
     routing: Routing
     replicas: int
     predicted: Figures
-    meets_slo: bool
+    meets_slo: bool | None  # None: a figure that the SLO limits cannot be predicted.
 
 
 class Trial(Struct, frozen=True, kw_only=True):

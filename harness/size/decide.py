@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.metrics.slo import Slo
+from harness.metrics.slo import Slo, SloStatus, check_slo
 from harness.plan.steps import LoadStep
 from harness.results.run import Cell
 from harness.results.sizing import Calibration, Comparison, Figures, Routing, Sizing, Trial
@@ -21,24 +21,20 @@ PESSIMISTIC = 1.25  # A prediction this far above the measurement may have asked
 
 
 def judge(cell: Cell, comparison: Comparison, slo: Slo, replicas: int | None) -> Trial:
-    """Requests that a server fails under its share count against it. Other faults tell nothing."""
-    meets: bool | None = False
+    """Check one trial against the SLO. A replica that fails part of its share misses it too."""
+    check = check_slo(slo, cell)
+    meets, reason = None if check.status is SloStatus.UNKNOWN else check.met, check.reason
     if cell.requests_failed and cell.requests_ok and replicas:
-        reason = f"{cell.requests_failed:,} requests failed ({cell.failures[0].cause})"
-    elif cell.faults:
-        meets, reason = None, cell.faults[0].message
-    elif tightest(comparison.measured, slo)[1] > 1:
-        reason = _breach(comparison.measured, slo)
-    elif any(finding.code == "queue_growing" for finding in cell.findings):
-        reason = "the queue kept growing"
-    else:
-        meets, reason = True, "met"
+        meets, reason = (
+            False,
+            f"{cell.requests_failed:,} requests failed ({cell.failures[0].cause})",
+        )
     return Trial(replicas=replicas, comparison=comparison, meets_slo=meets, reason=reason)
 
 
 def _breach(figures: Figures, slo: Slo) -> str:
     limit, used = tightest(figures, slo)
-    name, value_ms = f"{limit.metric}.{limit.statistic}", used * limit.limit_ms
+    name, value_ms = limit.metric.short_name, used * limit.limit_ms
     return f"{name} is {value_ms:,.1f} ms, over {limit.limit_ms:,g} ms"
 
 
@@ -111,8 +107,6 @@ def conclude(
     )
     if demand.load.rate and step.workload.conversations < len(step.workload.requests):
         doubts += (UNTIED,)
-    hidden = [str(each) for each in slo.limits if figure_ms(search.idle, each) is None]
-    doubts += tuple(f"Its stream gives no figure to hold to {limit}." for limit in hidden)
     sizing = Sizing(
         engine=calibration.engine,
         workload=step.workload.name,

@@ -8,7 +8,8 @@ from typing import NamedTuple, get_args
 from msgspec.structs import replace
 
 from harness.load.spec import Load
-from harness.metrics.slo import Limit, Slo
+from harness.metrics.catalog import find_metric
+from harness.metrics.slo import Limit, Slo, SloStatus, check_slo
 from harness.results.sizing import Calibration, Figures, Fleet, Routing
 from harness.size.demand import Demand, capacity_per_s, independent
 from harness.size.simulator.recording import figures_of, metrics_of, outline_of
@@ -28,11 +29,10 @@ THROUGHPUT = "throughput"
 
 
 def figure_ms(figures: Figures, limit: Limit) -> float | None:
-    """A reply that came all at once hides its TTFT, which is then at most its whole time."""
-    hidden = limit.metric == "ttft" and not figures.ttft_ms.count
-    spread = figures.e2e_ms if hidden else getattr(figures, f"{limit.metric}_ms")
-    value_ms: float | None = getattr(spread, limit.statistic)
-    return value_ms
+    """Read a limit's figure for planning. Where TTFT is hidden, the whole time stands in for it."""
+    if limit.name.startswith("ttft_ms.") and not figures.ttft_ms.count:
+        return find_metric(limit.name.replace("ttft", "e2e")).read(figures)
+    return limit.metric.read(figures)
 
 
 def tightest(figures: Figures, slo: Slo) -> tuple[Limit, float]:
@@ -68,7 +68,7 @@ class FleetSearch:
 
     def fewest(self, routing: Routing) -> int | None:
         def meets(replicas: int) -> bool:
-            return self.outcome(replicas, routing).fleet.meets_slo
+            return not self.outcome(replicas, routing).binding
 
         if tightest(self.idle, self.slo)[1] > 1:
             return None
@@ -92,7 +92,7 @@ class FleetSearch:
         low, high = 1.0, max(1 / self.capacity_share(replicas), 1.0)
         for _ in range(HEADROOM_HALVINGS):
             middle = math.sqrt(low * high)
-            if self.outcome(replicas, routing, middle).fleet.meets_slo:
+            if not self.outcome(replicas, routing, middle).binding:
                 low = middle
             else:
                 high = middle
@@ -108,15 +108,16 @@ class FleetSearch:
             metrics = metrics_of(simulation, self.slo)
             figures = figures_of(metrics)
             limit, used = tightest(figures, self.slo)
-            binding = f"{limit.metric}.{limit.statistic}" if used > 1 else ""
+            binding = limit.metric.short_name if used > 1 else ""
             overloaded = growth * self.capacity_share(replicas) >= 1
             if overloaded or (not binding and queue_growth(outline_of(simulation))):
                 binding = THROUGHPUT
+            unknown = not binding and check_slo(self.slo, metrics).status is SloStatus.UNKNOWN
             fleet = Fleet(
                 routing=routing,
                 replicas=replicas,
                 predicted=_scaled(figures, replicas / len(simulation.replicas)),
-                meets_slo=not binding,
+                meets_slo=None if unknown else not binding,
             )
             streams = (metrics.achieved_concurrency or 0) / len(simulation.replicas)
             self._outcomes[key] = Outcome(fleet, _explained(binding, simulation), streams)

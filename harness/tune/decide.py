@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.gate.options import higher_is_better
 from harness.metrics.statistics import ratio
 from harness.results.metrics import Estimate
 from harness.results.tuning import Contribution, Setting, Trial
@@ -48,7 +47,7 @@ def conclude(objective: Objective, trials: Sequence[Trial], finished: bool) -> C
     contributions = pruned.contributions
     if pruned.setting != rival:
         contributions = tuple(replace(each, kept=True) for each in contributions)
-    if not higher_is_better(objective.name):
+    if not objective.higher_is_better:
         gain = Estimate(1 / gain.value, gain.high and 1 / gain.high, gain.low and 1 / gain.low)
         contributions = tuple(replace(c, gain=c.gain and 1 / c.gain) for c in contributions)
     return Conclusion(

@@ -1,20 +1,14 @@
 """What a search makes as large, or as small, as it can."""
 
-import re
-
 from msgspec import Struct
 
 from harness.capacity.search import PRECISION
-from harness.gate.options import LATENCIES, RATES, higher_is_better, read_metric
-from harness.metrics.slo import Slo
+from harness.metrics.catalog import GOODPUT, THROUGHPUT, find_metric, find_speed, spoiled_by
+from harness.metrics.slo import Slo, check_slo
 from harness.results.run import Cell
-from harness.verdict.judge import spoiled_by
 from tokendyno_errors import UsageError
-from workloads.text import suggest
 
-THROUGHPUT, GOODPUT, CAPACITY = "output_tokens_per_s", "goodput_per_s", "capacity"
-NAMES = (*RATES, CAPACITY, *LATENCIES)
-SHORT_NAMES = {"throughput": THROUGHPUT, "goodput": GOODPUT}
+CAPACITY = "capacity"
 RESOLUTION = 0.01  # A smaller gain is not worth a flag, however certain it is.
 
 
@@ -27,36 +21,47 @@ class Objective(Struct, frozen=True):
         return PRECISION if self.name == CAPACITY else RESOLUTION
 
     @property
+    def higher_is_better(self) -> bool:
+        return self.name == CAPACITY or find_metric(self.name).higher_is_better
+
+    @property
     def follows_pace(self) -> bool:
         """Whether a trial that lags far behind the best one has lost already."""
-        return self.name in RATES and self.name != GOODPUT and self.slo is None
+        return self.slo is None and find_metric(self.name).is_rate
 
     def read(self, cell: Cell) -> float | None:
-        return None if spoiled_by([cell], self.name) else read_metric(cell, self.name)
+        return None if spoiled_by([cell], self.name) else find_metric(self.name).read(cell)
 
-    def misses(self, cell: Cell) -> list[str]:
-        """Where the objective does not count the SLO, to meet it is a condition for winning."""
-        return self.slo.breaches(cell) if self.slo and self.name not in (GOODPUT, CAPACITY) else []
+    def slo_objection(self, cell: Cell) -> str | None:
+        """Say why the SLO keeps a cell from winning. Goodput and capacity count it already."""
+        if self.slo is None or self.name in (GOODPUT, CAPACITY):
+            return None
+        check = check_slo(self.slo, cell)
+        if check.missed:
+            return f"It misses the SLO: {check.reason}."
+        return None if check.met else f"It is not known to meet the SLO: {check.reason}"
 
     def score(self, value: float, cell: Cell) -> float:
         """Above zero. Where no request met the SLO, to come closer to it is still better."""
-        if not higher_is_better(self.name):
+        if not self.higher_is_better:
             return 1 / max(value, 1e-6)
         return value or self._closeness(cell) / (2 * (cell.duration_s or 1))
 
     def _closeness(self, cell: Cell) -> float:
         limits = self.slo.limits if self.slo else ()
-        found = [(each.limit_ms, getattr(cell, f"{each.metric}_ms").p50) for each in limits]
+        found = [(each.limit_ms, each.metric.median.read(cell)) for each in limits]
         return min([1.0, *(limit_ms / took_ms for limit_ms, took_ms in found if took_ms)])
 
 
 def parse_objective(text: str | None, slo: Slo | None, embeds: bool = False) -> Objective:
-    """A metric of the gate's, or a latency as an SLO spells it."""
+    """Read an objective: `capacity`, or any rate or latency in the catalog."""
     usual = GOODPUT if slo else "input_tokens_per_s" if embeds else THROUGHPUT
     name = usual if text is None else text.strip().lower()
-    name = SHORT_NAMES.get(name) or re.sub(r"(ttft|tpot|itl|e2e)\.", r"\1_ms.", name)
-    if name not in NAMES:
-        raise UsageError(f"There is no objective {text!r}. {suggest(name, NAMES)}")
+    if name != CAPACITY:
+        try:
+            name = find_speed(name).name
+        except UsageError as error:
+            raise UsageError(f"The objective must be {CAPACITY} or a metric. {error}") from None
     if name in (GOODPUT, CAPACITY) and slo is None:
         raise UsageError(f"The objective {name} needs limits to meet: --slo ttft.p99=500ms.")
     return Objective(name, slo)

@@ -134,8 +134,12 @@ class Trials:
         if (value := objective.read(cell)) is None:
             raise Unmeasured(Ending.FAILED, f"Its {objective.name} could not be measured.")
         rival = self.done and move.setting != scores.baseline(self.done)
-        if rival and move.stage is not Stage.CONFIRMATION and (missed := objective.misses(cell)):
-            raise Unmeasured(Ending.FAILED, f"It misses the SLO: {missed[0]}.")
+        if (
+            rival
+            and move.stage is not Stage.CONFIRMATION
+            and (why := objective.slo_objection(cell))
+        ):
+            raise Unmeasured(Ending.FAILED, why)
         return cell, value
 
     async def _start(self, move: Move, engine: PlannedEngine, watch: Stopwatch) -> None:

@@ -1,12 +1,10 @@
 """Whether a cell's figures can be trusted. A new rule is one function and one line here."""
 
 from collections.abc import Callable, Iterable
-from operator import attrgetter
 
 from harness.load.records import Records
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.metrics import Metrics
-from harness.results.run import Cell
 from harness.verdict.rules import client, replies, shape, stream, work
 
 RULES: tuple[Callable[[Records, Metrics], Finding | None], ...] = (
@@ -49,13 +47,3 @@ def verdict_of(findings: Iterable[Finding]) -> Verdict:
     if Severity.INVALID in severities:
         return Verdict.INVALID
     return Verdict.SUSPECT if Severity.SUSPECT in severities else Verdict.VALID
-
-
-def spoiled_by(cells: Iterable[Cell], figure: str) -> Finding | None:
-    """What keeps a figure, such as "tpot_ms.p50", from deciding anything. A mere mark does not."""
-    for cell in cells:
-        unknown = attrgetter(figure)(cell) is None
-        for finding in cell.findings:
-            if finding.marks(figure) and (unknown or finding.severity is not Severity.NOTE):
-                return finding
-    return None

@@ -193,7 +193,7 @@ def _against_replicas(sizing: Sizing, limit: Limit) -> Lines:
             lines.append(Line("one replica, measured", [trial.replicas], [height_ms], joined=False))
     ends = [min(x for line in lines for x in line.x), max(x for line in lines for x in line.x)]
     lines.append(Line("SLO", ends, [limit.limit_ms] * 2, estimate=True))
-    name = f"{limit.metric.upper()} {limit.statistic}, ms"
+    name = f"{limit.metric.heading}, ms"
     heights = [height for line in lines for height in line.y if height]
     steep = max(heights) > STEEP * min(heights)
     return Lines("replicas", name, lines, x_levels=True, y_log=steep)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.gate.options import higher_is_better
 from harness.metrics import statistics
-from harness.metrics.slo import parse_slo
+from harness.metrics.catalog import GOODPUT, THROUGHPUT
+from harness.metrics.slo import check_slo, parse_slo
 from harness.results.metrics import Estimate
 from harness.results.run import Cell, Results
 from harness.results.tuning import Contribution, Ending, Stage, Trial, Tuning
-from harness.tune.objective import CAPACITY, GOODPUT, THROUGHPUT
+from harness.tune.objective import CAPACITY, Objective
 from harness.tune.space import named
 from reports.charts.chart import Chart, Line, Lines
 from reports.document import (
@@ -160,10 +160,12 @@ def _caveats(results: Results, tuning: Tuning) -> list[str]:
             "not cover how one start differs from the next."
         )
     if tuning.objective != CAPACITY and (slo := results.workloads[0].slo):
-        found = [parse_slo(slo).breaches(cell) for cell in cells_of(results, trials)]
-        if missed := [breaches[0] for breaches in found if breaches]:
+        found = [check_slo(parse_slo(slo), cell) for cell in cells_of(results, trials)]
+        if missed := [check.reason for check in found if check.missed]:
             share = f"{len(missed)} of {counted(len(found), 'trial')}"
             texts.append(f"At this load it missed the SLO in {share}: {missed[-1]}.")
+        elif unknown := [check.reason for check in found if not check.met]:
+            texts.append(f"It is not known to meet the SLO at this load: {unknown[-1]}")
     records = {record.label: record for record in results.environment.engines}
     ours, theirs = (records.get(label or "") for label in (trials[0].engine, tuning.baseline))
     if ours and theirs and ours.precision != theirs.precision:
@@ -178,7 +180,7 @@ def _at_their_best(tunings: Sequence[Tuning]) -> list[Table]:
     ran = [(tuning, chosen(tuning)) for tuning in tunings if tuning.baseline]
     if len(ran) < 2:
         return []
-    higher = higher_is_better(tunings[0].objective)
+    higher = Objective(tunings[0].objective).higher_is_better
     ran.sort(key=lambda side: _mean(side[1]).value, reverse=higher)
     values = [[trial.value for trial in trials if trial.value] for _, trials in ran]
     rows: list[list[Entry]] = []

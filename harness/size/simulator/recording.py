@@ -40,9 +40,9 @@ def metrics_of(simulation: Simulation, slo: Slo | None = None) -> Metrics:
     picked = np.random.default_rng(0).choice(len(jobs), math.ceil(len(jobs) / every), replace=False)
     sample = measure(records_of(simulation, [jobs[place] for place in picked]), slo)
     whole = measure(outline_of(simulation), slo)
-    if slo and any(limit.metric in ("itl", "stall") for limit in slo.limits):
-        good_share = (sample.goodput_per_s or 0) / (sample.requests_per_s or math.inf)
-        whole = replace(whole, goodput_per_s=good_share * (whole.requests_per_s or 0))
+    if slo and any(limit.name.startswith(("itl_ms", "stall_ms")) for limit in slo.limits):
+        scale = (whole.requests_per_s or 0) / (sample.requests_per_s or math.inf)
+        whole = replace(whole, goodput_per_s=sample.goodput_per_s and sample.goodput_per_s * scale)
     return replace(whole, itl_ms=sample.itl_ms, stall_ms=sample.stall_ms)
 
 

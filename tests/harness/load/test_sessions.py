@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from harness.gate.options import parse_rules, read_metric
+from harness.gate.options import parse_rules
 from harness.load.spec import Load
+from harness.metrics.catalog import find_metric
 from harness.results.metrics import Metrics
 from tests.harness.load.loadgen import fixed
 from tests.workloads.samples import load as workload_of
@@ -68,5 +69,5 @@ def test_too_few_sessions_get_advice_and_single_requests_no_figures(loadgen):
 def test_a_gate_reads_the_figures_of_sessions_where_there_are_any(loadgen):
     [_, name] = parse_rules("5%", ["sessions.later_ttft_ms.p50"], []).metrics
     metrics = loadgen.run(Load(concurrency=1), two_turns(think_ms=0)).metrics
-    assert read_metric(metrics, name) == metrics.sessions.later_ttft_ms.p50 > 0
-    assert read_metric(Metrics(), name) is None
+    assert find_metric(name).read(metrics) == metrics.sessions.later_ttft_ms.p50 > 0
+    assert find_metric(name).read(Metrics()) is None

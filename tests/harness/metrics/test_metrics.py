@@ -3,10 +3,11 @@ import pytest
 from harness.load.records import Records
 from harness.load.spec import Load
 from harness.metrics.compute import measure
-from harness.metrics.slo import SloError, parse_slo
+from harness.metrics.slo import check_slo, parse_slo
 from harness.metrics.timing import steady_window_ns
 from harness.protocols.outcome import Outcome
 from tests.harness.metrics.made_records import MS, closed_loop, records_of, request
+from tokendyno_errors import UsageError
 
 
 def test_each_figure_follows_its_definition():
@@ -97,12 +98,26 @@ def test_a_starved_tenant_shows_behind_a_good_percentile():
     assert [group.requests_ok for group in starved.classes] == [51, 49]
 
 
+def test_goodput_does_not_count_a_request_whose_tpot_the_stream_hid():
+    streamed, buffered = request(0, 100, [10] * 40), request(0, 500, [0] * 40)
+    slo = parse_slo("tpot=50ms")
+    assert measure(records_of([streamed] * 3 + [buffered]), slo).goodput_per_s == 3 / 0.5
+    assert measure(records_of([streamed] + [buffered] * 3), slo).goodput_per_s is None
+
+
+def test_replies_of_one_token_meet_a_limit_on_tpot():
+    assert measure(records_of([request(0, 500, [])]), parse_slo("tpot=1ms")).goodput_per_s == 2
+
+
 def test_an_slo_reads_as_people_write_it_and_names_what_was_broken():
     slo = parse_slo(" TTFT.p50 = 0.04s, tpot<50ms, e2el.median:1s,")
     assert str(slo) == "ttft.p50=40ms,tpot.p99=50ms,e2e.p50=1000ms"
-    assert slo.breaches(measure(records_of([request(0)]))) == ["ttft.p50 was 50.0 ms, over 40 ms"]
+    assert (
+        check_slo(slo, measure(records_of([request(0)]))).reason
+        == "ttft.p50 was 50.0 ms, over 40 ms"
+    )
     failed = measure(records_of([request(0, outcome=Outcome.TIMEOUT)]))
-    assert slo.breaches(failed) == ["no request succeeded"]
+    assert check_slo(slo, failed).reason == "no request succeeded"
 
 
 @pytest.mark.parametrize(
@@ -110,12 +125,13 @@ def test_an_slo_reads_as_people_write_it_and_names_what_was_broken():
     [
         ("", "not an SLO limit"),
         ("ttft.p99=500", "needs a unit"),
-        ("ttfb.p99=5ms", "no metric 'ttfb'"),
+        ("ttfb.p99=5ms", "no metric 'ttfb.p99'. Did you mean 'ttft.p99'"),
         ("ttft.p42=5ms", "no statistic 'p42'"),
+        ("goodput=5ms", "An SLO limits latencies"),
         ("ttft=0ms", "above zero"),
         ("ttft=-5ms", "not an SLO limit"),
     ],
 )
 def test_a_bad_slo_is_refused_with_the_cause(text, message):
-    with pytest.raises(SloError, match=message):
+    with pytest.raises(UsageError, match=message):
         parse_slo(text)

@@ -1,10 +1,8 @@
 """A figure that a finding spoils decides nothing, and a report marks it."""
 
-from harness.capacity.search import objections
 from harness.gate.decide import decide
 from harness.gate.decision import Outcome
 from harness.gate.options import GateRules
-from harness.metrics.slo import parse_slo
 from harness.results.findings import Finding, Severity
 from harness.results.metrics import Distribution
 from reports.document import words_of
@@ -29,12 +27,6 @@ def test_the_gate_refuses_a_spoiled_figure_and_still_judges_the_others():
         assert [(check.outcome, "Buffered." in check.reason) for check in latency] == [
             (Outcome.NOT_COMPARABLE, True)
         ] * 2
-
-
-def test_a_hidden_figure_meets_no_slo():
-    cell, *_ = marked(Severity.SUSPECT, p50=None)
-    assert objections(cell, parse_slo("ttft=1s")) == ["ttft is not known. Buffered."]
-    assert objections(cell, parse_slo("e2e=1s")) == []
 
 
 def test_a_table_marks_every_statistic_of_a_marked_figure():

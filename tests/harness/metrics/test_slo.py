@@ -1,0 +1,92 @@
+"""One function decides whether an SLO was met, and no command takes unknown for a yes."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from harness.capacity import run as capacity
+from harness.metrics.slo import SloStatus, check_slo, parse_slo
+from harness.results.findings import Finding, Severity, Verdict
+from harness.results.metrics import Distribution
+from harness.results.run import Cell
+from harness.size.decide import judge
+from harness.tune.objective import parse_objective
+
+SLO = parse_slo("ttft.p99=100ms,tpot.p99=50ms")
+SOUND = Cell(
+    engine="e",
+    workload="w",
+    concurrency=None,
+    rate=1.0,
+    repeat=0,
+    verdict=Verdict.VALID,
+    requests_ok=10,
+    requests_per_s=1.0,
+    output_tokens=100,
+    ttft_ms=Distribution(count=10, p99=80.0),
+    tpot_ms=Distribution(count=10, p99=20.0),
+)
+
+
+def finding(code, severity=Severity.SUSPECT, *figures):
+    return (Finding(code=code, severity=severity, message="Buffered.", figures=figures),)
+
+
+BEHIND_A_GATEWAY = replace(
+    SOUND, tpot_ms=Distribution(), findings=finding("single_burst", Severity.NOTE, "tpot_ms")
+)
+SLOW = Distribution(count=10, p99=150.0)
+
+
+@pytest.mark.parametrize(
+    ("cell", "status", "reason"),
+    [
+        (SOUND, "met", "met"),
+        (replace(SOUND, ttft_ms=SLOW), "missed", "ttft.p99 was 150.0 ms, over 100 ms"),
+        (BEHIND_A_GATEWAY, "unknown", "tpot.p99 is not known. Buffered."),
+        (replace(BEHIND_A_GATEWAY, ttft_ms=SLOW), "missed", "ttft.p99 was 150.0 ms, over 100 ms"),
+        (replace(SOUND, tpot_ms=Distribution()), "unknown", "tpot.p99 was not measured."),
+        (replace(SOUND, tpot_ms=Distribution(), output_tokens=10), "met", "met"),
+        (replace(SOUND, findings=finding("c", Severity.NOTE, "tpot_ms.p99")), "met", "met"),
+        (replace(SOUND, findings=finding("c", Severity.INVALID)), "unknown", "Buffered."),
+        (replace(SOUND, findings=finding("queue_growing")), "missed", "the queue kept growing"),
+    ],
+)
+def test_an_slo_is_met_missed_or_unknown(cell, status, reason):
+    check = check_slo(SLO, cell)
+    assert (check.status, check.reason) == (SloStatus(status), reason)
+
+
+def test_a_hidden_figure_does_not_matter_to_an_slo_on_another():
+    assert check_slo(parse_slo("ttft=100ms"), BEHIND_A_GATEWAY).met
+
+
+def test_tune_does_not_let_a_setting_win_on_a_hidden_figure():
+    objective = parse_objective("throughput", SLO)
+    assert objective.slo_objection(SOUND) is None
+    assert "not known to meet" in objective.slo_objection(BEHIND_A_GATEWAY)
+
+
+def test_size_does_not_confirm_a_fleet_on_a_hidden_figure():
+    assert judge(SOUND, None, SLO, replicas=2).meets_slo is True
+    assert judge(BEHIND_A_GATEWAY, None, SLO, replicas=2).meets_slo is None
+
+
+@pytest.mark.parametrize(("cell", "found"), [(SOUND, True), (BEHIND_A_GATEWAY, False)])
+def test_capacity_passes_no_rate_on_a_hidden_figure(monkeypatch, cell, found):
+    async def measure(planned):
+        return replace(cell, folder="cells/x")
+
+    for load in ("_open", "_closed"):
+        monkeypatch.setattr(capacity, load, lambda *_: None)
+    step = SimpleNamespace(slo=SLO, planned=SimpleNamespace(rate=()))
+    runner = SimpleNamespace(
+        schedule=SimpleNamespace(steps=[step]),
+        measure=measure,
+        journal=SimpleNamespace(note=[].append),
+    )
+    answer = asyncio.run(capacity.find_capacity(runner, SimpleNamespace(label="e")))
+    assert answer.probes
+    assert (answer.rate is not None) == found
