@@ -131,7 +131,7 @@ def test_a_floor_is_the_worst_that_a_metric_may_be(floor, outcome):
     [
         ("5", [], [], "such as 5%"),
         ("nan%", [], [], "cannot be read"),
-        ("5%", ["ttft.p99"], [], "Did you mean ttft_ms.p99"),
+        ("5%", ["ttfb.p99"], [], "Did you mean .ttft.p99"),
         ("5%", [], ["900"], "cannot be read"),
     ],
 )
