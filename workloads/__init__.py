@@ -1,1 +1,1 @@
-"""What to send: lengths, arrivals, prompts, presets and readers of request traces."""
+"""Builds the requests to send, either generated from a preset or read from a user's file."""

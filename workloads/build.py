@@ -1,4 +1,4 @@
-"""From what the user asked for to the requests that are sent."""
+"""Builds a workload's requests from the user's specification."""
 
 import os
 import random
@@ -37,7 +37,7 @@ def build(
     seed: int = 0,
     tokenizer: Path | str | None = None,
 ) -> Workload:
-    """Exactly `count` requests, or all that the spec has, each within `context` tokens.
+    """Build exactly `count` requests, or all that the spec has, each within `context` tokens.
 
     The tokenizer is needed only to count the user's own text.
     """
@@ -57,7 +57,7 @@ def build(
         notes += (note,) if note else ()
     if max(request.input_tokens for request in requests) > MAX_TOKENS:
         raise WorkloadError(f"{spec.title} has prompts of over {MAX_TOKENS:,} tokens.")
-    requests = _filled(requests, source, spec, counter, seed)
+    requests = _with_content(requests, source, spec, counter, seed)
     workload = replace(
         drawn,
         requests=tuple(requests),
@@ -83,7 +83,7 @@ def _check(spec: WorkloadSpec, count: int | None) -> None:
     if spec.batch_size and (needless := generating or _given(spec, "sessions", "think_cap")):
         raise WorkloadError(f"Embeddings generate nothing, so leave out {needless}.")
     if generating and spec.bodies == "verbatim":
-        raise WorkloadError(f"bodies=verbatim changes nothing in a body, and {generating} would.")
+        raise WorkloadError(f"bodies=verbatim changes nothing in a body, so drop {generating}.")
 
 
 def _given(spec: WorkloadSpec, *keys: str) -> str | None:
@@ -91,7 +91,7 @@ def _given(spec: WorkloadSpec, *keys: str) -> str | None:
 
 
 def open_source(spec: WorkloadSpec, counter: TokenCounter) -> Source:
-    """The preset of that name, or whatever the file turns out to hold."""
+    """Open the preset of that name, or else the trace, mix or frozen workload in the file."""
     if spec.is_preset:
         return PRESETS[spec.name]
     path = Path(os.path.expanduser(spec.name))
@@ -178,12 +178,12 @@ def _with_outputs(
     if spec.output_len is not None:
         lengths = output_lengths(spec.output_len, len(requests), random.Random(seed))
     return tuple(
-        _limited(request, min(length, spec.output_cap or length))
+        _with_output(request, min(length, spec.output_cap or length))
         for request, length in zip(requests, lengths, strict=True)
     )
 
 
-def _limited(request: Request, output_tokens: int) -> Request:
+def _with_output(request: Request, output_tokens: int) -> Request:
     if request.inputs:
         return request
     body = request.body and replace(request.body, unlimited=False)
@@ -191,7 +191,7 @@ def _limited(request: Request, output_tokens: int) -> Request:
 
 
 def _as_sessions(workload: Workload, source: Source, spec: WorkloadSpec) -> Workload:
-    """A mix's pauses shrink with its lengths, or a scaled run would do nothing but wait."""
+    """Apply the session settings. A mix's pauses scale too, or a scaled run would mostly wait."""
     if spec.history:
         workload = with_history(workload)
     if spec.sessions:
@@ -200,7 +200,7 @@ def _as_sessions(workload: Workload, source: Source, spec: WorkloadSpec) -> Work
 
 
 def _to_embed(workload: Workload, spec: WorkloadSpec) -> Workload:
-    """Before fitting, since an input may fill the whole context."""
+    """Remove the outputs. This precedes fitting, because an input may fill the whole context."""
     notes = workload.notes
     if spec.name != "fixed" and workload.output_tokens:
         notes += ("Only its prompts are embedded: it has no answers, turns or shared prefixes.",)
@@ -208,10 +208,10 @@ def _to_embed(workload: Workload, spec: WorkloadSpec) -> Workload:
     return replace(workload, requests=requests, ignore_eos=False, notes=notes)
 
 
-def _filled(
+def _with_content(
     requests: list[Request], source: Source, spec: WorkloadSpec, counter: TokenCounter, seed: int
 ) -> list[Request]:
-    """Once their lengths are final: give them natural text or pictures, or make batches."""
+    """Add natural text or images to requests whose lengths are final, or batch them to embed."""
     mix = source if isinstance(source, Mix) else PRESETS["fixed"]
     if mix.natural_text:
         requests = with_natural_text(requests, counter)

@@ -1,4 +1,4 @@
-"""Counts the tokens of the user's own text: with a tokenizer exactly, and without by estimate."""
+"""Counts the tokens of the user's own text: exactly with a tokenizer, or else by estimate."""
 
 import math
 from pathlib import Path
@@ -21,13 +21,13 @@ class TokenCounter:
         return self._path is not None
 
     def count(self, text: str, *, is_prompt: bool = True) -> int:
-        """A prompt's count includes the start token that the tokenizer may put before it."""
+        """Count tokens. A prompt's count includes any start token that the tokenizer adds."""
         if self._path is None:
             return math.ceil(len(text.encode()) / BYTES_PER_TOKEN)
         return len(load_tokenizer(self._path).encode(text, add_special_tokens=is_prompt))
 
     def measure(self, request: Request) -> Request:
-        """The request with the length of its own text filled in."""
+        """Return the request with `input_tokens` counted from its own text."""
         tokens = self.count(request.own_text or "")
         # A body may hold nothing but a picture.
         return replace(request, input_tokens=max(tokens, 1) if request.body else tokens)
@@ -39,14 +39,14 @@ class TokenCounter:
         while request.input_tokens > limit and len(text := request.own_text or "") > 1:
             chars = max(1, len(text) * limit // request.input_tokens)
             if request.messages:
-                request = replace(request, messages=_opening(request.messages, chars))
+                request = replace(request, messages=_first_chars(request.messages, chars))
             else:
                 request = replace(request, text=text[:chars])
             request = self.measure(request)
         return request
 
     def _shorten_body(self, request: Request, body: Body, limit: int) -> Request:
-        """Its tools and calls stay whole, so it may stay too long."""
+        """Shorten a body's text. Tools and tool calls stay whole, so it may remain too long."""
         while request.input_tokens > limit:
             body = body.shortened(limit / request.input_tokens)
             if body == request.body:
@@ -55,7 +55,7 @@ class TokenCounter:
         return request
 
 
-def _opening(messages: tuple[Message, ...], chars: int) -> tuple[Message, ...]:
+def _first_chars(messages: tuple[Message, ...], chars: int) -> tuple[Message, ...]:
     kept = []
     for message in messages:
         if chars > 0:

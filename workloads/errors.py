@@ -1,4 +1,4 @@
-"""What can be wrong with a workload."""
+"""Defines the error for a workload that cannot be used."""
 
 from tokendyno_errors import UsageError
 

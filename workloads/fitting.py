@@ -1,4 +1,4 @@
-"""Changes requests' lengths to suit a context or a small machine, keeping what they share."""
+"""Scales, clips or drops requests to fit a context, and keeps their shared prefixes shared."""
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
@@ -46,9 +46,10 @@ def fit(
 
 
 def keep(numbered: Iterable[tuple[int | None, Request]]) -> list[Request]:
-    """Turn keys in `after` into indices. A turn whose predecessor is gone waits for nothing.
+    """Collect the chosen requests, and turn the keys in `after` into indexes of the result.
 
-    In a named session it follows whichever turn now comes before it.
+    A turn whose predecessor was left out waits for nothing. In a named session, it instead waits
+    for the turn that now comes before it.
     """
     places: dict[int | None, int] = {}
     latest: dict[tuple[int, int], int] = {}
@@ -67,14 +68,14 @@ def keep(numbered: Iterable[tuple[int | None, Request]]) -> list[Request]:
 
 
 def _from_zero(requests: list[Request]) -> list[Request]:
-    """Or a replay would idle through the time of those that were dropped before the first."""
+    """Shift arrivals to start at 0, so that a replay does not wait for dropped requests."""
     if not (first_s := requests[0].arrival_s):
         return requests
     return [replace(each, arrival_s=round((each.arrival_s or 0) - first_s, 6)) for each in requests]
 
 
 def scale(request: Request, factor: float, counter: TokenCounter) -> Request:
-    """Multiply both lengths. Block boundaries move in proportion, so shared prefixes stay so."""
+    """Multiply both lengths. Blocks scale in proportion, so shared prefixes stay shared."""
     output_tokens = max(1, round(request.output_tokens * factor))
     input_tokens = max(1, round(request.input_tokens * factor))
     ends = [round(end * factor) for end in accumulate(request.block_tokens)]

@@ -1,4 +1,4 @@
-"""A workload frozen to JSON Lines: one line that describes it, then one line for each request."""
+"""Saves and loads a frozen workload: a JSON header line, then one line per request."""
 
 import gzip
 from pathlib import Path
@@ -59,6 +59,7 @@ def freeze(workload: Workload, path: Path, *, replace_other: bool = True) -> Non
 
 
 def thaw(path: Path) -> Workload:
+    """Load a frozen workload, and check its requests against its hash."""
     with open_text(path) as file:
         lines = (line for line in file if line.strip())
         try:

@@ -1,11 +1,11 @@
-"""How many prompt tokens an unlimited prefix cache would save."""
+"""Counts the prompt tokens that an unlimited prefix cache would save."""
 
 from collections.abc import Iterable, Iterator
 
 from workloads.request import Request
 
 TEXT_BLOCK_CHARS = 64
-# Real text is remembered for two to four million tokens, so that a log of any length can be walked.
+# Real text is remembered for two to four million tokens, so that a log of any length can be read.
 TEXT_BLOCKS_KEPT = 2**17
 
 
@@ -36,7 +36,7 @@ class PrefixCache:
 
 
 def prefix_blocks(request: Request) -> list[tuple[int, float]]:
-    """What a prompt may share, block by block: a name for the prefix, and the block's tokens."""
+    """List a prompt's blocks, each as a hash of the prefix that it ends and its size in tokens."""
     texts = _texts(request)
     if not any(texts):
         return list(_nodes(request.lap, request.sized_blocks()))

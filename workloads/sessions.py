@@ -1,4 +1,4 @@
-"""A session is a request and all that follow it: which they are, and how long they pause."""
+"""Selects sessions and sets their history and pauses. A session is a chain of requests."""
 
 import math
 from collections.abc import Iterable
@@ -15,19 +15,19 @@ _FIRST_NEW_BLOCK = 2**61  # Past the ids that files have.
 
 
 def sessions_of(requests: Iterable[Request]) -> list[list[int]]:
-    """The indexes of each session's requests."""
+    """Group the requests' indexes by session."""
     sessions: list[list[int]] = []
-    home: list[list[int]] = []
+    session_at: list[list[int]] = []
     for index, request in enumerate(requests):
         if request.after is None:
             sessions.append([])
-        home.append(sessions[-1] if request.after is None else home[request.after])
-        home[index].append(index)
+        session_at.append(sessions[-1] if request.after is None else session_at[request.after])
+        session_at[index].append(index)
     return sessions
 
 
 def with_sessions(workload: Workload, count: int) -> Workload:
-    """Its first `count` sessions whole, starting over as often as it takes."""
+    """Take the first `count` whole sessions, and start the workload over if it has fewer."""
     laps = math.ceil(count / workload.conversations)
     if laps * len(workload.requests) > MAX_REQUESTS:
         raise WorkloadError(f"{count:,} sessions would have over {MAX_REQUESTS:,} requests.")
@@ -44,7 +44,7 @@ def with_sessions(workload: Workload, count: int) -> Workload:
 
 
 def with_history(workload: Workload) -> Workload:
-    """Each turn opens with the prompt before it, and a made-up answer of the length asked for."""
+    """Start each turn with the previous turn's prompt and a generated answer to it."""
     if workload.has_own_text or workload.conversations == len(workload.requests):
         raise WorkloadError("history=true needs rows of lengths that have a session_id.")
     turns: list[Request] = []
@@ -61,7 +61,7 @@ def with_history(workload: Workload) -> Workload:
 
 
 def with_think_times(workload: Workload, factor: float, cap_s: float | None) -> Workload:
-    """Each think time multiplied, and then cut to the cap."""
+    """Multiply each think time by `factor`, and then limit it to `cap_s`."""
     if not any(request.think_ms for request in workload.requests):
         return workload
     cap_ms, notes = math.inf if cap_s is None else cap_s * 1e3, workload.notes

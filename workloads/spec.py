@@ -1,4 +1,4 @@
-"""A workload as the user asks for it, in a plan or as `NAME|FILE [setting=value ...]`."""
+"""Parses a workload's specification, from a plan or from `NAME|FILE [setting=value ...]`."""
 
 import math
 import os
@@ -47,16 +47,16 @@ class WorkloadSpec(
     scale: _Factor = 1.0  # Multiplies every length.
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     ignore_eos: bool | None = None
-    images: int | str | None = None  # How many pictures each request has,
-    image_size: int | str | None = None  # and of which sizes.
-    batch_size: Annotated[int, Meta(ge=1, le=2048)] | None = None  # Inputs to embed a request.
+    images: int | str | None = None  # The number of images per request.
+    image_size: int | str | None = None
+    batch_size: Annotated[int, Meta(ge=1, le=2048)] | None = None  # Embedding inputs per request.
     bodies: Literal["adapted", "verbatim", "text"] = "adapted"  # How a log's bodies are sent.
     # Fitting
     window: str | None = None
     speedup: _Factor = 1.0
     context: Annotated[int, Meta(ge=2)] | None = None  # A limit of its own, below the engines'.
     overflow: Overflow = "refuse"
-    sessions: Annotated[int, Meta(ge=1, le=MAX_REQUESTS)] | None = None  # Whole ones, to send.
+    sessions: Annotated[int, Meta(ge=1, le=MAX_REQUESTS)] | None = None  # How many to send.
     think_cap: Annotated[float, Meta(ge=0, le=MAX_THINK_S)] | None = None  # Seconds.
     history: bool = False  # A row is only what its turn adds to those before it.
     # Reading
@@ -86,7 +86,7 @@ class WorkloadSpec(
 
     @property
     def settings(self) -> tuple[str, ...]:
-        """Those that change the requests, as `key=value`, where they are not at their default."""
+        """The settings that change the requests and are not at their default, as `key=value`."""
         defaults = asdict(WorkloadSpec())
         return tuple(
             f"{key}={value}".lower().removesuffix(".0")
@@ -96,11 +96,9 @@ class WorkloadSpec(
 
     @property
     def trace_settings(self) -> tuple[str, ...]:
-        """The keys in use that mean nothing to a generated or frozen workload."""
-        keys, defaults = (
-            ("window", "speedup", "turns", "history", "bodies", *_READING),
-            WorkloadSpec(),
-        )
+        """The settings in use that apply only to a trace, not to a mix or a frozen workload."""
+        keys = ("window", "speedup", "turns", "history", "bodies", *_READING)
+        defaults = WorkloadSpec()
         return tuple(key for key in keys if getattr(self, key) != getattr(defaults, key))
 
     @property
@@ -109,11 +107,11 @@ class WorkloadSpec(
 
     @property
     def title(self) -> str:
-        """What results call it: the label, or else the name and whatever sets it apart."""
+        """The workload's name in results: its label, or else its name and changed settings."""
         if self.label:
             return self.label
         if self.name != "fixed":
-            shown = replace(self, context=None, overflow="refuse")  # The notes tell of the fitting.
+            shown = replace(self, context=None, overflow="refuse")  # Notes report the fitting.
             return " ".join((Path(self.name).name, *shown.settings))
         fixed = PRESETS["fixed"].classes[0]
         inputs = parse_lengths(self.input_len or fixed.input_len)
@@ -123,7 +121,7 @@ class WorkloadSpec(
         return " ".join((f"{inputs} in {work}", *others))
 
     def relative_to(self, folder: Path) -> "WorkloadSpec":
-        """With its file, if it names one, looked for from `folder`: a plan's own, for instance."""
+        """Resolve the workload's file, if it has one, against a folder such as the plan's."""
         if self.is_preset:
             return self
         return replace(self, name=os.path.abspath(folder / os.path.expanduser(self.name)))
@@ -139,7 +137,7 @@ def parse_spec(text: str) -> WorkloadSpec:
 
 
 def spec_from_words(words: list[str]) -> WorkloadSpec:
-    """The same, where a shell has already split it."""
+    """Parse a specification that a shell has already split into words."""
     return parse_spec(words[0]) if len(words) == 1 else _convert(words[0], words[1:])
 
 
@@ -168,7 +166,7 @@ def choices_of(wanted: Any) -> tuple[str, ...]:
 
 
 def expectation(error: Exception, wanted: Any = None) -> str:
-    """A sentence that says what would do for a setting of the type `wanted`."""
+    """Turn a validation error into a sentence that says which values the type `wanted` takes."""
     if choices := choices_of(wanted):
         return f"Choose from: {', '.join(choices)}."
     text = re.split(r", got | - at ", str(error))[0].replace(" | null", "").replace("`", "")
@@ -179,7 +177,7 @@ def expectation(error: Exception, wanted: Any = None) -> str:
 
 
 def parse_window(text: str) -> tuple[float, float]:
-    """Seconds after the first request, from `60-120`, `10m-15m`, `2h-`, or `30s` for `0-30s`."""
+    """Parse `60-120`, `10m-15m`, `2h-` or `30s` (`0-30s`) as seconds after the first request."""
     start, _, end = text.strip().lower().replace("–", "-").rpartition("-")
     first, last = _MOMENT.fullmatch(start.strip() or "0"), _MOMENT.fullmatch(end.strip())
     if first is None or (last is None and (end or not start)):

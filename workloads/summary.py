@@ -1,4 +1,4 @@
-"""What a workload is made of: totals, lengths, arrivals and reuse, taken in one streaming walk."""
+"""Summarises a workload's totals, lengths, arrivals and prefix reuse in one streaming pass."""
 
 import math
 import struct
@@ -54,7 +54,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     requests: int
     input_tokens: int
     output_tokens: int
-    sessions: int  # A request that follows no other, and that none follows, is one too.
+    sessions: int  # A request that stands alone counts as a session.
     think_s: float
     duration_s: float | None
     reusable_tokens: int
@@ -65,11 +65,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     tenants: dict[str, int]
     classes: dict[str, int]
     notes: tuple[str, ...] = ()
-    fitted: "Summary | None" = None  # What would be sent, where that is something else.
+    fitted: "Summary | None" = None  # The requests that would be sent, if they differ.
 
 
 def inspect(spec: WorkloadSpec, count: int | None, seed: int, tokenizer: Path | None) -> Summary:
-    """Summarise a file as it is read, or a mix as it is drawn, and beside that what is sent."""
+    """Summarise the whole file or mix and, if they differ, the requests that would be sent."""
     source = open_source(spec, TokenCounter(tokenizer))
     if not isinstance(source, Trace):
         sent = build(spec, count, None, seed, tokenizer)
@@ -95,7 +95,7 @@ def describe(workload: Workload) -> Summary:
 
 
 def summarise(requests: Iterable[Request]) -> Summary:
-    """Holds an entry for each distinct length, session and hash id. Arrivals wait in a file."""
+    """Summarise requests. Memory grows only with distinct lengths, sessions and hash ids."""
     with tempfile.TemporaryFile() as arrivals:
         return _with_arrivals(_tallied(requests, arrivals), arrivals)
 
@@ -179,7 +179,7 @@ def _blocks(arrivals: IO[bytes]) -> Iterator[NDArray[np.float64]]:
 
 
 def _rate(arrivals: IO[bytes], first_s: float, duration_s: float) -> tuple[Period, ...]:
-    """Periods of a round length. The last takes in what is left over, so none is a mere sliver."""
+    """Compute the arrival rate in periods of a round length. The last includes the remainder."""
     days = math.ceil(duration_s / BINS / 86400) * 86400
     step_s = next((step for step in _ROUND_STEPS_S if step * BINS >= duration_s), days)
     starts = [float(step_s * number) for number in range(max(1, round(duration_s / step_s)))]

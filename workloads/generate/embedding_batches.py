@@ -1,4 +1,4 @@
-"""Turns a workload's prompts into requests for embeddings, several inputs to a request."""
+"""Turns a workload's prompts into requests for embeddings, with several inputs per request."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from workloads.request import Request
 
 
 def batched(prompts: Sequence[Request], size: int) -> list[Request]:
-    """Neighbours go together, when the first of them is due. What is already a batch stays."""
+    """Group consecutive prompts into batches, each of which arrives with its first prompt."""
     if all(prompt.inputs for prompt in prompts) and size == 1:
         return list(prompts)
     if any(prompt.images or (prompt.body and not prompt.inputs) for prompt in prompts):

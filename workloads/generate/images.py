@@ -1,4 +1,4 @@
-"""Generated pictures: their sizes and counts for each request, and their bytes."""
+"""Generates images: how many each request has, their sizes, and their bytes."""
 
 import base64
 import io
@@ -40,7 +40,7 @@ def parse_sizes(text: int | str) -> list[Size]:
 def with_images(
     requests: Sequence[Request], counts: int | str, sizes: int | str, seed: int
 ) -> list[Request]:
-    """Counts are stratified as lengths are, and the sizes take turns."""
+    """Give each request its images. Counts are stratified like lengths, and sizes rotate."""
     if any(request.body for request in requests):
         raise WorkloadError("A logged body has its own pictures. Leave out images and image_size.")
     if not _COUNTS.fullmatch(str(counts)) or parse_lengths(counts).max > MAX_IMAGES:
@@ -54,7 +54,7 @@ def with_images(
 
 
 def picture_url(size: Size, key: str) -> str:
-    """A JPEG as a data URL. Equal keys give equal pictures, and others share no patch."""
+    """Generate a JPEG as a data URL. Images with different keys share no patch."""
     from PIL import Image
 
     grid = (size[0] // PATCH_PIXELS + 1, size[1] // PATCH_PIXELS + 1)

@@ -1,4 +1,4 @@
-"""Distributions of token counts, and samples of them that are representative at any size."""
+"""Draws samples of token counts that represent their distribution at any sample size."""
 
 import math
 import re
@@ -45,7 +45,7 @@ class Lengths(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return replace(self, min=min(self.min, cap), max=min(self.max, cap))
 
     def strata(self, count: int) -> list[int]:
-        """The mean of each of `count` equally likely slices, shortest first.
+        """Return the mean of each of `count` equally likely slices, shortest first.
 
         Unlike random draws, four of these have the same mean as four thousand.
         """

@@ -1,4 +1,4 @@
-"""Generated workloads: a mix of weighted classes of request."""
+"""Generates requests from a mix of weighted request classes."""
 
 import math
 import random
@@ -48,13 +48,13 @@ class Mix(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError("natural_text has no shared prefixes and no turns")
 
     def size(self, sessions: int | None) -> int:
-        """How many requests it has, or must have to make that many sessions."""
+        """Return the mix's number of requests, or enough of them to make `sessions` sessions."""
         longest = max(each.turns * (1 + each.subagents) for each in self.classes)
         return min(sessions * longest, MAX_REQUESTS) if sessions else self.requests
 
 
 def generate(mix: Mix, count: int, seed: int) -> list[Request]:
-    """`count` requests, classes evenly interleaved, each conversation's turns side by side."""
+    """Generate `count` requests. Classes interleave evenly, and a conversation stays together."""
     rng = random.Random(seed)
     placed: list[tuple[float, list[Request]]] = []
     shares = _apportion([each.weight for each in mix.classes], count)
@@ -77,7 +77,7 @@ def output_lengths(lengths: int | str | Lengths, count: int, rng: random.Random)
 
 
 def _apportion(weights: list[float], count: int) -> list[int]:
-    """Whole shares by largest remainder. A rare class is never left out if there is room."""
+    """Split `count` by largest remainder. Every class gets a request if there are enough."""
     quotas = [count * weight / sum(weights) for weight in weights]
     least = 1 if count >= len(weights) else 0
     shares = [max(least, int(quota)) for quota in quotas]
@@ -125,7 +125,7 @@ def _conversations(
 def _delegating(
     conversations: list[list[Request]], subagents: int, first_session: int
 ) -> Iterator[list[Request]]:
-    """Sessions in which the main agent hands work to its sub-agents after its first turn."""
+    """Group conversations into sessions. Sub-agents start after the main agent's first turn."""
     for start in range(0, len(conversations), 1 + subagents):
         main, *others = (
             [replace(turn, session=first_session + start, agent=agent) for turn in turns]

@@ -1,4 +1,4 @@
-"""Prompts of natural text, for what random words would mismeasure: speculation above all."""
+"""Makes prompts of natural text, because random words mismeasure speculative decoding."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -12,20 +12,20 @@ from workloads.request import Request
 
 # A draft does badly on new text, and well on text that the prompt already holds.
 TASKS = {"continue": "", "rewrite": "\n\nThe same text again, with any mistakes corrected:\n\n"}
-WORDS_DROPPED_A_ROUND = 5
+WORDS_DROPPED_PER_ROUND = 5
 
 
 def with_natural_text(requests: Sequence[Request], counter: TokenCounter) -> list[Request]:
-    """Each gets as many whole words as fit its length. The tasks take turns."""
-    return [_written(request, index, counter) for index, request in enumerate(requests)]
+    """Give each request as many whole words as fit its length, alternating between the tasks."""
+    return [_with_text(request, index, counter) for index, request in enumerate(requests)]
 
 
-def _written(request: Request, index: int, counter: TokenCounter) -> Request:
+def _with_text(request: Request, index: int, counter: TokenCounter) -> Request:
     round_, passage = divmod(index, len(passages()))
     task, suffix = list(TASKS.items())[(passage + round_) % len(TASKS)]
     words = text_ending_with(passage).split(" ")
     # Each round stops elsewhere, or a draft could learn its answer from the round before.
-    del words[len(words) - round_ * WORDS_DROPPED_A_ROUND % (len(words) // 10) :]
+    del words[len(words) - round_ * WORDS_DROPPED_PER_ROUND % (len(words) // 10) :]
 
     def tail(count: int) -> str:
         return " ".join(words[-count:]) + suffix

@@ -1,4 +1,4 @@
-"""The built-in workloads."""
+"""Defines the built-in workloads."""
 
 from workloads.generate.lengths import Lengths
 from workloads.generate.mix import Mix, RequestClass

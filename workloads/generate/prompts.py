@@ -20,7 +20,7 @@ INPUT_STRIDE = 2053  # A prime above the largest batch, so that first tokens sti
 
 
 class Prompts:
-    """A pure function of the nonce, the request and its index, so any process can make its own.
+    """Makes prompts from only the nonce, the request and its index, so every process agrees.
 
     `overhead` is how many tokens the server adds to a text prompt, such as a chat template's.
     Made-up text is that much shorter. By default it is what the tokenizer itself adds.
@@ -35,7 +35,7 @@ class Prompts:
         self._ids = np.array(self._vocabulary.ids)
         self._words = np.array(self._vocabulary.words, dtype=object)
         self._nonce = nonce
-        # An agent's prompt has a thousand blocks, nearly all of which its last one had too.
+        # An agent's prompt has about a thousand blocks, and its previous prompt had nearly all.
         self._block = lru_cache(BLOCKS_KEPT)(self._stream)
         if overhead is None:
             overhead = self._tokenizer.num_special_tokens_to_add(False) if self._tokenizer else 0
@@ -43,7 +43,7 @@ class Prompts:
 
     @property
     def exact_text(self) -> bool:
-        """Whether made-up text is known to have its request's length. Ids always have."""
+        """Whether made-up text is known to have its request's length. Token ids always do."""
         return self._vocabulary.exact
 
     def ids(self, request: Request, index: int) -> list[int]:
@@ -76,7 +76,7 @@ class Prompts:
         return messages
 
     def inputs(self, request: Request, index: int) -> list[str]:
-        """Made-up inputs to embed, each like a prompt of its own."""
+        """Generate a request's inputs to embed, each as a separate prompt."""
         return [
             self.text(Request(input_tokens=length, output_tokens=0), index * INPUT_STRIDE + place)
             for place, length in enumerate(request.inputs)
@@ -86,20 +86,20 @@ class Prompts:
         return self._vocabulary.write(self._words[draws % len(self._words)].tolist())
 
     def lap_mark(self, request: Request) -> str:
-        """A few words that keep the user's own text out of the cache when it comes round again."""
+        """Return words to put before the user's text, so that a later lap misses the cache."""
         if request.lap == 0:
             return ""
         return self._write(self._stream("lap", request.lap, LAP_MARK_WORDS)) + "\n"
 
     def _draw(self, request: Request, index: int) -> NDArray[np.int64]:
-        """One random number for each token: the shared blocks, then the request's own."""
+        """Draw a random number per token: first for the shared blocks, then for the rest."""
         blocks = request.sized_blocks()
         parts = [self._block(f"block/{request.lap}", block, size) for block, size in blocks]
         parts.append(self._stream("own", index, request.input_tokens - sum(request.block_tokens)))
         return np.concatenate(parts)
 
     def _stream(self, family: str, serial: int, length: int) -> NDArray[np.int64]:
-        """Random numbers, of which a shorter stream is a prefix of a longer one."""
+        """Draw seeded random numbers. A shorter draw is a prefix of a longer one."""
         key = f"{self._nonce}/{family}"
         data = hashlib.shake_128(f"{key}/{serial}".encode()).digest(4 * length)
         draws = np.frombuffer(data, dtype="<u4").astype(np.int64)

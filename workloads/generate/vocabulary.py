@@ -1,4 +1,4 @@
-"""The words that made-up prompts are written in: each is one token, wherever it stands."""
+"""Chooses the words for generated prompts. Each word is one token in any position."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -72,7 +72,7 @@ def load_tokenizer(path: Path) -> "Tokenizer":
 
 @lru_cache(maxsize=4)
 def vocabulary_of(path: Path | None) -> Vocabulary:
-    """Words that this tokenizer is seen to keep apart. Failing that, common English ones."""
+    """Find words that the tokenizer encodes as one token each, or else use common English ones."""
     common = tuple(_COMMON.split())
     if path is None:
         return Vocabulary(tuple(BLIND_IDS), common, exact=False)
@@ -108,7 +108,7 @@ def _single_tokens(
 
 
 def _stay_apart(vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> bool:
-    """Whether no token spans two words, tried on all words in a row and on all common pairs."""
+    """Check that no token spans two words, on all words in a row and on all common pairs."""
     common = vocabulary.words[:32]
     pairs = (word for first in common for second in common for word in (first, second))
     words = [*vocabulary.words, *pairs]
