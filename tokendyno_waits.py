@@ -1,7 +1,7 @@
-"""Work that may keep a user waiting, such as a download. Every package may import this.
+"""Announces slow work, such as a download. Every package may import this module.
 
-It happens far below the commands, often in a thread, and none of that code prints. So a wait is a
-pair of `logging` records, which the command line shows if the second is long in coming.
+Such work happens far below the commands, often in a thread, in code that never prints. So it logs
+a record when it begins and when it ends, and the command line shows it if it takes long.
 """
 
 import logging
@@ -17,7 +17,7 @@ LOG = logging.getLogger("tokendyno.waits")
 @dataclass(eq=False)
 class Wait:
     what: str  # Such as "downloading Qwen/Qwen3-0.6B".
-    so_far: Callable[[], str] = str  # Such as "0.4 of 1.2 GB". Another thread asks.
+    so_far: Callable[[], str] = str  # Such as "0.4 of 1.2 GB". Called from another thread.
     began: float = field(default_factory=time.monotonic)
     over: threading.Event = field(default_factory=threading.Event)
 

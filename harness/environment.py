@@ -1,4 +1,4 @@
-"""The machine and the software that a run was made with."""
+"""Records the machine and the software versions that a run uses."""
 
 import platform
 import re

@@ -1,4 +1,4 @@
-"""Where the cache is, and paths as a run records them, which say little of whose machine it was."""
+"""Locates the cache, and rewrites paths so that a stored run does not reveal the user's folders."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from tokendyno_errors import UsageError
 
 
 def cache_dir() -> Path:
-    """For what is slow to make, such as checkpoints. It exists on return, and is safe to delete."""
+    """Create and return the cache folder, which holds slow-to-make files and is safe to delete."""
     xdg = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(os.environ.get("TOKENDYNO_CACHE") or Path(xdg, "tokendyno"))
     folder = folder.expanduser().absolute()
@@ -23,7 +23,7 @@ def cache_dir() -> Path:
 
 
 def private(text: str) -> str:
-    """The text with this machine's cache, working and home folders named by their roles."""
+    """Replace the cache, working and home folders in a text with $TOKENDYNO_CACHE, . and ~."""
     places = {
         os.environ.get("TOKENDYNO_CACHE", ""): "$TOKENDYNO_CACHE",
         os.getcwd(): ".",
@@ -37,7 +37,7 @@ def private(text: str) -> str:
 
 
 def portable(name: str, folder: Path) -> str:
-    """A path as a file in `folder` can name it. What is not a path, such as a Hub id, stays."""
+    """Rewrite a path for a file kept in `folder`. Other names, such as Hub ids, are unchanged."""
     path = Path(name)
     if not path.is_absolute() and not (os.sep in name and path.exists()):
         return name
@@ -49,11 +49,11 @@ def portable(name: str, folder: Path) -> str:
 
 
 def from_home(name: str) -> str:
-    """With ~ for the home folder, if it lies there."""
+    """Write the home folder as ~, if the path is inside it."""
     path = Path(name)
     return f"~/{path.relative_to(Path.home())}" if path.is_relative_to(Path.home()) else name
 
 
 def slug(text: str) -> str:
-    """A file name that recalls the text, whatever the text holds."""
+    """Make a safe file name that resembles the text."""
     return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")[:60] or "x"

@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching it. The harness itself never prints."""
+"""Defines the progress reports that a run sends to its watcher. The harness itself never prints."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Bounds(Struct, frozen=True, kw_only=True):
-    """Where one of a gate's checks stands. The figures are shares of the baseline's."""
+    """The current state of one of a gate's checks. Figures are shares of the baseline's value."""
 
     name: str
     slowdown: float
@@ -31,9 +31,9 @@ class Progress(Struct, frozen=True, kw_only=True):
     timed: bool = False  # This reports on a cell's timed load, not on a start or a warm-up.
     note: str | None = None  # A line to keep on the screen, such as a finished cell or a warning.
     fleeting: bool = False  # One of very many stages, which a log leaves out.
-    bounds: tuple[Bounds, ...] = ()  # They stand until others come.
-    best: str | None = None  # Of a search, in words. It stands too,
-    left_s: float | None = None  # as does what its budget has left.
+    bounds: tuple[Bounds, ...] = ()  # They stay on the screen until others replace them.
+    best: str | None = None  # A search's best setting so far. It stays on the screen too.
+    left_s: float | None = None  # The budget that a search has left. It stays on the screen too.
 
 
 Watcher = Callable[[Progress], None]

@@ -1,1 +1,1 @@
-"""What to run: a plan's file and flags, its defaults, and the schedule that follows from it."""
+"""Reads a plan from its file and the flags, and turns it into a schedule of cells to measure."""

@@ -1,4 +1,4 @@
-"""What a plan gets where it says nothing, sized for the machine that will run the engines."""
+"""Gives a plan's defaults, sized for the machine that will run the engines."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def default_engines(embeddings: bool = False, static: bool = True) -> list[PlannedEngine]:
-    """Continuous against static batching, and whichever peers are installed."""
+    """List the reference engine, with and without static batching, and any installed peers."""
     found = installed_kinds()
     engines = [
         PlannedEngine(kind="ref"),
@@ -35,14 +35,14 @@ def loads_plans_model(engine: PlannedEngine) -> bool:
 
 
 def default_workload(engines: Sequence[PlannedEngine]) -> Table:
-    """Mixed lengths. On a CPU they are short enough for a run of a few minutes."""
+    """Choose mixed lengths, which on a CPU are short enough for a run of a few minutes."""
     if not _on_cpu(engines):
         return {"input_len": "100-1024", "output_len": "100-1024"}
     return {"input_len": "8-16", "output_len": "2-30"}
 
 
 def gate_workload(engines: Sequence[PlannedEngine]) -> Table:
-    """A slice lasts as long as its longest answer, and a live gate needs many."""
+    """Choose short answers on a GPU, because a live gate needs many quick measurements."""
     return {} if _on_cpu(engines) else default_workload(engines) | {"output_len": "16-48"}
 
 

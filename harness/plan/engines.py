@@ -1,4 +1,4 @@
-"""A plan's engines: specs or tables, with grids spread out."""
+"""Reads a plan's engines from specs or tables, and expands a grid into an engine per setting."""
 
 import itertools
 import json
@@ -19,14 +19,14 @@ MAX_GRID = 1000
 
 
 def read_engines(entry: Any, where: str, folder: Path, spread: bool = True) -> list[PlannedEngine]:
-    """One entry of `engines`. Paths that start with a dot count from `folder`."""
+    """Read one entry of `engines`. Paths that start with a dot are relative to `folder`."""
     if isinstance(entry, str):
         entry = asdict(parse_spec(entry))
     if not isinstance(entry, dict):
         raise PlanError(f"{where} must be a table, or text such as 'static=ref --batching static'.")
     table = tidy(entry)
     check_keys(table, KEYS, where)
-    engine = build(PlannedEngine, table, where, grid=_checked(table.get("grid", {}), where))
+    engine = build(PlannedEngine, table, where, grid=_checked_grid(table.get("grid", {}), where))
     # A stored plan writes the home folder as ~, and no shell comes between it and the program.
     program = tuple(locate(os.path.expanduser(word), folder) for word in engine.command[:1])
     engine = replace(
@@ -39,27 +39,27 @@ def read_engines(entry: Any, where: str, folder: Path, spread: bool = True) -> l
 
 
 def locate(name: str, folder: Path) -> str:
-    """Only a leading dot tells a relative path from a Hub id or a program on PATH."""
+    """Resolve a path that starts with a dot. Any other name may be a Hub id or a program."""
     if name.startswith(("./", "../")):
         return os.path.abspath(folder / name)
     return name
 
 
 def labelled(engines: list[PlannedEngine], label: str) -> list[PlannedEngine]:
-    """The engine of this label, or all of the grid that had it."""
+    """Find the engine with this label, or else all engines from the grid that had the label."""
     exact = [engine for engine in engines if engine.label == label]
     return exact or [engine for engine in engines if engine.label.startswith(f"{label} ")]
 
 
 def with_settings(engine: PlannedEngine, settings: Table) -> PlannedEngine:
-    """Lay the flags that concern every engine over one."""
+    """Apply to one engine the flags that concern all engines."""
     headers = engine.headers | settings.get("headers", {})
     changes = {key: settings[key] for key in ("api_key_env", "tokenizer") if key in settings}
     return PlannedEngine(**asdict(engine) | changes | {"headers": headers})
 
 
 def grid_choices(name: str, values: list[Any]) -> list[Choice]:
-    """The words for each value. True is a switch, and false leaves the flag out."""
+    """List the arguments for each value. True gives a bare flag, and false leaves the flag out."""
     flag = name if name.startswith("-") else "--" + name.replace("_", "-")
 
     def choice(value: Any) -> Choice:
@@ -70,7 +70,7 @@ def grid_choices(name: str, values: list[Any]) -> list[Choice]:
     return list(map(choice, values))
 
 
-def _checked(grid: Any, where: str) -> dict[str, list[Any]]:
+def _checked_grid(grid: Any, where: str) -> dict[str, list[Any]]:
     if not isinstance(grid, dict) or not all(isinstance(v, list) and v for v in grid.values()):
         raise PlanError(
             f'{where} needs a list of values for each flag of its grid: "--max-num-seqs" = [8, 64].'

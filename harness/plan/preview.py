@@ -1,4 +1,4 @@
-"""A dry run: the commands and cells of a schedule, with no weights fetched and nothing started."""
+"""Lists a schedule's commands and cells for a dry run, which fetches and starts nothing."""
 
 from harness.engines.engine import command_line
 from harness.plan.schedule import Schedule

@@ -1,4 +1,4 @@
-"""From a plan's file and the flags to one Plan. Flags win over the file, and it over defaults."""
+"""Reads a plan. Flags override the plan's file, and the file overrides the defaults."""
 
 from pathlib import Path
 from typing import Any
@@ -34,10 +34,10 @@ def make_plan(
     spread: bool = True,
     like: Path | None = None,
 ) -> Plan:
-    """`flags` has the keys of a plan's top level. `repeats` holds where neither gives a number.
+    """Make a plan from a file, from flags with the keys of a plan's top level, or from both.
 
-    Unless they are `spread` into an engine for each setting, grids stay with their engines.
-    `like` is a run to resume or gate against: by default, the one whose plan `file` is.
+    `repeats` is the default number of repeats. With `spread`, each grid becomes an engine per
+    setting. `like` is a run to resume or gate against, by default the run that holds `file`.
     """
     plan = _read_plan(file, flags or {}, repeats, spread)
     like = like or (file.parent if file and file.name == PLAN else None)
@@ -56,10 +56,11 @@ def _read_plan(file: Path | None, flags: Table, repeats: int, spread: bool) -> P
     if isinstance(table.get("model"), str):
         table["model"] = locate(table["model"], folder)
 
+    for_all, overrides = _workload_keys(table), _workload_keys(flags)
     tables = [
         (where, sized)
         for where, own in _workload_tables(table, flags, name, folder)
-        for sized in _for_each_batch_size(_over(_over(_shared(table), own), _shared(flags)), where)
+        for sized in _for_each_batch_size(_merged(_merged(for_all, own), overrides), where)
     ]
     listed = listed_engines(file, spread)
     embeddings = all("batch_size" in own for _, own in tables)
@@ -67,18 +68,20 @@ def _read_plan(file: Path | None, flags: Table, repeats: int, spread: bool) -> P
     quantised = bool((table | flags).get("quant"))
     engines = engines or defaults.default_engines(embeddings, static=not quantised)
     engines = [with_settings(engine, flags) for engine in engines]
-    workloads = [_finish(own, where, engines, listed or engines) for where, own in tables]
+    workloads = [_planned(own, where, engines, listed or engines) for where, own in tables]
     settings = {"model": defaults.default_model(engines), "repeats": repeats} | table | flags
     if revision := settings.pop("revision", None):
         settings["model"] = at_revision(str(settings["model"] or ""), str(revision))
     if isinstance(table.get("tags"), dict) and isinstance(flags.get("tags"), dict):
         settings["tags"] = table["tags"] | flags["tags"]
-    plan = build(Plan, settings, name, engines=tuple(engines), workloads=_taken(workloads))
+    if not (taken := tuple(filter(None, workloads))):
+        raise PlanError("None of the chosen engines takes any of the chosen workloads.")
+    plan = build(Plan, settings, name, engines=tuple(engines), workloads=taken)
     return _with_reference(with_variants(plan))
 
 
 def _with_reference(plan: Plan) -> Plan:
-    """To name a reference is to ask for fidelity."""
+    """Check the reference engine's label. Naming a reference also turns fidelity on."""
     if not plan.reference or plan.fidelity is False:
         return replace(plan, reference=None)
     labels = [engine.label for engine in plan.engines]
@@ -107,7 +110,7 @@ def _entries(table: Table, key: str) -> list[Any]:
 def _choose_engines(
     listed: list[PlannedEngine], asked: list[Any], spread: bool
 ) -> list[PlannedEngine]:
-    """A flag may name one of the plan's engines by its label."""
+    """Choose the engines that the flags ask for, by spec or by label, or else the plan's."""
     chosen = [
         engine
         for entry in asked
@@ -119,7 +122,7 @@ def _choose_engines(
 def _workload_tables(
     table: Table, flags: Table, name: str, folder: Path
 ) -> list[tuple[str, Table]]:
-    """Each workload's own keys, and how a message names it. Flags may pick among the plan's."""
+    """List the chosen workloads' tables, each with the name that messages use for it."""
     listed = []
     for number, entry in enumerate(_entries(table, "workloads"), 1):
         where = f"Workload {number} of {name}"
@@ -142,16 +145,16 @@ def _workload_table(entry: Any, where: str, folder: Path) -> Table:
     return table | {"name": spec.relative_to(folder).name}
 
 
-def _shared(table: Table) -> Table:
+def _workload_keys(table: Table) -> Table:
     return {key: value for key, value in table.items() if key in FOR_WORKLOADS}
 
 
-def _over(under: Table, top: Table) -> Table:
-    """A workload's keys, with more laid on top. A rate puts a concurrency aside, and so on."""
-    aside = {key for rivals in (LEVELS, SIZES) if any(map(top.get, rivals)) for key in rivals}
+def _merged(under: Table, top: Table) -> Table:
+    """Merge two tables of a workload's keys. A new load or size replaces any earlier one."""
+    replaced = {key for rivals in (LEVELS, SIZES) if any(map(top.get, rivals)) for key in rivals}
     if top.get("rate") or top.get("replay"):
-        aside.add("requests_per_stream")
-    merged = {key: value for key, value in under.items() if key not in aside} | top
+        replaced.add("requests_per_stream")
+    merged = {key: value for key, value in under.items() if key not in replaced} | top
     below, above = body_of(under.get("body")), body_of(top.get("body"))
     if isinstance(below, dict) and isinstance(above, dict):
         merged["body"] = below | above
@@ -159,7 +162,7 @@ def _over(under: Table, top: Table) -> Table:
 
 
 def _for_each_batch_size(table: Table, where: str) -> list[Table]:
-    """A batch size and the endpoint for embeddings imply each other."""
+    """Make a table per batch size. A batch size and the embeddings endpoint imply each other."""
     endpoint = str(table.get("endpoint", "")).strip().lower()
     if "batch_size" not in table and endpoint != "embeddings":
         return [table]
@@ -172,10 +175,10 @@ def _for_each_batch_size(table: Table, where: str) -> list[Table]:
     return [embedding | {"batch_size": str(size).strip()} for size in sizes]
 
 
-def _finish(
+def _planned(
     table: Table, where: str, engines: list[PlannedEngine], listed: list[PlannedEngine]
 ) -> PlannedWorkload | None:
-    """Fill in the defaults. None if the flags have left out every engine that takes it."""
+    """Build a workload with its defaults, or None if the flags left out all of its engines."""
     if not table.keys() & {"name", "input_len", "output_len"}:
         table = defaults.default_workload(engines) | table
         if not table.keys() & {*SIZES, "rate", "replay"}:
@@ -197,9 +200,3 @@ def _finish(
     known = {engine.label for engine in listed}
     takers += [engine.label for engine in engines if engine.label not in known]
     return replace(workload, engines=tuple(dict.fromkeys(takers))) if takers else None
-
-
-def _taken(workloads: list[PlannedWorkload | None]) -> tuple[PlannedWorkload, ...]:
-    if not any(workloads):
-        raise PlanError("None of the chosen engines takes any of the chosen workloads.")
-    return tuple(filter(None, workloads))

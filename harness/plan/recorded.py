@@ -1,7 +1,7 @@
 """Keeps a run's requests the same when it is resumed, or gated against, by a later release.
 
-The first release read some files otherwise: it sent only the text of a log's bodies, knew no
-sessions, and saw only the fields of a file's first record. What it sent is frozen in its folder.
+The first release read some files differently. It sent only the text of a log's bodies, had no
+sessions, and saw only the fields of a file's first record. Its requests are frozen in its folder.
 """
 
 from pathlib import Path
@@ -18,7 +18,7 @@ from workloads.spec import WorkloadSpec
 
 
 def with_recorded_requests(plan: Plan, folder: Path, stored: Plan) -> Plan:
-    """`stored` is the plan that the run in `folder` kept."""
+    """Use the run's frozen requests where today's would differ. `stored` is that run's plan."""
     hashes = {record.name: record.hash for record in load_results(folder).workloads}
     first_release, copies = is_of_first_release(folder), {}
     for spec in (each.spec for each in stored.workloads if not each.spec.is_preset):

@@ -1,4 +1,4 @@
-"""`--quant`: a variant of each engine for each scheme that it can take."""
+"""Implements `--quant`: adds a variant of each engine for each scheme that it supports."""
 
 import itertools
 import re
@@ -38,16 +38,16 @@ def parse_scheme(text: str) -> Scheme:
     weights = [part.weights for part in parts if part.weights]
     kv = [part.kv for part in parts if part.kv]
     if len(weights) > 1 or len(kv) > 1:
-        raise PlanError(f"{text!r} gives one thing two formats. Put a comma between two schemes.")
+        raise PlanError(f"{text!r} has two formats of the same kind. Put a comma between schemes.")
     return Scheme(next(iter(weights), None), next(iter(kv), None))
 
 
 def with_variants(plan: Plan) -> Plan:
-    """Each follows its engine, and takes the same workloads. A second call adds nothing."""
+    """Add each engine's variants after it, with the same workloads. A second call adds nothing."""
     plan = replace(plan, quant=tuple(dict.fromkeys(str(parse_scheme(text)) for text in plan.quant)))
     new: dict[str, list[PlannedEngine]] = {engine.label: [] for engine in plan.engines}
-    for engine, scheme in _attempts(plan):
-        if not _unfit_kind(engine, scheme) and _label(engine, scheme) not in new:
+    for engine, scheme in _pairs(plan):
+        if not _kind_refusal(engine, scheme) and _label(engine, scheme) not in new:
             new[engine.label].append(_variant(engine, scheme))
     engines = tuple(each for engine in plan.engines for each in (engine, *new[engine.label]))
     workloads = []
@@ -58,10 +58,10 @@ def with_variants(plan: Plan) -> Plan:
 
 
 def missing_variants(plan: Plan) -> tuple[set[str], list[str]]:
-    """The labels of the variants that cannot be had, and a sentence for each engine and reason."""
+    """Return the labels of the variants that cannot run, and notes that say why."""
     labels, schemes = set(), dict[tuple[str, str], list[str]]()
-    for engine, scheme in _attempts(plan):
-        if reason := _unfit_kind(engine, scheme) or _unfit_model(plan, engine, scheme):
+    for engine, scheme in _pairs(plan):
+        if reason := _kind_refusal(engine, scheme) or _model_refusal(plan, engine, scheme):
             labels.add(_label(engine, scheme))
             schemes.setdefault((engine.label, reason), []).append(str(scheme))
     return labels, [
@@ -71,25 +71,25 @@ def missing_variants(plan: Plan) -> tuple[set[str], list[str]]:
 
 
 def without_variants(plan: Plan) -> Plan:
-    originals = {engine.label: engine for engine, _ in _attempts(plan)}
+    originals = {engine.label: engine for engine, _ in _pairs(plan)}
     return replace(plan, engines=tuple(originals.values()) or plan.engines)
 
 
 def scheme_flags(plan: Plan, engine: PlannedEngine, scheme: Scheme) -> tuple[str, ...]:
-    """What its variant adds to an engine's flags. Nothing if there can be no such variant."""
-    if _unfit_kind(engine, scheme) or _unfit_model(plan, engine, scheme):
+    """Return the flags that a scheme adds to an engine, or none if the engine cannot use it."""
+    if _kind_refusal(engine, scheme) or _model_refusal(plan, engine, scheme):
         return ()
     return _variant(engine, scheme).flags[len(engine.flags) :]
 
 
-def _attempts(plan: Plan) -> list[tuple[PlannedEngine, Scheme]]:
-    """A stored plan lists its variants among its engines, and those get none of their own."""
+def _pairs(plan: Plan) -> list[tuple[PlannedEngine, Scheme]]:
+    """Pair each engine with each scheme. Skip engines that are variants, as in a stored plan."""
     pairs = list(itertools.product(plan.engines, map(parse_scheme, plan.quant)))
     variants = {_label(*pair) for pair in pairs}
     return [(engine, scheme) for engine, scheme in pairs if engine.label not in variants]
 
 
-def _unfit_kind(engine: PlannedEngine, scheme: Scheme) -> str | None:
+def _kind_refusal(engine: PlannedEngine, scheme: Scheme) -> str | None:
     kind = adapters().get(engine.kind, Adapter)
     if engine.url:
         return "it is a running server"
@@ -98,7 +98,7 @@ def _unfit_kind(engine: PlannedEngine, scheme: Scheme) -> str | None:
     return None if takes_weights and takes_kv else "it has no such format"
 
 
-def _unfit_model(plan: Plan, engine: PlannedEngine, scheme: Scheme) -> str | None:
+def _model_refusal(plan: Plan, engine: PlannedEngine, scheme: Scheme) -> str | None:
     if plan.placed:
         return None  # Only its node knows the model.
     limits = Limits(model=plan.model, dtype=plan.dtype)

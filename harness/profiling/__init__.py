@@ -1,1 +1,1 @@
-"""Kernel profiles: capturing a window of load, reading traces, and classing kernels."""
+"""Profiles an engine under load, reads the trace, and classifies its kernels."""

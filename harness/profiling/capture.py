@@ -1,4 +1,4 @@
-"""Profiles a bounded window of steady load, and files the trace in the run folder."""
+"""Profiles a bounded window of steady load, and saves the trace in the run folder."""
 
 import asyncio
 import contextlib
@@ -35,16 +35,16 @@ TRACES = "traces"
 GPU_WINDOW_S = 1.0  # A fast engine launches some 300,000 kernels in that time.
 CPU_WINDOW_S = 3.0
 LONGEST_LOAD_S = 900.0
-SETTLED_CHUNKS = 16  # For each stream. By then the opening burst of prompts is over.
+SETTLED_CHUNKS = 16  # Per stream. By then the first burst of prompts is over.
 
 
 def default_streams() -> int:
-    """One load is enough for a first look, and each costs a trace for every engine."""
+    """Choose one concurrency to profile, because each load costs a trace per engine."""
     return 64 if gpus() else 4
 
 
 def profiler_environment(kind: str, profile_dir: Path) -> dict[str, str]:
-    """What an engine must start with. If that cannot be had, `capture` says why."""
+    """Return the variables that profiling needs. If CUPTI is missing, `capture` reports it."""
     if not adapter_of(kind).has_profile_routes and gpus():
         with contextlib.suppress(ProfileError):
             return injection_environment(profile_dir)
@@ -77,7 +77,7 @@ async def capture(
         # vLLM labels each step in the trace, which no delay in its front end can blur.
         tokens = summary.output_tokens or _tokens_between(records, recording)
         folder = run_folder / TRACES / _file_name(re.sub("[ ·/]+", "-", str(point)))
-        trace = await asyncio.to_thread(_file_traces, recording.traces, folder, label, tokens)
+        trace = await asyncio.to_thread(_save_traces, recording.traces, folder, label, tokens)
     except ProfileError as error:
         raise ProfileError(f"There is no profile of {label} at {point}. {error}") from None
     return Profile(
@@ -92,7 +92,7 @@ async def capture(
 
 
 def refuse_running_servers(specs: Sequence[EngineSpec]) -> None:
-    """Before any load is sent for nothing."""
+    """Refuse, before any load is sent, a plan in which no engine can be profiled."""
     if all(spec.url for spec in specs):
         raise ProfileError(
             "Only an engine that tokendyno starts can be profiled. For a running vLLM, POST "
@@ -110,7 +110,7 @@ def _recorder(engine: Engine, folder: Path) -> Recorder:
 
 
 class _Settling:
-    """Watches a load until it is past its opening: a request has ended, or all are streaming."""
+    """Watches a load until it is steady: a request has ended, or all are streaming."""
 
     def __init__(self, load: Load) -> None:
         self.over = asyncio.Event()
@@ -173,8 +173,8 @@ def _tokens_between(records: Records, recording: Recording) -> int | None:
     return total or None
 
 
-def _file_traces(traces: list[Path], folder: Path, label: str, tokens: int | None) -> Path:
-    """Under the only kind of name that torch-tb-profiler looks for. Returns the first rank's."""
+def _save_traces(traces: list[Path], folder: Path, label: str, tokens: int | None) -> Path:
+    """Save traces under the names that torch-tb-profiler expects, and return rank 0's path."""
     folder.mkdir(parents=True, exist_ok=True)
     workers = [_file_name(label) + (f"-rank{rank}" if rank else "") for rank in range(len(traces))]
     paths = [folder / f"{worker}.0.pt.trace.json.gz" for worker in workers]
@@ -185,18 +185,17 @@ def _file_traces(traces: list[Path], folder: Path, label: str, tokens: int | Non
 
 
 def _copy_with_tokens(source: Path, path: Path, tokens: int | None) -> None:
-    """The count travels in the trace, so that `tokendyno trace` can give times for each token."""
+    """Copy a trace and add the token count, so that `tokendyno trace` can give times per token."""
     opener = gzip.open if source.suffix == ".gz" else open
     with opener(source, "rb") as original, gzip.open(path, "wb", compresslevel=2) as copy:
         head = original.read(4096).lstrip()
         if tokens and head.startswith(b"{"):
             head = f'{{"{TOKENS_KEY}": {tokens},'.encode() + head[1:]
         copy.write(head)
-        while block := original.read(2**20):
-            copy.write(block)
+        shutil.copyfileobj(original, copy)
 
 
 def _file_name(text: str) -> str:
-    """Names that had to change get a checksum, so that two of them stay two."""
+    """Make a safe file name. A name that had to change gets a checksum, to keep it unique."""
     safe = re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-")[:80]
     return safe if safe == text else f"{safe}-{zlib.crc32(text.encode(errors='replace')):08x}"

@@ -1,4 +1,4 @@
-"""What a kernel or an operator does, told from its name."""
+"""Classifies a kernel or an operator by its name."""
 
 import re
 
@@ -58,7 +58,7 @@ _LONGEST_NAME = 4096
 
 
 def classify(name: str) -> str:
-    """The function's own name decides if it can, and else what it is a template of."""
+    """Classify a kernel by its function's name, or else by its template arguments."""
     name = name[:_LONGEST_NAME]
     for text in (_function(name), name):
         for kernel_class, rule in _RULES.items():
@@ -76,7 +76,7 @@ def uses_tensor_cores(name: str) -> bool:
 
 
 def short_name(name: str, width: int = 60) -> str:
-    """Without parameters and the commonest namespaces, so that what tells it apart is in view."""
+    """Shorten a kernel's name by removing its parameters and the commonest namespaces."""
     name = re.sub(r"^void |at::native::|\(anonymous namespace\)::|c10::|std::", "", name)
     name = re.sub(
         r"gpu_kernel_impl\w*<|cutlass::(device_kernel|Kernel2?)<|\w+::enable_sm\w+<", "", name

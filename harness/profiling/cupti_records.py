@@ -1,4 +1,4 @@
-"""From the lines that our CUPTI library writes, to a trace in the format of PyTorch's profiler."""
+"""Converts the lines that our CUPTI library writes to a trace in PyTorch's profiler format."""
 
 import ctypes
 import gzip
@@ -18,7 +18,7 @@ Event = dict[str, Any]
 
 
 def recorded_window_ns(files: Sequence[Path]) -> tuple[int, int]:
-    """When the library recorded, on the monotonic clock. Raises what it had to complain of."""
+    """Return the recording's start and end on the monotonic clock, or raise CUPTI's errors."""
     notes: dict[str, list[str]] = {"began": [], "ended": [], "error": [], "dropped": []}
     kernels = 0
     for kind, *fields in _lines(files):
@@ -60,7 +60,7 @@ def _lines(files: Sequence[Path]) -> Iterator[list[str]]:
 
 
 def _is_whole_span(fields: list[str]) -> bool:
-    """A kernel that was still running at the end has no times."""
+    """Say whether a line is a timed span. A kernel still running at the end has no times."""
     return fields[0] in ("kernel", "memcpy", "memset") and 0 < int(fields[1]) <= int(fields[2])
 
 
@@ -93,7 +93,7 @@ def _event(fields: list[str], base_ns: int) -> Event:
 
 @cache
 def _demangled(name: str) -> str:
-    """Left as it is without libstdc++: a mangled name still tells its class."""
+    """Demangle a C++ name if libstdc++ is there. A mangled name can still be classified."""
     if not name.startswith("_Z"):
         return name
     try:

@@ -26,7 +26,7 @@ class Cupti(Struct, frozen=True):
 
 
 def injection_environment(folder: Path) -> dict[str, str]:
-    """What makes a CUDA program load the library, and take its orders from this folder."""
+    """Return the variables that make a CUDA program load the library and watch this folder."""
     return {
         "CUDA_INJECTION64_PATH": str(built_library()),
         "TOKENDYNO_CUPTI_DIR": str(folder.absolute()),
@@ -34,7 +34,7 @@ def injection_environment(folder: Path) -> dict[str, str]:
 
 
 def built_library() -> Path:
-    """Built on first use, against the first installation of CUPTI that it builds with."""
+    """Return the library's path. On first use, build it with the first CUPTI that works."""
     failure = ProfileError(
         "Profiling this engine needs CUPTI, and none was found. Set CUDA_HOME to a CUDA toolkit, "
         "or: pip install nvidia-cuda-cupti nvidia-cuda-runtime."
@@ -71,13 +71,8 @@ def build(cupti: Cupti, path: Path) -> None:
             *(f"-I{folder}" for folder in (scratch, *cupti.includes)),
             str(cupti.library),
             # RPATH comes before the program's LD_LIBRARY_PATH, which may hold another CUPTI.
-            *(
-                "-Wl,--disable-new-dtags",
-                "-Xlinker",
-                "-rpath",
-                "-Xlinker",
-                str(cupti.library.parent),
-            ),
+            "-Wl,--disable-new-dtags",
+            *("-Xlinker", "-rpath", "-Xlinker", str(cupti.library.parent)),
             "-Wl,-z,nodelete",  # Its thread must outlive a dlclose.
         ]
         try:
@@ -90,10 +85,9 @@ def build(cupti: Cupti, path: Path) -> None:
 
 
 def _places() -> Iterator[tuple[Path, Path]]:
-    """Where CUPTI may lie, each with where its cuda.h would."""
-    toolkits = [Path(os.environ["CUDA_HOME"])] if os.environ.get("CUDA_HOME") else []
-    for toolkit in toolkits:
-        yield from _in_toolkit(toolkit)
+    """Yield the folders that may hold CUPTI, each with the folder for its cuda.h."""
+    if cuda_home := os.environ.get("CUDA_HOME"):
+        yield from _in_toolkit(Path(cuda_home))
     for nvidia in (Path(entry, "nvidia").absolute() for entry in sys.path):
         for shared in sorted(nvidia.glob("cu[0-9]*"), reverse=True):  # Wheels since CUDA 13.
             yield shared, shared / "include"

@@ -1,4 +1,4 @@
-"""The two ways to switch an engine's profiler on and off."""
+"""Starts and stops an engine's profiler, either over HTTP or through our CUPTI library."""
 
 import asyncio
 import time
@@ -32,7 +32,7 @@ class Recorder(Protocol):
 
 
 class RouteRecorder:
-    """/start_profile and /stop_profile, which the reference engine and vLLM have."""
+    """Records through the /start_profile and /stop_profile routes, as in vLLM and `ref`."""
 
     def __init__(self, client: Client, folder: Path) -> None:
         self._client, self._folder = client, folder
@@ -47,7 +47,7 @@ class RouteRecorder:
     async def stop(self) -> Recording:
         await self._post("/stop_profile")
         ended_ns = time.monotonic_ns()  # The engine took no step while it wrote the trace.
-        if not await _comes_true(lambda: bool(self._traces()), FILE_TIMEOUT_S / 10):
+        if not await _wait_until(lambda: bool(self._traces()), FILE_TIMEOUT_S / 10):
             raise ProfileError(
                 "The engine wrote no trace, and its log may say why. If it runs in a container or "
                 f"has profiler settings of its own, it must still write to {self._folder}."
@@ -60,35 +60,35 @@ class RouteRecorder:
             raise ProfileError(f"POST {route} failed: {reply}")
 
     def _traces(self) -> list[Path]:
-        """vLLM's front end may write a trace of its own, which has no model in it."""
+        """List the new traces, except that of vLLM's front end, which has no kernels."""
         found = {*self._folder.glob("*.pt.trace.json"), *self._folder.glob("*.pt.trace.json.gz")}
         return sorted(path for path in found - self._earlier if "async_llm" not in path.name)
 
 
 class CuptiRecorder:
-    """The harness's side of the files that cupti_trace.c describes."""
+    """Records through our CUPTI library, using the files that cupti_trace.c describes."""
 
     def __init__(self, folder: Path, device_name: str | None) -> None:
         self._folder, self._device_name = folder, device_name
-        self._order = folder / "record"
+        self._switch_file = folder / "record"
 
     async def start(self) -> None:
         for stale in (*self._files("started"), *self._files("records")):
             stale.unlink()
-        self._order.touch()
+        self._switch_file.touch()
         try:
-            if not await _comes_true(lambda: bool(self._files("started")), START_TIMEOUT_S):
+            if not await _wait_until(lambda: bool(self._files("started")), START_TIMEOUT_S):
                 raise ProfileError(
                     "No process of the engine loaded our CUPTI library. It must be a CUDA build "
                     "that runs on this machine, outside any container."
                 )
         except BaseException:
-            self._order.unlink()
+            self._switch_file.unlink()
             raise
 
     async def stop(self) -> Recording:
-        self._order.unlink()
-        if not await _comes_true(lambda: not self._files("partial"), FILE_TIMEOUT_S):
+        self._switch_file.unlink()
+        if not await _wait_until(lambda: not self._files("partial"), FILE_TIMEOUT_S):
             raise ProfileError("The engine ended or hung while CUPTI handed over its records.")
         files, trace = self._files("records"), self._folder / "cupti.json.gz"
         window_ns = await asyncio.to_thread(recorded_window_ns, files)
@@ -99,7 +99,7 @@ class CuptiRecorder:
         return sorted(self._folder.glob(f"*.{suffix}"))
 
 
-async def _comes_true(condition: Callable[[], bool], timeout_s: float) -> bool:
+async def _wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > deadline:

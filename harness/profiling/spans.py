@@ -1,4 +1,4 @@
-"""A trace's timed events in columns of a few bytes each, less those that cannot have happened."""
+"""Stores a trace's timed events in compact columns, and removes those with impossible times."""
 
 import math
 from array import array
@@ -20,10 +20,10 @@ LONG_KERNEL_US = 100e3  # Beyond any overlap that dependent launch or a graph's 
 class Spans:
     start_us: Times
     time_us: Times
-    name: Ids  # Into `names`.
+    name: Ids  # An index into `names`.
     launch: Ids  # The id of the call that launched it.
     stream: Ids  # On a CPU, the thread.
-    names: list[tuple[str, bool]]  # With: is it a kernel?
+    names: list[tuple[str, bool]]  # Each name, and whether it is a kernel's.
 
     def __len__(self) -> int:
         return len(self.start_us)
@@ -81,7 +81,7 @@ class SpanReader:
         return spans.where(_ends_in_turn(spans)) if on_gpu else spans
 
     def by_device(self, spans: Spans) -> dict[str, Spans]:
-        """Ranks whose files were merged may each call their own GPU 0."""
+        """Split spans by GPU. In a merged trace, several ranks may each call their GPU 0."""
         told = {process: device for process, device, _ in self._streams if device}
         streams: dict[tuple[str, str], list[int]] = {}
         for (process, device, _), stream in self._streams.items():
@@ -95,18 +95,18 @@ class SpanReader:
 
 
 def _in_the_profile(start_us: Times) -> Mask:
-    """A lost or wrapped timestamp lies far from the rest. The profile is the largest crowd."""
+    """Keep the largest cluster of start times. A lost or wrapped timestamp lies far from it."""
     if np.ptp(start_us) < LONGEST_US:
         return np.ones(len(start_us), bool)
     ordered = np.sort(start_us)
-    crowds = np.split(ordered, np.flatnonzero(np.diff(ordered) >= LONGEST_US) + 1)
-    profile = max(crowds, key=lambda crowd: (crowd[-1] > 0, len(crowd)))
+    clusters = np.split(ordered, np.flatnonzero(np.diff(ordered) >= LONGEST_US) + 1)
+    profile = max(clusters, key=lambda cluster: (cluster[-1] > 0, len(cluster)))
     inside: Mask = (start_us >= profile[0]) & (start_us <= profile[-1])
     return inside
 
 
 def _ends_in_turn(spans: Spans) -> Mask:
-    """A stream runs kernels in order, so a long one cannot outlast those that follow it there."""
+    """Drop long kernels that outlast later ones on their stream, which runs kernels in order."""
     kept = np.ones(len(spans), bool)
     for stream in np.unique(spans.stream[spans.time_us > LONG_KERNEL_US]):
         own = np.flatnonzero(spans.stream == stream)

@@ -1,4 +1,4 @@
-"""From a trace to where its time went."""
+"""Summarises where the time went in a trace."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -17,7 +17,7 @@ GAPS = 5
 
 
 def summarise_trace(path: Path, *, operators: bool = False) -> TraceSummary:
-    """Of the GPU's kernels, or of the host's operators if asked or if there was no GPU."""
+    """Summarise the GPU's kernels, or the CPU's operators if asked or if there was no GPU."""
     events = read_events(path, operators=operators)
     if (on_gpu := events.gpu.possible(on_gpu=True)).is_kernel.any():
         return _of_kernels(events, on_gpu)
@@ -41,7 +41,7 @@ def summarise_trace(path: Path, *, operators: bool = False) -> TraceSummary:
 
 
 def _of_kernels(events: Events, spans: Spans) -> TraceSummary:
-    """With several GPUs, the busy time and its classes are their mean, over one span."""
+    """Summarise GPU kernels. With several GPUs, busy time and class times are their mean."""
     first_us = float(spans.start_us.min())
     by_device = events.gpu.by_device(spans)
     timelines = {device: _Timeline(own, first_us) for device, own in by_device.items()}
@@ -93,7 +93,7 @@ def _summary(
 
 
 class _Timeline:
-    """The spans in order of their starts, each with how far all of them up to it reach."""
+    """The spans in order of their starts, each with the latest end time up to that span."""
 
     def __init__(self, spans: Spans, zero_us: float) -> None:
         order = np.argsort(spans.start_us, kind="stable")
@@ -126,7 +126,7 @@ class _Timeline:
         )
 
     def _own_us(self) -> Times:
-        """Overlap is the earlier kernel's: under dependent launch the later one only waits."""
+        """Give each span's time without overlap. Under dependent launch, the later one waits."""
         own_us: Times = self._start_us.copy()
         np.maximum(own_us[1:], self._reach_us[:-1], out=own_us[1:])
         np.subtract(self._reach_us, own_us, out=own_us)
@@ -137,7 +137,7 @@ class _Timeline:
 
 
 def _self_times_us(spans: Spans) -> Times:
-    """Each operator's time, less that of the operators nested in it on the same thread."""
+    """Return each operator's time, less that of the operators nested in it on the same thread."""
     start_us, time_us, thread = spans.start_us, spans.time_us, spans.stream
     self_us: Times = np.array(time_us)
     callers: list[int] = []
@@ -174,7 +174,7 @@ def _kernels(spans: Spans, time_us: Times) -> tuple[Kernel, ...]:
 
 
 def _class_times_us(spans: Spans, own_us: Times, busy_us: float) -> dict[str, float]:
-    """Operators on several threads can add up to more than the busy time, and then share it."""
+    """Total the time per class, scaled to the busy time, which several threads can exceed."""
     scale = busy_us / (float(own_us.sum()) or 1.0)
     totals_us: dict[str, float] = defaultdict(float)
     for index in np.flatnonzero(_by_name(spans)):
