@@ -39,12 +39,12 @@ RANDOM_RUN = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}")
 PUBLIC_HEADER = re.compile(r"(id|organization|project|model|version|traceparent)$", re.IGNORECASE)
 
 
-def with_key(headers: Mapping[str, str], variable: str | None) -> dict[str, str]:
-    """The headers, with the key that this variable holds unless they bring their own."""
+def api_key(variable: str | None) -> str:
+    """Read the key in this environment variable. It is empty if there is none."""
     key = os.environ.get(variable or "", "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"${variable} holds characters that no API key has.")
-    return ({"Authorization": f"Bearer {key}"} if key else {}) | dict(headers)
+    return key
 
 
 def is_secret_header(name: str, value: str) -> bool:

@@ -1,15 +1,15 @@
-"""A request body from a user's log, kept whole, and where in it the prompt's text lies."""
+"""Holds a request body from a user's log, and finds the prompt's text in it."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-Route = Literal["completions", "chat", "embeddings", "responses"]
 Json = dict[str, Any]
 
+_PICTURE_TYPES = ("image_url", "input_image", "image")
 PROMPT_KEYS = ("instructions", "messages", "prompt", "input")
 LIMIT_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _PROSE_KEYS = ("content", "text", "output")
@@ -20,7 +20,7 @@ _Place = tuple[Any, int | str]
 
 
 class Body(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    route: Route
+    route: str  # The name of the API protocol that it is written in.
     json: str  # As text, which takes a fraction of the memory of its objects.
     open_ended: bool = False  # The model ends the reply, whatever the workload's ignore_eos.
     unlimited: bool = False  # No limit is sent, and the request's output_tokens is only a guess.
@@ -28,37 +28,47 @@ class Body(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def pictures(self) -> int:
-        return self.json.count('"type":"image_url"') + self.json.count('"type":"input_image"')
+        return sum(self.json.count(f'"type":"{kind}"') for kind in _PICTURE_TYPES)
 
     def fields(self) -> Json:
-        """A fresh copy, which the caller may change."""
+        """Decode a fresh copy of the fields, which the caller may change."""
         return msgspec.json.decode(self.json, type=Json)
 
     def texts(self) -> list[str]:
-        """What a server makes its prompt of: the tools, then each message with its calls."""
+        """List what a server builds its prompt from: the tools, then messages and calls."""
         fields = self.fields()
         tools = fields.get("tools") or fields.get("functions")
-        texts = [holder[key] for holder, key in _places(fields, _PROSE_KEYS + _CALL_KEYS)]
+        texts = [holder[key] for holder, key in self._places(fields, _PROSE_KEYS + _CALL_KEYS)]
+        blocks = (
+            b for turn in objects(fields.get("messages")) for b in objects(turn.get("content"))
+        )
+        if self.route == "messages":
+            texts += [as_json(block["input"]) for block in blocks if "input" in block]
         return [as_json(tools), *texts] if tools else texts
 
     def prose(self) -> list[str]:
-        """The texts without tools and calls, which a template may spell in any way."""
-        return [holder[key] for holder, key in _places(self.fields(), _PROSE_KEYS)]
+        """List the texts without tools and calls, which a template may spell in any way."""
+        return [holder[key] for holder, key in self._places(self.fields(), _PROSE_KEYS)]
 
     def shortened(self, share: float) -> "Body":
-        """Each text cut to this share of its length, so that calls keep their results."""
+        """Cut each text to this share of its length. No message goes, so calls keep results."""
         fields = self.fields()
-        for holder, key in _places(fields, _PROSE_KEYS):
+        for holder, key in self._places(fields, _PROSE_KEYS):
             holder[key] = holder[key][: max(1, int(len(holder[key]) * share))]
         return replace(self, json=as_json(fields))
 
     def marked(self, mark: str) -> Json:
-        """The fields with this text before the prompt, or before each input to embed."""
+        """Give the fields with `mark` before the prompt, or before each input to embed."""
         fields = self.fields()
-        places = list(_places(fields, _PROSE_KEYS)) if mark else []
+        places = list(self._places(fields, _PROSE_KEYS)) if mark else []
         for holder, key in places if self.route == "embeddings" else places[:1]:
             holder[key] = mark + holder[key]
         return fields
+
+    def _places(self, fields: Json, inner_keys: tuple[str, ...]) -> Iterator[_Place]:
+        names = ("system", *PROMPT_KEYS) if self.route == "messages" else PROMPT_KEYS
+        for name in filter(fields.__contains__, names):
+            yield from _strings(fields, name, inner_keys)
 
 
 def as_json(value: object) -> str:
@@ -66,7 +76,7 @@ def as_json(value: object) -> str:
 
 
 def as_object(data: bytes) -> Json:
-    """Empty unless the bytes hold a JSON object."""
+    """Decode a JSON object. Anything else gives an empty one."""
     try:
         return msgspec.json.decode(data.decode(errors="replace"), type=Json)
     except (msgspec.DecodeError, RecursionError):
@@ -74,7 +84,7 @@ def as_object(data: bytes) -> Json:
 
 
 def objects(value: Any) -> list[Json]:
-    """Those in a list. Neither a log nor a server is trusted to give the shape that it should."""
+    """List the objects in a list. A log or a server may give any other shape instead."""
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
@@ -85,7 +95,7 @@ def dig(value: Any, *path: str) -> Any:
 
 
 def inputs_of(fields: Json) -> list[Any]:
-    """Completions and embeddings take one input or several, each as text or as token ids."""
+    """List the inputs of a request to complete or embed. Each is text or token ids."""
     given = fields.get("prompt", fields.get("input"))
     if isinstance(given, list) and given and not isinstance(given[0], int):
         return given
@@ -93,21 +103,18 @@ def inputs_of(fields: Json) -> list[Any]:
 
 
 def limit_key(fields: Json) -> str | None:
-    """The body's own name for its token limit."""
+    """Find the body's own name for its token limit."""
     return next((key for key in LIMIT_KEYS if fields.get(key) is not None), None)
 
 
-def _places(fields: Json, inner_keys: tuple[str, ...]) -> Iterator[_Place]:
-    def walk(holder: Any, key: int | str) -> Iterator[_Place]:
-        value = holder[key]
-        if isinstance(value, str):
-            yield holder, key
-        elif isinstance(value, list):
-            for index in range(len(value)):
-                yield from walk(value, index)
-        elif isinstance(value, dict):
-            for name in filter(value.__contains__, inner_keys):
-                yield from walk(value, name)
-
-    for name in filter(fields.__contains__, PROMPT_KEYS):
-        yield from walk(fields, name)
+def _strings(holder: Any, key: int | str, inner_keys: tuple[str, ...]) -> Iterator[_Place]:
+    """Find the strings at this place, looking into objects only under `inner_keys`."""
+    value = holder[key]
+    if isinstance(value, str):
+        yield holder, key
+    elif isinstance(value, list):
+        for index in range(len(value)):
+            yield from _strings(value, index, inner_keys)
+    elif isinstance(value, dict):
+        for name in filter(value.__contains__, inner_keys):
+            yield from _strings(value, name, inner_keys)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from workloads.body import Body, Route
+from workloads.body import Body
 
 MAX_THINK_S = 10_000_000
 
@@ -45,13 +45,6 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     def total_tokens(self) -> int:
         """The context that it needs. Inputs to embed each have their own."""
         return max(self.inputs) if self.inputs else self.input_tokens + self.output_tokens
-
-    @property
-    def route(self) -> Route | None:
-        """Where it has to be sent. None: to the plan's endpoint."""
-        if self.body:
-            return self.body.route
-        return "embeddings" if self.inputs else "chat" if self.images else None
 
     @property
     def own_text(self) -> str | None:

@@ -7,7 +7,6 @@ from itertools import groupby
 import msgspec
 from msgspec.structs import replace
 
-from workloads.body import Route
 from workloads.request import Request
 from workloads.reuse import PrefixCache
 
@@ -88,13 +87,8 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return any(request.body for request in self.requests)
 
     @cached_property
-    def routes(self) -> frozenset[Route]:
-        """Those that its requests must take, whatever the plan's endpoint."""
-        return frozenset(request.route for request in self.requests if request.route)
-
-    @property
     def embeds(self) -> bool:
-        return self.routes == {"embeddings"}
+        return all(request.inputs for request in self.requests)
 
     @cached_property
     def has_own_text(self) -> bool:

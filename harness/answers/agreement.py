@@ -36,6 +36,7 @@ class Answers(Struct, frozen=True, kw_only=True):
     engine: str
     weights: str | None  # Names what it loaded. None: we do not know.
     answers: tuple[Answer | None, ...]  # One for each prompt; None where the request failed.
+    templated: bool = False  # It has no completions route, so it was asked in a chat.
 
 
 def comparable(token: str) -> str:
@@ -45,7 +46,10 @@ def comparable(token: str) -> str:
 def agreement(ours: Answers, reference: Answers) -> Agreement:
     pairs = [(a, b) for a, b in zip(ours.answers, reference.answers, strict=True) if a and b]
     scored = [_compare(a.steps, b.steps) for a, b in pairs if a.steps and b.steps]
-    if scored:
+    if pairs and ours.templated != reference.templated:
+        share, gap, agrees = None, None, None
+        message = "Not judged: only one of the two has a completions route."
+    elif scored:
         share = sum(share for share, _ in scored) / len(scored)
         gaps = [gap for _, gap in scored]
         gap = max(gaps)
@@ -56,7 +60,7 @@ def agreement(ours: Answers, reference: Answers) -> Agreement:
     else:
         silent = reference if any(ours.answers) else ours
         share, gap, agrees = None, None, None
-        message = f"Not judged: {silent.engine} answered no prompt on /v1/completions."
+        message = f"Not judged: {silent.engine} answered none of the prompts."
     return Agreement(
         engine=ours.engine,
         reference=reference.engine,

@@ -1,4 +1,4 @@
-"""Whether a reply to a request with tools or a schema could be used. Judged after the load."""
+"""Grades replies to requests with tools or a schema, after the load: could a client use them?"""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from harness.protocols.tool_calls import Call, Message
-from workloads.body import Json, as_json
+from workloads.body import Json, as_json, dig, limit_key
 from workloads.features import schema_of, tools_of
 
 if TYPE_CHECKING:
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 
 class Grade(IntEnum):
-    """From best to worst. The numbers are stored in run folders, so they never change."""
+    """The grades, from best to worst. Run folders store the numbers, so they never change."""
 
-    ANSWERED_IN_TEXT = 0  # As the request allowed. This and the next enter no share.
-    SCHEMA_UNUSABLE = 1  # It is no valid schema, or refers to another document.
+    ANSWERED_IN_TEXT = 0  # The request allowed text. The valid share leaves out 0 and 1.
+    SCHEMA_UNUSABLE = 1  # The schema is invalid, or refers to another document.
     VALID = 2
     OFF_SCHEMA = 3
     NOT_JSON = 4
@@ -32,13 +32,17 @@ class Grade(IntEnum):
         return self.name.lower()
 
 
-def grade(request: Json, messages: Sequence[Message]) -> Grade:
-    """A reply with several choices or calls is as good as its worst."""
-    return max(_grade_message(request, message) for message in messages)
+def grade(request: Json, messages: Sequence[Message], output_tokens: int | None = None) -> Grade:
+    """Grade a reply. One with several choices or calls is as good as its worst."""
+    # Some servers call a reply complete although it ran into the limit.
+    at_limit = len(messages) == 1 and output_tokens == request.get(limit_key(request) or "", -1)
+    return max(_grade_message(request, message, at_limit) for message in messages)
 
 
-def _grade_message(request: Json, message: Message) -> Grade:
+def _grade_message(request: Json, message: Message, at_limit: bool) -> Grade:
     choice = request.get("tool_choice") or request.get("function_call") or "auto"
+    if dig(choice, "type") in ("auto", "none"):  # As the Messages API spells them.
+        choice = dig(choice, "type")
     if message.calls:
         found = max(_grade_call(request, choice, call) for call in message.calls)
     elif tools_of(request) and choice not in ("auto", "none"):
@@ -47,7 +51,7 @@ def _grade_message(request: Json, message: Message) -> Grade:
         found = _grade_json(message.content, schema)
     else:
         found = Grade.ANSWERED_IN_TEXT
-    return Grade.CUT_OFF if found > Grade.VALID and message.cut_off else found
+    return Grade.CUT_OFF if found > Grade.VALID and (message.cut_off or at_limit) else found
 
 
 def _grade_call(request: Json, choice: Any, call: Call) -> Grade:

@@ -1,4 +1,4 @@
-"""The few untimed requests with which the harness gets to know a server."""
+"""Sends the few untimed requests with which the harness gets to know a server."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,19 @@ from typing import Any
 import aiohttp
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from harness.keys import redacted, secrets_of, with_key, without_keys
+from harness.keys import redacted, secrets_of, without_keys
+from harness.protocols.base import ApiProtocol
+from harness.protocols.outcome import Outcome
+from harness.protocols.registry import DEFAULT_ENDPOINT, PROTOCOLS
+from harness.protocols.stream import DecodedStream
 
 QUICK_S = 20.0
 BACKOFF_S = (0.25, 0.5, 1.0, 1.0)  # Between tries, unless the server names a time.
 LONGEST_WAIT_S = 120.0
 MAX_RESPONSE_BYTES = 16 << 20
+NO_SUCH_ROUTE = (404, 405)
 
 
 class Response(Struct, frozen=True):
@@ -35,13 +41,16 @@ class Response(Struct, frozen=True):
 
     @property
     def json(self) -> dict[str, Any]:
-        """Empty unless the server sent an object, under status 200."""
+        """Decode the body. It is empty unless the server sent an object, under status 200."""
         return _decode(self.text) if self.ok else {}
 
-    @property
-    def events(self) -> list[dict[str, Any]]:
-        lines = self.text.split("\n") if self.ok else []
-        return [_decode(line[5:]) for line in lines if line.startswith("data:")]
+    def decoded(self, protocol: ApiProtocol) -> DecodedStream:
+        """Decode a reply on this protocol, whether it was streamed or not."""
+        if not self.ok:
+            return DecodedStream(Outcome.HTTP_ERROR, self.text)
+        if not protocol.generates or self.text.lstrip().startswith("{"):
+            return protocol.decode_whole(self.text.encode())
+        return protocol.decode_stream([(0, self.text.encode())])
 
     def __str__(self) -> str:
         text = " ".join(self.text.split())[:300]
@@ -53,6 +62,20 @@ class Client(Struct, frozen=True, kw_only=True):
     api_path: str = "/v1"  # Where below `url` the routes are that OpenAI has below /v1.
     headers: dict[str, str] = field(default_factory=dict)
     api_key_env: str | None = None
+    endpoint: str = DEFAULT_ENDPOINT  # Its protocol decides how the key is sent.
+
+    @property
+    def protocol(self) -> ApiProtocol:
+        return PROTOCOLS[self.endpoint]
+
+    def request_headers(self) -> dict[str, str]:
+        return self.protocol.headers(self.url, self.api_key_env, self.headers)
+
+    async def ask(
+        self, protocol: ApiProtocol, body: Mapping[str, Any], timeout_s: float = QUICK_S
+    ) -> Response:
+        """Post a body to a protocol's route, with that protocol's authentication."""
+        return await replace(self, endpoint=protocol.name).post(protocol.route, body, timeout_s)
 
     async def get(self, route: str, timeout_s: float = QUICK_S) -> Response:
         return await self._send("GET", route, None, timeout_s)
@@ -65,7 +88,7 @@ class Client(Struct, frozen=True, kw_only=True):
     async def _send(
         self, method: str, route: str, body: Mapping[str, Any] | None, timeout_s: float
     ) -> Response:
-        """A rate limit is waited out, within reason."""
+        """Send a request, and try again a few times if the server limits our rate."""
         response = await self._send_once(method, route, body, timeout_s)
         left_s = LONGEST_WAIT_S
         for backoff_s in BACKOFF_S:
@@ -80,7 +103,7 @@ class Client(Struct, frozen=True, kw_only=True):
     async def _send_once(
         self, method: str, route: str, body: Mapping[str, Any] | None, timeout_s: float
     ) -> Response:
-        headers = with_key(self.headers, self.api_key_env)
+        headers = self.request_headers()
         url = self.url + re.sub("^/v1(?=/)", self.api_path, route)
         try:
             async with (
@@ -102,7 +125,7 @@ class Client(Struct, frozen=True, kw_only=True):
 
 
 def _seconds(retry_after: str) -> float | None:
-    """The header holds either seconds or a date."""
+    """Read a Retry-After header, which holds either seconds or a date."""
     with contextlib.suppress(ValueError):
         return max(0.0, float(retry_after))
     with contextlib.suppress(ValueError, OverflowError):

@@ -21,7 +21,7 @@ from harness.engines.registry import adapter_or_generic, broken_plugins
 from harness.engines.running import NotUp, RunningServer, listed_as
 from harness.engines.spec import EngineSpec, adapter_for, model_of
 from harness.engines.spec_fields import expand
-from harness.keys import secrets_of, with_key
+from harness.keys import secrets_of
 from harness.results.engines import LOG_ENDS, EngineRecord
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
@@ -137,7 +137,7 @@ async def _launch(engine: Engine, log_path: Path, extra_env: Mapping[str, str]) 
         raise NotUp(f"Port {launch.port} is in use, so {spec.label} cannot have it.")
     began_ns = time.monotonic_ns()
     env = {**NVML_ORDER, **os.environ, **launch.env, **extra_env, **expand(spec.env)}
-    secrets = secrets_of(with_key(engine.client.headers, spec.api_key_env), env)
+    secrets = secrets_of(engine.client.request_headers(), env)
     engine.process = ServerProcess(launch.command, env, log_path, secrets)
     with waiting(f"{spec.label} is starting", engine.process.latest_line):
         await _wait_until_ready(engine, engine.process)

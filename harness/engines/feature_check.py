@@ -1,8 +1,9 @@
-"""Before the load: which features of the requests a server refuses or ignores, and what we change.
+"""Finds out, before the load, which features of the requests a server refuses or ignores.
 
 A refusal stops nothing. The other requests are measured, and the refused ones fail under its name.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,15 +12,17 @@ from msgspec.structs import replace
 from harness.engines.client import Response
 from harness.engines.engine import Engine
 from harness.load.payloads import Payloads
-from harness.load.target import ROUTES, Target
-from harness.protocols.outcome import PASSING_STATUSES
-from workloads.body import Json, Route, dig, limit_key
-from workloads.features import GREETING, features, lengthens_prompt
+from harness.load.target import Target
+from harness.protocols.base import ApiProtocol
+from harness.protocols.outcome import PASSING_STATUSES, Outcome
+from harness.protocols.registry import PROTOCOLS
+from workloads.body import Json, limit_key
 from workloads.request import Request
 from workloads.workload import Workload
 
 MAX_FEATURES = 64  # Each takes a probe.
-LEAST_RESPONSE_TOKENS = 16  # The lowest limit that the Responses API takes.
+# A server that heeds one of these has to count more prompt tokens.
+LENGTHEN_PROMPT = ("tools", "image_url parts", "input_image parts", "image parts")
 
 
 @dataclass(frozen=True)
@@ -30,40 +33,46 @@ class Support:
 
 @dataclass
 class _Survey:
-    """One walk over the requests as they will be sent."""
+    """Collects the features of the requests, and the fields that we change in them."""
 
     # For each feature: the fields that add it to a plain request, and a request that has it.
     examples: dict[str, tuple[Json, Request]] = field(default_factory=dict)
     changed: dict[str, int] = field(default_factory=dict)  # In how many bodies, for each field.
+    rewritten: Counter[str] = field(default_factory=Counter)  # How many bodies, for each route.
 
-    def add(self, request: Request, route: Route, sent: Json, extra: Json) -> None:
+    def add(self, request: Request, protocol: ApiProtocol, sent: Json, extra: Json) -> None:
         logged = request.body.fields() if request.body else sent
+        if request.body and request.body.route != protocol.name:
+            self.rewritten[protocol.route] += 1
+            logged = protocol.from_chat(PROTOCOLS[request.body.route].as_chat(logged) or logged)
         for key in sent | logged:
             if logged.get(key) != sent.get(key):
                 self.changed[key] = self.changed.get(key, 0) + 1
         asked = {key: sent[key] for key in sent if key in logged or key in extra or key == "model"}
-        for name, fields in features(route, asked):
+        for name, fields in protocol.features(asked):
             if len(self.examples) < MAX_FEATURES:
                 self.examples.setdefault(name, (fields, request))
 
 
 async def check_support(engine: Engine, workload: Workload, target: Target) -> Support:
-    """Each feature is tried alone, so that one refusal does not hide another."""
+    """Try each feature alone, so that one refusal does not hide another."""
     payloads, survey = Payloads(target, workload, "preflight"), _Survey()
     for request in _worth_surveying(workload):
-        survey.add(request, payloads.route(request), payloads.fields(request, 0), target.body)
+        survey.add(request, payloads.protocol(request), payloads.fields(request, 0), target.body)
     if workload.has_bodies:
         engine.note(_changes(workload, survey.changed))
+    for route, count in survey.rewritten.items():
+        engine.note(f"Bodies of {workload.name} that were rewritten for {route}: {count:,}.")
     prober, refused, warnings = _Prober(engine, target, payloads), list[str](), list[str]()
     for name, (fields, request) in survey.examples.items():
-        route = payloads.route(request)
-        if any(other in refused for other, _ in features(route, fields)):
+        protocol = payloads.protocol(request)
+        if any(other in refused for other, _ in protocol.features(fields)):
             continue  # It needs what is refused already.
-        alone = await prober.plain_with(route, fields)
-        if _is_refusal(alone) and _is_refusal(await prober.whole(request)):
+        alone = await prober.plain_with(protocol, fields)
+        if _is_refusal(alone, protocol) and _is_refusal(await prober.whole(request), protocol):
             refused.append(name)
             warnings.append(f"It refuses {name}, so such requests in {workload.name} fail: {alone}")
-        elif lengthens_prompt(name) and _no_longer(alone, await prober.plain_with(route, {})):
+        elif name in LENGTHEN_PROMPT and await prober.adds_no_tokens(protocol, alone):
             warnings.append(
                 f"It leaves {name} out of the prompt, and so does less work than {workload.name} "
                 "asks for. Check its chat template."
@@ -78,31 +87,32 @@ class _Prober:
     target: Target
     payloads: Payloads
 
-    async def plain_with(self, route: Route, fields: Json) -> Response:
-        target = self.target
-        limit = limit_key(fields)  # A server may refuse two limits that differ.
-        fields = fields | {limit: LEAST_RESPONSE_TOKENS} if limit else fields
-        streamed: Json = {"stream": True, limit or target.length_field: 1}
-        streamed |= {"stream_options": {"include_usage": True}} if target.usage else {}
-        plain: dict[Route, Json] = {
-            "chat": {"messages": [GREETING], **streamed},
-            "completions": {"prompt": "Hi", **streamed},
-            "embeddings": {"input": "Hi"},
-            "responses": {"input": "Hi", "max_output_tokens": LEAST_RESPONSE_TOKENS},
-        }
-        return await self._post(route, {"model": target.model} | plain[route] | fields)
+    async def plain_with(self, protocol: ApiProtocol, fields: Json) -> Response:
+        """Send a short, plain request with these fields added."""
+        target, body = self.target, protocol.prompt_fields("Hi") | fields
+        if protocol.generates:
+            # A server may refuse two limits that differ, so use the one that is there.
+            limit = {limit_key(body) or target.limit_field(protocol): protocol.least_limit}
+            body = target.stream_fields(protocol) | body | limit
+        return await self._post(protocol, {"model": target.model} | body)
+
+    async def adds_no_tokens(self, protocol: ApiProtocol, response: Response) -> bool:
+        """Say whether the prompt behind this response was no longer than a plain one."""
+        tokens = response.decoded(protocol).input_tokens
+        plain = (await self.plain_with(protocol, {})).decoded(protocol).input_tokens
+        return tokens is not None and plain is not None and tokens <= plain
 
     async def whole(self, request: Request) -> Response:
-        """As if on another lap, so that it leaves nothing useful in a cache."""
+        """Send a real request as if on a later lap, so that it leaves nothing useful in a cache."""
         fields = self.payloads.fields(replace(request, lap=request.lap + 1), 0)
-        return await self._post(self.payloads.route(request), fields)
+        return await self._post(self.payloads.protocol(request), fields)
 
-    async def _post(self, route: Route, fields: Json) -> Response:
-        return await self.engine.client.post(ROUTES[route], fields, self.engine.patience_s)
+    async def _post(self, protocol: ApiProtocol, fields: Json) -> Response:
+        return await self.engine.client.ask(protocol, fields, self.engine.patience_s)
 
 
 def _worth_surveying(workload: Workload) -> Iterator[Request]:
-    """Made-up requests differ in nothing but their pictures."""
+    """Choose the requests to survey. Generated ones differ in nothing but their pictures."""
     if workload.has_bodies:
         return iter(workload.requests)
     return (request for request in workload.requests[:1] if request.images)
@@ -116,19 +126,8 @@ def _changes(workload: Workload, changed: dict[str, int]) -> str:
     return f"Fields that were set in the bodies of {workload.name}: {', '.join(names)}."
 
 
-def _is_refusal(response: Response) -> bool:
-    """llama-server refuses some features with HTTP 500, and vLLM some inside the stream."""
-    if any(event.get("error") for event in response.events):
+def _is_refusal(response: Response, protocol: ApiProtocol) -> bool:
+    """Recognise a refusal. llama-server may use HTTP 500, and vLLM an error in the stream."""
+    if response.decoded(protocol).outcome is Outcome.ERROR_EVENT:
         return True
     return response.status is not None and response.status not in (200, *PASSING_STATUSES)
-
-
-def _no_longer(response: Response, plain: Response) -> bool:
-    tokens, plain_tokens = _prompt_tokens(response), _prompt_tokens(plain)
-    return tokens is not None and plain_tokens is not None and tokens <= plain_tokens
-
-
-def _prompt_tokens(response: Response) -> int | None:
-    counts = [dig(event, "usage", "prompt_tokens") for event in response.events]
-    counts.append(dig(response.json, "usage", "input_tokens"))
-    return next((count for count in counts if isinstance(count, int) and count > 0), None)

@@ -8,6 +8,7 @@ from harness.answers.agreement import Answer, Answers, Step, comparable
 from harness.engines.engine import Engine
 from harness.engines.logprobs import BY_ID, OPENAI_TOP_TOKENS, Choice, NoAnswer
 from harness.engines.probe import Match, compare_tokenizers
+from harness.protocols.outcome import Outcome
 from tokendyno_waits import waiting
 from workloads.generate.vocabulary import load_tokenizer
 
@@ -60,7 +61,25 @@ async def sample_answers(engine: Engine) -> Answers:
 
     with waiting(f"{engine.spec.label} is answering {len(PROMPTS)} prompts, to check agreement"):
         answers = await asyncio.gather(*map(ask, PROMPTS))
-    return Answers(engine=engine.spec.label, weights=engine.weights, answers=tuple(answers))
+        protocol = engine.client.protocol
+        templated = protocol.templated and not any(answers)  # It may have no completions route.
+        if templated:
+            answers = await asyncio.gather(*(_ask_in_chat(engine, prompt) for prompt in PROMPTS))
+    return Answers(
+        engine=engine.spec.label,
+        weights=engine.weights,
+        answers=tuple(answers),
+        templated=templated,
+    )
+
+
+async def _ask_in_chat(engine: Engine, prompt: str) -> Answer | None:
+    """Ask on the plan's endpoint, which gives only text."""
+    protocol = engine.client.protocol
+    body = {"model": engine.served_name, "temperature": 0, "stream": True}
+    body |= protocol.prompt_fields(prompt) | {protocol.limit_fields[0]: ANSWER_TOKENS}
+    reply = (await engine.client.ask(protocol, body, engine.patience_s)).decoded(protocol)
+    return Answer(reply.texts[0]) if reply.outcome is Outcome.OK else None
 
 
 class Codec:

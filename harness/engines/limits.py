@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from harness.models.resolve import Model
 from harness.precision import choose_dtype
+from harness.protocols.registry import DEFAULT_ENDPOINT
 
 CONTEXT_STEP = 256  # llama.cpp rounds up to this, so every engine does.
 CHAT_TEMPLATE_TOKENS = 128
@@ -16,6 +17,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     model: str | None = None  # None: every engine is a URL or names its own.
     dtype: str = "auto"
     context: int = 2048  # The longest prompt and output together.
+    endpoints: tuple[str, ...] = (DEFAULT_ENDPOINT,)  # The protocols of the load, in order.
     chat: bool = False  # A template will lengthen the prompts.
     embeddings: bool = False  # Some requests are for embeddings.
     slots: int = 16  # The most requests in flight.

@@ -15,6 +15,7 @@ from msgspec import Struct
 from harness.answers.fidelity import Prediction
 from harness.engines.identity import Json
 from harness.engines.running import RunningServer
+from harness.protocols import completions
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -29,7 +30,7 @@ Tokens = Sequence[int]
 
 
 class Scoring(IntEnum):
-    """How a server scores tokens that it did not choose, from worst to best."""
+    """The ways in which a server can score tokens that it did not choose, from worst to best."""
 
     NONE = 0
     BY_PREFIXES = 1
@@ -80,7 +81,7 @@ class Choice(Struct):
 
 
 def parse(value: object, kind: type[Parsed]) -> Parsed | None:
-    """A server's JSON may hold anything."""
+    """Convert a server's JSON to this type, or give None if it does not fit."""
     try:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError:
@@ -92,7 +93,7 @@ def first_choice(response: Json) -> Choice | None:
 
 
 def likeliest(logprobs: Iterable[tuple[int, float | None]]) -> dict[int, float]:
-    """Without the token that a server adds to its list for having been given or chosen."""
+    """Keep the top tokens. A server may add the given or chosen token to its list."""
     listed = [(token, logprob) for token, logprob in logprobs if logprob is not None]
     return dict(heapq.nlargest(TOP_TOKENS, listed, key=lambda each: each[1]))
 
@@ -102,11 +103,11 @@ def as_prediction(logprobs: dict[int, float]) -> Prediction | None:
 
 
 class Predictor:
-    """For any OpenAI-compatible server: text goes in, and our tokenizer reads what comes out."""
+    """Asks any OpenAI-compatible server with text, and reads its answer with our tokenizer."""
 
     scoring = Scoring.NONE
     patience_s = PATIENCE_S
-    fields: ClassVar[Mapping[str, Any]] = {}  # For each request to /v1/completions.
+    fields: ClassVar[Mapping[str, Any]] = {}  # Added to each completion request.
 
     def __init__(self, engine: RunningServer, tokenizer: "Tokenizer | None") -> None:
         self.engine = engine
@@ -114,11 +115,11 @@ class Predictor:
         self.failure = ""  # The last response that was no success.
 
     async def encode(self, text: str) -> list[int] | None:
-        """With any BOS token. None if neither we nor the server can tell."""
+        """Tokenise text, with any BOS token. Give None if neither we nor the server can."""
         return list(self.tokenizer.encode(text).ids) if self.tokenizer else None
 
     async def generate(self, prompt: Prompt, count: int, slot: int) -> list[Prediction]:
-        """Up to `count` greedy tokens. No other request of ours in flight has this `slot`."""
+        """Generate up to `count` greedy tokens. No other request in flight has this `slot`."""
         given = list(prompt.ids) if self.engine.takes_token_ids else prompt.text
         asked: list[Json] = [{"logprobs": TOP_TOKENS}, {"logprobs": OPENAI_TOP_TOKENS}, {}]
         for logprobs in asked:
@@ -127,11 +128,11 @@ class Predictor:
         return []
 
     async def score(self, prompt: Tokens, tokens: Tokens, slot: int) -> list[Prediction | None]:
-        """What it expects in the place of each of `tokens`, after the prompt and those before."""
+        """Find what the model expects at each of `tokens`, given all that comes before it."""
         return []
 
     async def post(self, route: str, body: Json) -> Json:
-        """Empty if the request failed."""
+        """Post a body and give the reply's JSON, which is empty if the request failed."""
         response = await self.engine.client.post(route, body, self.patience_s)
         if response.status is None:
             raise NoAnswer(str(response))
@@ -144,11 +145,11 @@ class Predictor:
         return await self.send(body)
 
     async def send(self, body: Json) -> Choice | None:
-        """A request in the shape of OpenAI's completions."""
-        return first_choice(await self.post("/v1/completions", body))
+        """Send a completion request, and give its first choice."""
+        return first_choice(await self.post(completions.PROTOCOL.route, body))
 
     def read(self, prompt: Prompt, text: str, positions: Sequence[Position]) -> list[Prediction]:
-        """By the tokens' names, if those are ids or spell the text. Otherwise by the text alone."""
+        """Identify the generated tokens by their names if possible, or else from the text."""
         names = "".join(position.token for position in positions)
         if positions and names.startswith((BY_ID, text)):
             return self._named(positions)
@@ -174,7 +175,7 @@ class Predictor:
 
     @functools.cached_property
     def _ids_by_text(self) -> dict[str, int | None]:
-        """None for a text that several tokens have, as parts of characters do."""
+        """Map each token's text to its id, or to None if several tokens have that text."""
         if self.tokenizer is None:
             return {}
         # Alone, a token may lose its leading space.
@@ -188,7 +189,7 @@ class Predictor:
 
 
 class PrefixPredictor(Predictor):
-    """For a server that scores no prompt, and so is sent each prefix in turn."""
+    """Sends each prefix in turn, for a server that cannot score a prompt."""
 
     scoring = Scoring.BY_PREFIXES
 
@@ -204,12 +205,12 @@ class PrefixPredictor(Predictor):
         return [self._known[prefix] for prefix in prefixes]
 
     async def after(self, prefix: Tokens, slot: int) -> Prediction | None:
-        """What it expects next."""
+        """Find what the model expects after this prefix."""
         raise NotImplementedError
 
 
 class PromptLogprobs(Predictor):
-    """vLLM's extensions, which the reference engine has too."""
+    """Scores a prompt in one pass with vLLM's extensions, which the reference engine has too."""
 
     scoring = Scoring.IN_ONE_PASS
     fields: ClassVar[Mapping[str, Any]] = {

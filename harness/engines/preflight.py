@@ -1,4 +1,4 @@
-"""Before any load: learn a server's dialect, adapt to it, or stop with the fix.
+"""Learns a server's dialect before any load, and adapts to it or stops with the fix.
 
 It stops only when a server refuses the work. One that merely fails at it gets the load anyway, and
 its failures are counted in the verdict.
@@ -10,17 +10,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness.engines.discovery import USUAL_KEY_ENV
+from harness.engines.discovery import key_advice
 from harness.engines.engine import Engine
 from harness.engines.probe import Match, Probe, compare_tokenizers, probe, probe_ignore_eos
-from harness.load.target import Endpoint, Target
+from harness.load.target import Target
+from harness.protocols.registry import PROTOCOLS, Endpoint
 from tokendyno_errors import PreflightError
 from workloads.generate.prompts import Prompts
 from workloads.request import Request
 from workloads.workload import Workload
 
 PROBE_TOKENS = 16
-LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
 MOST_CHUNKS = 4  # Of an answer of two tokens, with an opening and an ending.
 COUNT_SLACK = 2  # For a BOS token, and a first word that splits differently.
 
@@ -28,7 +28,7 @@ COUNT_SLACK = 2  # For a BOS token, and a first word that splits differently.
 async def preflight(
     engine: Engine, workload: Workload, endpoint: Endpoint, dropped: Iterable[str] = ()
 ) -> Target:
-    """What it had to adapt is noted in `engine.record`. No probe sends the `dropped` fields."""
+    """Probe the server, and note each adaptation in its record. No probe sends `dropped` fields."""
     check = Preflight(engine, workload, endpoint)
     check.target = replace(check.target, body=check.target.body | dict.fromkeys(dropped))
     check.context_as_told()
@@ -38,7 +38,7 @@ async def preflight(
         await check.length_field(first)
         await check.prompt_length(first)
         await check.context_by_trial()
-        if endpoint != "embeddings":
+        if check.target.protocol.generates:
             check.target = await engine.adapter.work_around(engine, workload, check.target)
             await check.ignore_eos()
         await check.cache_salt()
@@ -53,13 +53,15 @@ class Preflight:
         self._engine = engine
         self._workload = workload
         self._label = engine.spec.label
-        ours_to_spell = endpoint == "completions" and not workload.has_bodies
-        takes_ids = engine.adapter.takes_token_ids and ours_to_spell
+        self._protocol = PROTOCOLS[endpoint]
+        may_use_ids = self._protocol.takes_token_ids and not workload.has_bodies
+        takes_ids = engine.adapter.takes_token_ids and may_use_ids
         plain = Target(
             url=engine.url,
             api_path=engine.client.api_path,
             model=engine.served_name,
             endpoint=endpoint,
+            length_field=self._protocol.limit_fields[0],
             prompt_form="ids" if takes_ids else "text",
             tokenizer=engine.model.tokenizer if engine.model else None,
             headers=engine.client.headers,
@@ -85,10 +87,11 @@ class Preflight:
             self.target = replace(self.target, prompt_form="text")
 
     async def dialect(self) -> Probe:
-        """Give up as little as the server's refusals allow."""
+        """Find a form of request that the server takes, giving up as little as possible."""
         wanted, refusals = self.target, []
         forms = dict.fromkeys((wanted.prompt_form, "text"))
-        for form, usage, length_field in product(forms, (True, False), LENGTH_FIELDS):
+        usages = (True, False) if self._protocol.usage_fields else (True,)
+        for form, usage, length_field in product(forms, usages, self._protocol.limit_fields):
             self.target = replace(wanted, prompt_form=form, usage=usage, length_field=length_field)
             tried = await self._probe(self._prompt(PROBE_TOKENS))
             if not tried.refused:
@@ -102,17 +105,17 @@ class Preflight:
         )
 
     async def length_field(self, first: Probe) -> None:
-        """A server that knows only the newer field may ignore the older, and write on."""
-        if first.chunks > MOST_CHUNKS or first.stopped:
-            other = replace(self.target, length_field=LENGTH_FIELDS[-1])
+        """Switch to the newer field for the token limit if the server ignores the older one."""
+        if len(self._protocol.limit_fields) > 1 and (first.chunks > MOST_CHUNKS or first.stopped):
+            other = replace(self.target, length_field=self._protocol.limit_fields[-1])
             tried = await probe(self._engine, other, self._prompt(PROBE_TOKENS))
             if tried.worked and tried.chunks < first.chunks and not tried.stopped:
                 self.target = other
-        if self.target.length_field != LENGTH_FIELDS[0]:
+        if self.target.length_field != self._protocol.limit_fields[0]:
             self._engine.note(f"It takes only {self.target.length_field}, so it was sent that.")
 
     async def prompt_length(self, short: Probe) -> None:
-        """Two lengths tell what a template adds from how the server counts."""
+        """Measure the tokens that a template adds, by sending prompts of two lengths."""
         if short.prompt_tokens is None:
             self._engine.note("It reports no usage, so its tokens are counted from its text.")
             return
@@ -130,7 +133,8 @@ class Preflight:
         if self._engine.identity.context is not None:
             return
         longest = max(self._workload.requests, key=lambda request: request.total_tokens)
-        length = max(1, longest.total_tokens - 2 - (self.target.prompt_overhead or 0))
+        answer = max(2, self._protocol.least_limit)
+        length = max(1, longest.total_tokens - answer - (self.target.prompt_overhead or 0))
         tried = await self._probe(self._prompt(length))
         if tried.refused:
             raise self._too_long(f"refuses a request of that length ({tried.response})")
@@ -139,15 +143,20 @@ class Preflight:
         if not self._workload.ignore_eos or not self.target.sends_ignore_eos:
             return
         tried = await probe_ignore_eos(self._engine, self.target)
-        if tried.stopped or tried.refused:
-            how = "ignores ignore_eos"
-            if tried.refused:
-                how = f"refuses ignore_eos ({tried.response})"
+        if not (tried.stopped or tried.refused):
+            return
+        how = f"refuses ignore_eos ({tried.response})" if tried.refused else "ignores ignore_eos"
+        if self._protocol.has_ignore_eos:
             raise PreflightError(
                 f"{self._label} {how}, so it would do less work than is asked. Let every engine "
                 "stop where the model does: add ignore_eos=false to the workload, as in "
                 "--workload 'fixed ignore_eos=false'."
             )
+        self.target = replace(self.target, defaults=self.target.defaults | {"ignore_eos": None})
+        self._engine.note(
+            f"It {how} on {self._protocol.route}, so its replies may end early. A cell in which "
+            "they do is invalid, unless the workload has ignore_eos=false."
+        )
 
     async def cache_salt(self) -> None:
         if self._workload.has_own_text and self._engine.adapter.takes_cache_salt:
@@ -181,10 +190,13 @@ class Preflight:
 
     def _advice(self, status: int | None) -> str:
         if status == 401:
-            return f"Put its API key in {self._engine.client.api_key_env or USUAL_KEY_ENV}."
-        other = "chat" if self.target.endpoint == "completions" else "completions"
+            return key_advice(replace(self._engine.client, endpoint=self._protocol.name))
         names = ", ".join(self._engine.models[:10])
         serves = f" It serves {names}." if names else ""
-        if self.target.endpoint == "embeddings":
+        if not self._protocol.generates:
             return f"Check that it was started as a server of embeddings.{serves}"
-        return f"Check the model's name ({self.target.model}), or try --endpoint {other}.{serves}"
+        others = [p.name for p in PROTOCOLS.values() if p.generates and p is not self._protocol]
+        return (
+            f"Check the model's name ({self.target.model}), or try --endpoint "
+            f"{' or '.join(others)}.{serves}"
+        )

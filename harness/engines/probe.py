@@ -1,4 +1,4 @@
-"""The small requests that show how a server behaves: shaped like the load's, but untimed."""
+"""Sends small, untimed requests, shaped like the load's, that show how a server behaves."""
 
 import re
 from enum import Enum, auto
@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from harness.engines.client import Response
 from harness.engines.engine import Engine
-from harness.engines.identity import as_count, as_object, as_objects
 from harness.engines.running import RunningServer
-from harness.load.target import ROUTES, Target
-from harness.protocols.outcome import PASSING_STATUSES
+from harness.load.payloads import laid_over
+from harness.load.target import Target
+from harness.protocols.outcome import PASSING_STATUSES, Outcome
 from workloads.generate.vocabulary import load_tokenizer
 
 SHORT_QUESTION = "Reply with the single word OK."
@@ -24,23 +24,14 @@ CERTAIN = 100  # As a logit bias.
 
 class Probe(Struct, frozen=True, kw_only=True):
     response: Response
-    finish_reason: str | None
+    worked: bool
+    stopped: bool  # The reply ended at an end token, before its limit.
     prompt_tokens: int | None  # By the server's own count.
-    chunks: int  # With a choice in them.
-    embedded: bool = False
-
-    @property
-    def worked(self) -> bool:
-        return self.finish_reason is not None or self.embedded
-
-    @property
-    def stopped(self) -> bool:
-        """At an end token."""
-        return self.finish_reason in ("stop", "eos_token")
+    chunks: int  # How many chunks may have held tokens.
 
     @property
     def refused(self) -> bool:
-        """The server understood and said no. Other failures are the verdict's to count."""
+        """Say whether the server rejected the request. The verdict counts other failures."""
         status = self.response.status or 0
         return (400 <= status < 500 and status not in PASSING_STATUSES) or status == 501
 
@@ -61,46 +52,29 @@ async def probe(
     max_tokens: int = 2,
     **fields: Any,
 ) -> Probe:
-    if target.endpoint == "embeddings":
-        return await _probe_embeddings(engine, target, {"input": [prompt]} | fields)
-    body: dict[str, Any] = {"model": target.model, target.length_field: max_tokens, "stream": True}
-    if target.endpoint == "chat":
-        body["messages"] = [{"role": "user", "content": prompt}]
-    else:
-        body["prompt"] = prompt
-    if target.usage:
-        body["stream_options"] = {"include_usage": True}
-    body |= fields | target.defaults | target.body
-    sent = {key: value for key, value in body.items() if value is not None}
-    response = await engine.client.post(ROUTES[target.endpoint], sent, engine.patience_s)
-    finish_reason = prompt_tokens = None
-    chunks = 0
-    for event in response.events:
-        for choice in as_objects(event.get("choices"))[:1]:
-            finish_reason = choice.get("finish_reason") or finish_reason
-            chunks += 1
-        if isinstance(count := as_object(event.get("usage")).get("prompt_tokens"), int):
-            prompt_tokens = count
-    return Probe(
-        response=response, finish_reason=finish_reason, prompt_tokens=prompt_tokens, chunks=chunks
-    )
-
-
-async def _probe_embeddings(engine: RunningServer, target: Target, fields: dict[str, Any]) -> Probe:
-    body = {"model": target.model} | fields | target.body
-    sent = {key: value for key, value in body.items() if value is not None}
-    response = await engine.client.post(ROUTES["embeddings"], sent, engine.patience_s)
+    """Send one short request on the target's protocol, and decode the reply."""
+    protocol = target.protocol
+    limit = max(max_tokens, protocol.least_limit)
+    body = {"model": target.model} | protocol.prompt_fields(prompt)
+    if protocol.generates:
+        body |= {target.limit_field(protocol): limit} | target.stream_fields(protocol)
+        fields |= target.defaults
+    sent = laid_over(body, fields | target.body)
+    response = await engine.client.ask(protocol, sent, engine.patience_s)
+    reply = response.decoded(protocol)
+    # Some servers report a natural end for a reply that ran into the limit.
+    at_limit = reply.output_tokens == limit
     return Probe(
         response=response,
-        finish_reason=None,
-        prompt_tokens=as_count(as_object(response.json.get("usage")).get("prompt_tokens")),
-        chunks=0,
-        embedded=bool(as_objects(response.json.get("data"))),
+        worked=reply.finish_reason not in (None, "error") or reply.outcome is Outcome.OK,
+        stopped=reply.finish_reason in ("stop", "eos_token") and not at_limit,
+        prompt_tokens=reply.input_tokens,
+        chunks=sum(map(bool, reply.sizes)) + reply.empty_chunks,
     )
 
 
 async def probe_ignore_eos(engine: RunningServer, target: Target) -> Probe:
-    """Tempt the server to stop early."""
+    """Send ignore_eos with a prompt that invites the server to stop early."""
     fields: dict[str, Any] = {"ignore_eos": True, "max_tokens": 8, "temperature": 0}
     if end_ids := end_token_ids(engine, target):
         bias = {str(end_ids[0]): CERTAIN}
@@ -111,7 +85,7 @@ async def probe_ignore_eos(engine: RunningServer, target: Target) -> Probe:
 
 
 def end_token_ids(engine: RunningServer, target: Target) -> list[int]:
-    """The model's own first. llama.cpp also ends at special tokens that it knows by name."""
+    """List the model's end tokens, then the special tokens at which llama.cpp also ends."""
     model, path = engine.model, target.tokenizer
     if model is None or path is None:
         return []

@@ -5,13 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness.engines.client import Client
+from harness.engines.client import NO_SUCH_ROUTE, Client, Response
 from harness.engines.identity import Identity
 from harness.engines.limits import Limits
 from harness.engines.process import ServerProcess
 from harness.engines.spec_fields import SpecFields, expand
 from harness.models.loaded import LoadedModel
 from harness.models.resolve import Model
+from harness.protocols import completions
 from harness.results.engines import EngineRecord
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
@@ -38,6 +39,7 @@ class RunningServer:
             url=spec.url or "",
             headers=expand(spec.headers),
             api_key_env=spec.api_key_env,
+            endpoint=limits.endpoints[0],
         )
         self.process: ServerProcess | None = None
         self.speculates = self.random_weights = False  # As far as its flags tell.
@@ -85,8 +87,17 @@ class RunningServer:
         self.record = replace(self.record, settings=self.record.settings | known)
 
     async def complete_one(self, **fields: Any) -> bool:
-        body = {"model": self.served_name, "prompt": "Hi", "max_tokens": 1, "temperature": 0}
-        return (await self.client.post("/v1/completions", body | fields, self.patience_s)).ok
+        return (await self.ask_for_token(self.patience_s, **fields)).ok
+
+    async def ask_for_token(self, timeout_s: float, **fields: Any) -> Response:
+        """Ask for the shortest completion, or on the plan's endpoint if there is no such route."""
+        for protocol in dict.fromkeys((completions.PROTOCOL, self.client.protocol)):
+            body = {"model": self.served_name, "temperature": 0, **protocol.prompt_fields("Hi")}
+            body[protocol.limit_fields[0]] = protocol.least_limit
+            response = await self.client.ask(protocol, body | fields, timeout_s)
+            if response.status not in NO_SUCH_ROUTE:
+                break
+        return response
 
     async def stop(self) -> None:
         if self.process:

@@ -7,6 +7,7 @@ from harness.load.schedule import Schedule
 from harness.load.spec import LoadError
 from harness.load.target import Target
 from harness.load.worker_commands import Expected, Turn
+from harness.protocols.registry import protocols_of
 from workloads.body import Json
 from workloads.features import is_structured
 from workloads.request import Request
@@ -27,26 +28,29 @@ class Bodies:
         self._workload = workload
         self._schedule = schedule
         self.payloads = Payloads(target, workload, nonce)
+        self.protocols = protocols_of(workload.requests, target.endpoint)
+        self.templated = any(protocol.templated for protocol in self.protocols)
         self.exact = self.payloads.exact
         self.choices = _whole_number(target, "n")
         self._most_choices = max(self.choices, _whole_number(target, "beam_width"))
 
     def turn(self, index: int) -> Turn:
         request = self._workload.at(index)
-        route, fields = self.payloads.route(request), self.payloads.fields(request, index)
+        protocol, fields = self.payloads.protocol(request), self.payloads.fields(request, index)
+        tokens = self._schedule.cancel_after(index)
         return Turn(
             index=index,
-            url=self._target.url_of(route),
+            url=self._target.url_of(protocol),
             body=msgspec.json.encode(fields),
             expected=Expected(
-                route=route,
-                streamed=bool(fields.get("stream")),
+                protocol=protocol.name,
+                streamed=protocol.generates and bool(fields.get("stream")),
                 vectors=len(request.inputs),
                 structured=request.body is not None and is_structured(fields),
             ),
             offset_ns=self._schedule.offset_ns(index),
             max_reply_bytes=self._max_reply_bytes(request, fields),
-            cancel_after=self._schedule.cancel_after(index),
+            cancel_after=None if tokens is None else protocol.opening_events + tokens,
             think_ns=request.think_ms * 1_000_000,
             agent=request.agent,
         )

@@ -1,8 +1,7 @@
-"""The timed path: sends one request, and keeps each read with its time. It decodes nothing."""
+"""Sends one request and keeps each read with its time. This path is timed, and decodes nothing."""
 
 import asyncio
 import errno
-import re
 import resource
 import struct
 import time
@@ -12,20 +11,21 @@ import aiohttp
 from harness.load.raw_reply import Trace
 from harness.load.worker_commands import Prepare, Turn
 from harness.protocols.outcome import Outcome
+from harness.protocols.registry import PROTOCOLS
 from harness.protocols.stream import SAMPLE_BYTES
 
 MARK = struct.Struct("=qq")
 # Servers drop idle connections after as little as 5 s, and a request that raced that would fail.
 IDLE_CONNECTION_S = 2.0
 HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-DONE_LINE = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
-# After [DONE] the end of the body is worth a moment's wait, since it saves the connection.
+LAST_LINE_BYTES = 24  # No protocol's last line is longer.
+# After that line the end of the body is worth a moment's wait, since it saves the connection.
 CLOSE_GRACE_S = 0.002
-MAX_LINGERS_IN_A_ROW = 4  # Then the server is taken never to end one.
+MAX_LINGERS_IN_A_ROW = 4  # After this many, we stop waiting for bodies to end.
 
 
 class Client:
-    """It has no limit on connections, follows no redirect, and never sends a request twice."""
+    """An HTTP client that has no connection limit, follows no redirect, and never retries."""
 
     def __init__(self, job: Prepare) -> None:
         self._job = job
@@ -73,11 +73,13 @@ class Client:
         async with session.post(turn.url, data=turn.body, allow_redirects=False) as response:
             trace.status = response.status
             if response.status == 200:
-                tap = _Tap(response, trace, turn.max_reply_bytes, turn.cancel_after)
+                timer = _ReadTimer(response, trace, turn.max_reply_bytes, turn.cancel_after)
             else:
                 trace.outcome, trace.detail = Outcome.HTTP_ERROR, response.reason or ""
-                tap = _Tap(response, trace, SAMPLE_BYTES, None)
-            await tap.listen(CLOSE_GRACE_S if self._lingers_in_a_row < MAX_LINGERS_IN_A_ROW else 0)
+                timer = _ReadTimer(response, trace, SAMPLE_BYTES, None)
+            await timer.listen(
+                CLOSE_GRACE_S if self._lingers_in_a_row < MAX_LINGERS_IN_A_ROW else 0
+            )
 
     async def close(self) -> None:
         await self._pooled.close()
@@ -93,15 +95,15 @@ def _failure(error: Exception) -> tuple[Outcome, str]:
 
 
 class _HangUp(Exception):
-    """We end the stream ourselves. The arguments are the outcome and the reason."""
+    """Raised to end a stream from our side. The arguments are the outcome and the reason."""
 
 
 class _Lingering(Exception):
-    """The server sent [DONE], and did not end the body."""
+    """Raised when the server sent its last line but did not end the body."""
 
 
-class _Tap(asyncio.Protocol):
-    """Stands between the socket and aiohttp while a body streams.
+class _ReadTimer(asyncio.Protocol):
+    """Receives the bytes of a streaming body before aiohttp does, to time them.
 
     aiohttp still parses HTTP, but no task wakes for each token. That saves a quarter of the CPU,
     and the time is taken as the bytes come and not one turn of the event loop later.
@@ -119,6 +121,8 @@ class _Tap(asyncio.Protocol):
         self._trace = trace
         self._body, self._marks = trace.body, trace.marks
         self._max_bytes = max_bytes
+        protocol = PROTOCOLS[trace.expected.protocol]
+        self._last_line, self._last_word = protocol.last_line, protocol.last_word
         self._events_left = cancel_after
 
     async def listen(self, grace_s: float) -> None:
@@ -145,9 +149,11 @@ class _Tap(asyncio.Protocol):
             self._marks += MARK.pack(now_ns, len(body))
             if len(body) > self._max_bytes:
                 raise _HangUp(Outcome.OVER_SIZE_LIMIT, f"Cut off at {self._max_bytes:,} bytes.")
-            # The marker may straddle reads. The plain search spares most of them the pattern.
-            fresh = -len(data) - len(b"data: [DONE]")
-            if body.find(b"[DONE]", fresh) > 0 and DONE_LINE.search(body, len(body) + fresh):
+            # The last line may straddle reads. The plain search spares most of them the pattern.
+            fresh = -len(data) - LAST_LINE_BYTES
+            if body.find(self._last_word, fresh) > 0 and self._last_line.search(
+                body, len(body) + fresh
+            ):
                 self._end(now_ns)
             elif self._events_left is not None:
                 self._events_left -= data.count(b"data:")
@@ -155,7 +161,7 @@ class _Tap(asyncio.Protocol):
                     raise _HangUp(Outcome.CANCELLED, "")
 
     def _end(self, now_ns: int) -> None:
-        """The reply is over at [DONE], whatever becomes of the connection."""
+        """End the reply at its last line, whatever becomes of the connection."""
         self._trace.end_ns = self._trace.end_ns or now_ns
         if not self._content.is_eof():
             loop = asyncio.get_running_loop()

@@ -1,4 +1,4 @@
-"""Workers that are actors on a Ray cluster. We join one that the user started, and start none."""
+"""Runs load workers as actors on a Ray cluster that the user started. We never start one."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
 
 
 async def join(address: str) -> "ClusterSite":
-    own_ip = await asyncio.to_thread(_knock, address)
+    own_ip = await asyncio.to_thread(_own_ip_towards, address)
     os.environ.update(RAY_SETTINGS)  # With auto-connect, any call could start a cluster.
     try:
         import ray
@@ -35,14 +35,17 @@ async def join(address: str) -> "ClusterSite":
             )
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise LoadError(
-                f"Cannot join the Ray cluster at {address}: {_gist(error)}. "
+                f"Cannot join the Ray cluster at {address}: {_cause(error)}. "
                 "tokendyno must run on one of its nodes, with the same Python and Ray."
             ) from None
     return ClusterSite(ray, joined)
 
 
-def _knock(address: str) -> str:
-    """Gives our own address on the way there. Ray itself would retry a dead one for minutes."""
+def _own_ip_towards(address: str) -> str:
+    """Check that the cluster answers, and give our own IP address on the route to it.
+
+    Ray itself would retry a dead address for minutes.
+    """
     try:
         with socket.create_connection(_split(address), CONNECT_TIMEOUT_S) as connection:
             return str(connection.getsockname()[0])
@@ -54,7 +57,7 @@ def _knock(address: str) -> str:
 
 
 def _split(address: str) -> tuple[str, int]:
-    """Only HOST:PORT: given "local" or nothing, Ray starts a cluster of its own."""
+    """Parse HOST:PORT and refuse all else. Given "local" or nothing, Ray would start a cluster."""
     with suppress(ValueError):
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port and not parts.path:
@@ -73,8 +76,8 @@ class ClusterSite:
         nodes = [node for node in self._ray.nodes() if node["Alive"]]
         return sorted(nodes, key=lambda node: (-_cores(node), node["NodeManagerAddress"]))
 
-    def _seats(self) -> list[str]:
-        """One node id for each core, dealt round the nodes in turn."""
+    def _core_nodes(self) -> list[str]:
+        """List one node id for each core, taking the nodes in turn."""
         nodes = self._nodes()
         rounds = range(_cores(nodes[0]))
         if not rounds:
@@ -82,27 +85,27 @@ class ClusterSite:
         return [node["NodeID"] for turn in rounds for node in nodes if turn < _cores(node)]
 
     def check_reach(self, url: str) -> None:
-        """On another node, a loopback address would send the load to whatever listens there."""
+        """Refuse a loopback URL, which on another node would reach some other server."""
         host = urlsplit(url).hostname or ""
         loopback = host.startswith("127.") or host in ("localhost", "::1", "0.0.0.0", "::")
-        if loopback and set(self._seats()) != {self._ray.get_runtime_context().get_node_id()}:
+        if loopback and set(self._core_nodes()) != {self._ray.get_runtime_context().get_node_id()}:
             raise LoadError(
                 f"The cluster's other nodes cannot reach {url}. Give a URL that they can, or give "
                 "each engine a node in a plan."
             )
 
     def workers_for(self, wanted: int) -> int:
-        seats = self._seats()
-        return min(max(wanted, len(set(seats))), len(seats))
+        cores = self._core_nodes()
+        return min(max(wanted, len(set(cores))), len(cores))
 
     async def start(self, place: int, patience_s: float) -> WorkerHandle:
         from harness.load.worker import Worker
 
-        seats = self._seats()
-        return self._place(Worker, seats[place % len(seats)], 0, patience_s)
+        cores = self._core_nodes()
+        return self._place(Worker, cores[place % len(cores)], 0, patience_s)
 
     def find(self, names: list[str]) -> list[str]:
-        """The ids of the nodes with these addresses or host names."""
+        """Find the ids of the nodes with these addresses or host names."""
         nodes, node_ids = self._nodes(), []
         for name in names:
             named = [node["NodeID"] for node in nodes if name in _names(node)]
@@ -116,7 +119,7 @@ class ClusterSite:
         return node_ids
 
     def take_over(self, node_id: str, actor_type: type, patience_s: float) -> WorkerHandle:
-        """Starts an actor that holds the node's GPUs, so that Ray gives them to no one else."""
+        """Start an actor that reserves the node's GPUs, so that Ray gives them to no one else."""
         (node,) = (node for node in self._ray.nodes() if node["NodeID"] == node_id)
         return self._place(actor_type, node_id, node["Resources"].get("GPU", 0), patience_s)
 
@@ -140,7 +143,7 @@ class ClusterSite:
 
 
 class ActorHandle(WorkerHandle):
-    """The API key travels inside a call's bytes, never in a runtime_env, which Ray logs."""
+    """Talks to a Ray actor. The API key travels in calls, never in runtime_env, which Ray logs."""
 
     local = False
 
@@ -153,7 +156,7 @@ class ActorHandle(WorkerHandle):
         try:
             answer: bytes = await self._actor.call.remote(message)
         except self._ray.exceptions.RayError as error:
-            raise WorkerLost(_gist(error)) from None
+            raise WorkerLost(_cause(error)) from None
         return answer
 
     async def _end(self) -> None:
@@ -168,7 +171,7 @@ def _names(node: dict[str, Any]) -> tuple[str, str]:
     return node["NodeManagerAddress"], node["NodeManagerHostname"]
 
 
-def _gist(error: Exception) -> str:
-    """Ray's errors run to pages. The cause opens their last line."""
+def _cause(error: Exception) -> str:
+    """Shorten one of Ray's long errors to its cause, which opens the last line."""
     last_line = str(error).strip().rpartition("\n")[2]
     return last_line.partition(". ")[0].strip(". ")[:200]

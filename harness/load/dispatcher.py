@@ -1,4 +1,4 @@
-"""One worker's share of one load, as the harness sees it: prepare, keep fed, collect."""
+"""Manages one worker's share of a load: prepares it, keeps it fed, and collects its results."""
 
 import asyncio
 import time
@@ -15,13 +15,13 @@ from harness.protocols.outcome import Outcome
 
 # How far encoding runs ahead of sending. Most cells are encoded whole before they start.
 BACKLOG_BYTES = 8 << 20
-BACKLOG_CONVERSATIONS = 2_048  # Over all workers,
-MIN_BACKLOG_CONVERSATIONS = 256  # and for each.
+BACKLOG_CONVERSATIONS = 2_048  # Over all workers.
+MIN_BACKLOG_CONVERSATIONS = 256  # For each worker.
 ENCODING_SLICE_S = 0.1
 
 
 class Dispatcher:
-    """A lost worker raises nothing here: it is written down, and the others carry on."""
+    """Drives one worker. If the worker is lost, that is recorded and the others carry on."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Dispatcher:
         self._backlog = max(BACKLOG_CONVERSATIONS // workers, MIN_BACKLOG_CONVERSATIONS)
         self._streams = 0
         self._exhausted = False
-        self._owed: set[int] = set()  # Requests that it was given and has not accounted for.
+        self._pending: set[int] = set()  # Requests that the worker has given no result for.
         self._clock = ClockReading("", 0, 0)
         self._decode_cpu_s = 0.0
         self._lost: str | None = None
@@ -78,18 +78,18 @@ class Dispatcher:
         try:
             while not self._lost and (batch := await self.handle.ask(Collect(), Batch)).results:
                 recorder.add(batch.results, self.number, self._clock.offset_ns)
-                self._owed.difference_update(result.index for result in batch.results)
+                self._pending.difference_update(result.index for result in batch.results)
                 self._decode_cpu_s += batch.cpu_s
         except WorkerLost as error:
             self._lost = str(error)
         if not endless:
-            self._owed.update(index for conversation in self._share for index in conversation)
-        owed = sorted(self._owed)
+            self._pending.update(index for conversation in self._share for index in conversation)
+        pending = sorted(self._pending)
         if self._lost:
-            recorder.add_missing(owed, self.number, Outcome.WORKER_LOST, self._lost)
+            recorder.add_missing(pending, self.number, Outcome.WORKER_LOST, self._lost)
         elif self.totals.gave_up and not endless:
             why = "The client gave up after a whole round of requests timed out."
-            recorder.add_missing(owed, self.number, Outcome.NOT_SENT, why)
+            recorder.add_missing(pending, self.number, Outcome.NOT_SENT, why)
 
     def health(self) -> WorkerHealth:
         return WorkerHealth(
@@ -105,7 +105,7 @@ class Dispatcher:
         )
 
     def _encode(self, until_s: float) -> list[Conversation]:
-        """Tops up the backlog. However large they are, every stream has its next two waiting."""
+        """Encode requests until the backlog is full. Each stream always has two waiting."""
         count, size = self.totals.backlog, self.totals.backlog_bytes
         least = max(2 * self._streams, 16)
         conversations: list[Conversation] = []
@@ -116,7 +116,7 @@ class Dispatcher:
             self._exhausted = indexes is None
             if indexes is not None:
                 conversations.append([self._bodies.turn(index) for index in indexes])
-                self._owed.update(indexes)
+                self._pending.update(indexes)
                 count += 1
                 size += sum(len(turn.body) for turn in conversations[-1])
         return conversations

@@ -1,4 +1,4 @@
-"""One worker's part of one load: the closed loop and the open loop."""
+"""Sends one worker's part of a load, as a closed loop or an open loop."""
 
 import asyncio
 import time
@@ -68,7 +68,7 @@ class Driver:
         totals.done = True
 
     async def _stream(self, free_ns: int, slot: int | None) -> None:
-        """One stream of a closed loop: each request is due when the one before it ends."""
+        """Run one stream of a closed loop, in which each request is due when the last one ends."""
         while not self._stopped() and (conversation := await self._next()):
             if slot is not None:
                 for turn in conversation:
@@ -76,7 +76,7 @@ class Driver:
             free_ns = await self._converse(conversation, free_ns)
 
     async def _converse(self, conversation: Conversation, free_ns: int) -> int:
-        """Sub-agents that come together run side by side, and the main agent waits for them all."""
+        """Run one session. Neighbouring sub-agents run side by side, and the main agent waits."""
         for delegated, turns in groupby(conversation, key=lambda turn: turn.agent > 0):
             if delegated:
                 agents = [list(own) for _, own in groupby(turns, key=lambda turn: turn.agent)]
@@ -104,7 +104,7 @@ class Driver:
         return free_ns
 
     async def _think_until(self, due_ns: int) -> None:
-        """A pause can be minutes long, so it ends when the load does."""
+        """Pause between turns, but not past the end of the load."""
         if (stop_ns := self._job.stop_offset_ns) is not None:
             due_ns = min(due_ns, self._start_ns + stop_ns)
         with suppress(TimeoutError):
@@ -122,7 +122,7 @@ class Driver:
         return conversation
 
     def _stopped(self) -> bool:
-        """A closed loop gives up on a hung server, or each round would wait out the timeout."""
+        """Say whether to stop sending. A closed loop gives up once a whole round times out."""
         streams, stop_ns = len(self._job.stream_offsets_ns), self._job.stop_offset_ns
         if streams and self._timeouts_in_a_row >= max(streams, MIN_TIMEOUTS_TO_GIVE_UP):
             self._totals.gave_up = True
@@ -146,7 +146,7 @@ class Driver:
 
 
 class LagWatch:
-    """Watches the worker's own event loop: while it is late, so is every timestamp."""
+    """Measures the lag of the worker's event loop, which delays every timestamp."""
 
     def __init__(self) -> None:
         self._waited_s2 = 0.0
@@ -157,7 +157,7 @@ class LagWatch:
 
     @property
     def mean_ms(self) -> float:
-        """The wait of a byte that comes at a random moment. A long freeze catches more bytes."""
+        """Give the mean wait of a byte that comes at a random moment. Long freezes weigh more."""
         return 1e3 * self._waited_s2 / self._watched_s if self._watched_s else 0.0
 
     def stop(self) -> None:
@@ -178,6 +178,6 @@ class LagWatch:
 
 
 async def _sleep_until(due_ns: int) -> None:
-    """Never early: uvloop rounds its timers to the millisecond, in either direction."""
+    """Sleep until this time and never less, although uvloop rounds timers in both directions."""
     while (wait_ns := due_ns - time.monotonic_ns()) > 0:
         await asyncio.sleep(max(wait_ns / 1e9, TIMER_RESOLUTION_S))

@@ -1,4 +1,4 @@
-"""Messages in a socket or a file, each after its length."""
+"""Frames the messages in a socket or a file by putting each one's length before it."""
 
 import asyncio
 import struct
@@ -11,6 +11,6 @@ def framed(message: bytes) -> bytes:
 
 
 async def read_frame(reader: asyncio.StreamReader) -> bytes:
-    """Raises IncompleteReadError once the other end has gone."""
+    """Read one message. Raise IncompleteReadError if the other end has closed."""
     (size,) = FRAME.unpack(await reader.readexactly(FRAME.size))
     return await reader.readexactly(size)

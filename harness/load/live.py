@@ -1,4 +1,4 @@
-"""Turns the workers' running totals into progress for whoever watches. These are estimates."""
+"""Turns the workers' running totals into estimates for the progress display."""
 
 import asyncio
 import time

@@ -1,7 +1,10 @@
-"""What each request of a workload says to one server: a body of our making, or a logged one."""
+"""Builds the JSON fields of each request for one server, from generated text or from a log."""
 
 from harness.load.target import Target
-from workloads.body import Body, Json, Route, limit_key
+from harness.protocols import embeddings
+from harness.protocols.base import ApiProtocol
+from harness.protocols.registry import PROTOCOLS, protocol_of
+from workloads.body import Body, Json, limit_key
 from workloads.generate.prompts import Prompts
 from workloads.request import Request
 from workloads.workload import Workload
@@ -17,78 +20,79 @@ class Payloads:
         self._salt = nonce if target.cache_salt and workload.has_own_text else None
         self._prompts = Prompts(target.tokenizer, nonce, target.prompt_overhead)
         self._as_ids = (
-            target.endpoint == "completions"
+            target.protocol.takes_token_ids
             and target.prompt_form == "ids"
             and not (workload.has_own_text and target.tokenizer is None)
         )
 
     @property
     def exact(self) -> bool:
-        """Whether each prompt is known to have its request's length."""
+        """Say whether each prompt is known to have its request's length."""
         if self._workload.has_own_text or any(each.images for each in self._workload.requests):
             return False
         return self._as_ids or self._prompts.exact_text
 
-    def route(self, request: Request) -> Route:
-        return request.route or self._target.endpoint
+    def protocol(self, request: Request) -> ApiProtocol:
+        return protocol_of(request, self._target.endpoint)
 
     def fields(self, request: Request, index: int) -> Json:
+        protocol = self.protocol(request)
         if request.body is None:
-            fields = _laid_over(self._common(request), self._made_up(request, index))
-            fields = _laid_over(fields, self._engines(request))
+            generated = self._generated(request, index, protocol)
+            fields = laid_over(self._common(request, protocol), generated)
+            fields = laid_over(fields, self._engine_defaults(protocol))
         elif request.body.verbatim:
             fields = request.body.fields()
         else:
-            fields = self._adapted(request, request.body)
-        return _laid_over(fields, self._target.body)
+            fields = self._adapted(request, request.body, protocol)
+        return laid_over(fields, self._target.body)
 
-    def _common(self, request: Request) -> Json:
-        route, temperature = self.route(request), self._workload.temperature
+    def _common(self, request: Request, protocol: ApiProtocol) -> Json:
         fields: Json = {"model": self._target.model}
-        if route != "embeddings":
-            fields["stream"] = True
-        if route != "embeddings" and temperature is not None:
-            fields["temperature"] = temperature
-        if route in ("chat", "completions") and self._target.usage:
-            fields["stream_options"] = {"include_usage": True}
+        if protocol.generates:
+            fields |= self._target.stream_fields(protocol)
+            if self._workload.temperature is not None:
+                fields["temperature"] = self._workload.temperature
         if self._workload.ignore_eos and not (request.body and request.body.open_ended):
             fields["ignore_eos"] = True
         if self._salt:
             fields["cache_salt"] = self._salt
         return fields
 
-    def _engines(self, request: Request) -> Json:
-        """What this kind of server needs in order to generate as the others do."""
-        return {} if request.inputs else self._target.defaults
+    def _engine_defaults(self, protocol: ApiProtocol) -> Json:
+        """Give the fields that this kind of server needs in order to generate as the others do."""
+        return self._target.defaults if protocol.generates else {}
 
-    def _made_up(self, request: Request, index: int) -> Json:
-        prompts, fields = self._prompts, Json()
+    def _generated(self, request: Request, index: int, protocol: ApiProtocol) -> Json:
+        prompts = self._prompts
+        labels = {"user": request.tenant or None, "priority": request.priority}
         if request.inputs:
-            fields["input"] = prompts.inputs(request, index)
+            return embeddings.PROTOCOL.batch_fields(prompts.inputs(request, index)) | labels
+        if protocol.templated:
+            fields = protocol.from_chat({"messages": prompts.messages(request, index)} | labels)
         else:
-            fields[self._target.length_field] = request.output_tokens
-            if self.route(request) == "chat":
-                fields["messages"] = prompts.messages(request, index)
-            else:
-                fields["prompt"] = (prompts.ids if self._as_ids else prompts.text)(request, index)
-        return fields | {"user": request.tenant or None, "priority": request.priority}
+            write = prompts.ids if self._as_ids else prompts.text
+            fields = protocol.prompt_fields(write(request, index)) | labels
+        return fields | {self._target.limit_field(protocol): request.output_tokens}
 
-    def _adapted(self, request: Request, body: Body) -> Json:
+    def _adapted(self, request: Request, body: Body, protocol: ApiProtocol) -> Json:
         fields = body.marked(self._prompts.lap_mark(request))
-        for key, ours in _laid_over(self._common(request), self._engines(request)).items():
+        if body.route != protocol.name:
+            fields = protocol.from_chat(PROTOCOLS[body.route].as_chat(fields) or fields)
+        ours = laid_over(self._common(request, protocol), self._engine_defaults(protocol))
+        for key, value in ours.items():
             own = fields.get(key)
             if own is None or key in OVERRIDDEN:
-                fields[key] = ours
-            elif key == "stream_options" and isinstance(own, dict):
-                fields[key] = own | ours
-            elif key == "cache_salt":  # Those who shared a cache in the log still do.
-                fields[key] = f"{own}/{ours}"
+                fields[key] = value
+            elif key in protocol.usage_fields and isinstance(own, dict):
+                fields[key] = own | value
+            elif key == "cache_salt":  # Requests that shared a cache in the log still do.
+                fields[key] = f"{own}/{value}"
         if not body.unlimited:
-            usual = "max_output_tokens" if body.route == "responses" else self._target.length_field
-            fields[limit_key(fields) or usual] = request.output_tokens
+            fields[limit_key(fields) or self._target.limit_field(protocol)] = request.output_tokens
         return fields
 
 
-def _laid_over(fields: Json, top: Json) -> Json:
-    """A None on top drops the field. One underneath is the log's own null, and stays."""
+def laid_over(fields: Json, top: Json) -> Json:
+    """Merge two sets of fields. A None in `top` drops the field, and one in `fields` stays."""
     return {key: value for key, value in (fields | top).items() if top.get(key, True) is not None}

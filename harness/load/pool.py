@@ -12,7 +12,7 @@ PATIENCE_S = 60.0
 
 
 class Site(Protocol):
-    """Somewhere that workers can run."""
+    """A place where workers can run: this machine or a Ray cluster."""
 
     def check_reach(self, url: str) -> None: ...
 
@@ -24,7 +24,7 @@ class Site(Protocol):
 
 
 class Pool:
-    """It serves one load at a time. A worker that is silent for `patience_s` counts as lost."""
+    """Holds workers for one load at a time. One that is silent for `patience_s` counts as lost."""
 
     def __init__(self, patience_s: float = PATIENCE_S) -> None:
         self._patience_s = patience_s
@@ -47,7 +47,7 @@ class Pool:
         return self._sites[ray]
 
     async def take(self, count: int, ray: str | None = None) -> list[WorkerHandle]:
-        """Workers that have just answered. Any that were lost earlier are replaced."""
+        """Give workers that have just answered, replacing any that were lost."""
         ready = (self._ready(ray, place) for place in range(count))
         handles = []
         for outcome in await asyncio.gather(*ready, return_exceptions=True):

@@ -1,4 +1,4 @@
-"""A request's raw bytes and read times, and the file where they wait until the load is over."""
+"""Holds a reply's raw bytes and read times, and spools them to a file until the load is over."""
 
 import tempfile
 from array import array
@@ -10,13 +10,12 @@ from msgspec import Struct, field
 from harness.load.frames import FRAME
 from harness.load.worker_commands import Expected, Result
 from harness.protocols.outcome import Outcome
-from harness.protocols.responses import Reads, decode_embeddings, from_responses, from_whole
-from harness.protocols.stream import DecodedStream, decode, sample
-from harness.protocols.tool_calls import assemble
+from harness.protocols.registry import PROTOCOLS
+from harness.protocols.stream import DecodedStream, sample
 
 
 class Trace(Struct, array_like=True, gc=False):
-    """Two flat buffers, not an object for each read: the garbage collector has nothing to visit."""
+    """One reply as it arrived. Two flat buffers leave the garbage collector nothing to visit."""
 
     index: int
     expected: Expected
@@ -27,7 +26,7 @@ class Trace(Struct, array_like=True, gc=False):
     outcome: Outcome = Outcome.OK  # As far as HTTP can tell.
     detail: str = ""
     body: bytearray = field(default_factory=bytearray)
-    marks: bytearray = field(default_factory=bytearray)  # Two int64 a read: its time and its end.
+    marks: bytearray = field(default_factory=bytearray)  # Two int64 per read: time and end offset.
 
     def reads(self) -> Iterator[tuple[int, bytes]]:
         body, marks, start = bytes(self.body), array("q", self.marks), 0
@@ -44,28 +43,22 @@ class Trace(Struct, array_like=True, gc=False):
         if self.outcome is Outcome.HTTP_ERROR:
             return DecodedStream(self.outcome, sample(bytes(self.body)) or self.detail)
         reply = self._decode()
-        # What the server said last explains more than the hang-up that followed it.
+        # An error event explains a failure better than the hang-up that followed it.
         complete = reply.done and reply.outcome is Outcome.OK
         if self.outcome is not Outcome.OK and not complete and reply.outcome != Outcome.ERROR_EVENT:
             reply.outcome, reply.detail = self.outcome, self.detail
         return reply
 
     def _decode(self) -> DecodedStream:
-        if self.expected.route == "embeddings":
-            return decode_embeddings(bytes(self.body), self.expected.vectors)
-        reply = decode(self._as_chat_stream())
-        if self.expected.structured and reply.outcome is Outcome.OK:
-            reply.messages = assemble(self._as_chat_stream())
-        return reply if self.expected.streamed else reply.untimed()
-
-    def _as_chat_stream(self) -> Reads:
-        if not self.expected.streamed:
-            return from_whole(bytes(self.body), self.end_ns)
-        return from_responses(self.reads()) if self.expected.route == "responses" else self.reads()
+        expected = self.expected
+        protocol = PROTOCOLS[expected.protocol]
+        if expected.streamed:
+            return protocol.decode_stream(self.reads(), expected.structured)
+        return protocol.decode_whole(bytes(self.body), expected.structured, expected.vectors)
 
 
 class Spool:
-    """The file has no name, so it goes with its process however that ends."""
+    """Keeps raw replies in an unnamed file, which disappears however its process ends."""
 
     def __init__(self, folder: str | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - replay() closes it.

@@ -28,11 +28,11 @@ from harness.load.target import Target
 from harness.load.worker_commands import Result
 from harness.protocols.chunks import MORE_SHARE, upper_bound
 from harness.protocols.outcome import PASSING_STATUSES, Outcome
-from harness.protocols.stream import MAX_TOKENS, DecodedStream
+from harness.protocols.stream import DecodedStream
 from workloads.body import Json
-from workloads.features import first_of
 from workloads.generate.vocabulary import load_tokenizer
 from workloads.request import Request
+from workloads.usage import MAX_TOKENS
 from workloads.workload import Workload
 
 SAMPLE_CHARACTERS = 300
@@ -45,7 +45,7 @@ class Recorder:
         self._workload = workload
         self._payloads = bodies.payloads
         self._choices = bodies.choices
-        self._prompts_counted = bodies.exact and target.endpoint != "chat"
+        self._prompts_counted = bodies.exact and not bodies.templated
         self._tables: list[Table] = []
         self._chunk_count = 0
         self._samples: dict[str, str] = {}
@@ -66,7 +66,7 @@ class Recorder:
         self._tables.append(rows)
 
     def add_missing(self, indexes: list[int], worker: int, outcome: Outcome, why: str) -> None:
-        """Every request of the load gets a row, so that a load never shrinks unnoticed."""
+        """Add rows for requests that have no result, so that a load never shrinks unnoticed."""
         if indexes:
             rows = self._blank_rows(indexes, worker)
             rows["outcome"] = outcome
@@ -95,7 +95,7 @@ class Recorder:
         return read_records(self._folder)
 
     def _write_chunks_header(self, mode: str) -> None:
-        """numpy pads this header so that it can be rewritten in place as the array grows."""
+        """Write the array's header. numpy pads it, so it can be rewritten as the array grows."""
         header = {"descr": CHUNK.descr, "fortran_order": False, "shape": (self._chunk_count,)}
         with (self._folder / CHUNKS_FILE).open(mode) as file:
             npy.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call, unused-ignore]
@@ -118,7 +118,7 @@ class Recorder:
         return rows
 
     def _least_input_tokens(self, request: Request) -> int:
-        """A word is a token or more, and a made-up prompt has a word for each that is asked."""
+        """Give a lower bound on the prompt's tokens: each word is at least one."""
         if request.body:
             return min(len(" ".join(request.body.prose()).split()), request.input_tokens)
         if (text := request.own_text) is None:
@@ -137,7 +137,7 @@ class Recorder:
         if reply.outcome > Outcome.CANCELLED:
             self._fill_cause(row, result)
         if reply.messages:
-            row["grade"] = grade(self._asked(result.index), reply.messages)
+            row["grade"] = grade(self._asked(result.index), reply.messages, reply.output_tokens)
         self._fill_counts(row, reply)
         chunks = _chunks(result.index, reply, _streamed_tokens(row), clock_offset_ns)
         if reply.finished_ns is not None:
@@ -150,9 +150,10 @@ class Recorder:
         outcome, refusals, refused = result.reply.outcome, self._target.refused, ""
         said_no = outcome in (Outcome.HTTP_ERROR, Outcome.ERROR_EVENT)
         if refusals and said_no and result.status not in PASSING_STATUSES:
-            route = self._payloads.route(self._workload.at(result.index))
-            if (place := first_of(refusals, route, self._asked(result.index))) is not None:
-                row["refusal"], refused = place, refusals[place]
+            protocol = self._payloads.protocol(self._workload.at(result.index))
+            present = dict(protocol.features(self._asked(result.index)))
+            if refused := next((name for name in refusals if name in present), ""):
+                row["refusal"] = refusals.index(refused)
         if (cause := outcome.cause(result.status, refused)) not in self._samples:
             self._samples[cause] = self._redacted(result.reply.detail)
 
@@ -180,7 +181,7 @@ class Recorder:
             row["least_output_tokens"] = UNKNOWN
 
     def _most_tokens(self, reply: DecodedStream, claimed: int) -> int:
-        """Worked out only where the chunks are too few to bear out the claim by their number."""
+        """Give an upper bound on the output, if there are too few chunks to confirm the usage."""
         streamed, chunks = claimed - reply.hidden_tokens, len(reply.times_ns)
         if reply.vouched or not chunks or streamed <= MORE_SHARE * chunks:
             return UNKNOWN
@@ -195,13 +196,13 @@ class Recorder:
         return len(load_tokenizer(self._target.tokenizer).encode(text, add_special_tokens=False))
 
     def _redacted(self, text: str) -> str:
-        """Servers and proxies quote a request's headers in their errors."""
+        """Remove keys from an error and shorten it. Servers and proxies may quote our headers."""
         text = redacted(text, secrets_of(self._target.request_headers()))
         return " ".join(text.split())[:SAMPLE_CHARACTERS]
 
 
 def _place_in_sessions(requests: Table, workload: Workload, schedule: Schedule) -> None:
-    """The schedule has one lap of an endless load, and the others are like it."""
+    """Fill in each request's session and turn. Every lap of an endless load is like the first."""
     lap = np.empty((schedule.count, 3), np.int64)
     for session in schedule.conversations:
         turns = Counter[int]()
@@ -220,7 +221,7 @@ def _numbered(names: set[str]) -> dict[str, int]:
 
 
 def _streamed_tokens(row: np.void) -> int:
-    """The usage, as far as the text bears it out."""
+    """Count the streamed tokens: the usage, kept within the bounds that the text sets."""
     tokens, most = int(row["output_tokens"]), int(row["most_output_tokens"])
     if most != UNKNOWN:
         tokens = min(tokens, most)
@@ -237,7 +238,7 @@ def _chunks(index: int, reply: DecodedStream, tokens: int, clock_offset_ns: int)
         chunks["tokens"] = np.diff(reply.running_tokens, prepend=0)
     elif tokens <= count:
         chunks["tokens"] = 1
-    elif count:  # Only the total is known: one each, and the rest by the length of their text.
+    elif count:  # Give each chunk one token, and share out the rest by text length.
         ends = np.cumsum(np.maximum(reply.sizes, 1))
         chunks["tokens"] = 1 + np.diff(np.rint(ends / ends[-1] * (tokens - count)), prepend=0)
     return chunks[np.argsort(chunks["choice"], kind="stable")] if reply.choices > 1 else chunks

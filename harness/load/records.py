@@ -1,4 +1,4 @@
-"""One cell's raw records, from which every figure can be recomputed, and their three files."""
+"""Defines and reads a cell's raw records, from which every figure can be recomputed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ UNKNOWN = -1  # A time that never came, or a count that nobody gave.
 
 REQUEST = np.dtype(
     [
-        ("request", "<i8"),  # Its place in the load; modulo the workload's length, in the workload.
+        ("request", "<i8"),  # Its index in the load, which may go round the workload.
         ("tenant", "<i4"),  # An index into Header.tenants.
         ("request_class", "<i4"),  # An index into Header.classes.
         ("worker", "<i2"),
         ("outcome", "<i2"),
         ("status", "<i2"),  # HTTP.
         ("choices", "<i2"),
-        ("due_ns", "<i8"),  # In a closed loop: when its place came free.
+        ("due_ns", "<i8"),  # In a closed loop, this is when its stream became free.
         ("sent_ns", "<i8"),
         ("first_token_ns", "<i8"),
         ("last_token_ns", "<i8"),
@@ -44,20 +44,20 @@ REQUEST = np.dtype(
         # Older records lack the columns from here on, which then read as UNKNOWN.
         ("finished_ns", "<i8"),  # When generation was over, at the latest.
         ("least_input_tokens", "<i4"),  # What the prompt's text holds, however it is tokenised.
-        ("least_output_tokens", "<i4"),  # The streamed text contradicts a usage under this,
-        ("most_output_tokens", "<i4"),  # or over this.
+        ("least_output_tokens", "<i4"),  # The streamed text contradicts a usage under this.
+        ("most_output_tokens", "<i4"),  # It also contradicts a usage over this.
         ("hidden_tokens", "<i4"),  # Reasoning that output_tokens counts, and was not streamed.
-        ("unexplained_chunks", "<i4"),  # Empty, before the first text, and perhaps tokens.
-        ("inputs", "<i4"),  # To embed.
+        ("unexplained_chunks", "<i4"),  # Empty chunks before the first text.
+        ("inputs", "<i4"),  # How many texts it had to embed.
         ("refusal", "<i2"),  # Why it failed, as an index into Header.refusals.
         ("grade", "i1"),  # Of a reply that had to be a tool call or JSON.
-        ("drafted_tokens", "<i4"),  # In speculative decoding,
-        ("accepted_tokens", "<i4"),  # and how many of them stood.
+        ("drafted_tokens", "<i4"),  # Tokens that speculative decoding proposed.
+        ("accepted_tokens", "<i4"),  # How many of those were accepted.
         # These four are known only where some request follows another.
         ("session", "<i8"),  # The place of its session's first request.
-        ("session_turns", "<i4"),  # How many that session has, be they sent or not.
+        ("session_turns", "<i4"),  # That session's turns, including any that were not sent.
         ("turn", "<i4"),  # How many turns its own agent had before it.
-        ("reusable_tokens", "<i4"),  # What an unlimited cache would have of its prompt.
+        ("reusable_tokens", "<i4"),  # Prompt tokens that an unlimited cache would hit.
     ]
 )
 
@@ -69,25 +69,25 @@ Table = NDArray[Any]  # A structured array.
 
 class WorkerHealth(Struct, frozen=True, kw_only=True):
     host: str
-    cpu_s: float = 0.0  # Spent under load,
-    wall_s: float = 0.0  # over this long.
-    decode_cpu_s: float = 0.0  # Spent afterwards.
+    cpu_s: float = 0.0  # CPU time during the load.
+    wall_s: float = 0.0  # How long the load lasted.
+    decode_cpu_s: float = 0.0  # CPU time of decoding, after the load.
     loop_lag_ms: float = 0.0  # How long a byte that came at a random moment waited, on average.
     max_loop_lag_ms: float = 0.0
     clock_offset_ns: int = 0  # Its clock minus ours. The records are already corrected.
     clock_uncertainty_ns: int = 0
-    lost: str | None = None  # Why it did not last.
+    lost: str | None = None  # Why the worker was lost, if it was.
 
 
 class Header(Struct, frozen=True, kw_only=True):
-    """What holds for the cell as a whole."""
+    """The facts that hold for the cell as a whole."""
 
     format: int = FORMAT
     load: Load
     nonce: str = ""
     start_ns: int
     end_ns: int
-    streams: int = 0  # Of a closed loop: its concurrency, unless there was too little work.
+    streams: int = 0  # A closed loop's concurrency, or fewer if it had too few requests.
     ramp_ns: int = 0  # A closed loop's first requests were spread over this long.
     chat: bool = False  # The server's template adds tokens to each prompt.
     prompt_overhead: int = 0  # Tokens of a template that asked_input_tokens already include.
@@ -105,7 +105,7 @@ class Header(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Records:
-    """All times are time.monotonic_ns() on the harness's host."""
+    """One cell's raw records. All times are time.monotonic_ns() on the harness's host."""
 
     header: Header
     requests: Table  # Of REQUEST, sorted by request.
@@ -121,22 +121,22 @@ class Records:
 
     @property
     def ok(self) -> Table:
-        """The requests that succeeded."""
+        """Select the requests that succeeded."""
         succeeded: Table = self.requests[self.requests["outcome"] == Outcome.OK]
         return succeeded
 
     @property
     def sent(self) -> Table:
-        """The requests that are known to have left the client."""
+        """Select the requests that are known to have left the client."""
         left: Table = self.requests[self.requests["sent_ns"] != UNKNOWN]
         return left
 
     def starts_ns(self, requests: Table) -> NDArray[np.int64]:
-        """An open loop counts from the due time, so that waiting in the client is not lost."""
+        """Give the start times. An open loop uses due times, to count waits in the client."""
         return requests["sent_ns" if self.header.load.concurrency else "due_ns"]
 
     def chunk_blocks(self, overlap: int = 0, size: int = 1 << 17) -> Iterator[Table]:
-        """The chunks in pieces, so that a long run's are never all worked on at once."""
+        """Yield the chunks in blocks, so that a long run's are never all in memory."""
         for start in range(0, len(self.chunks), size):
             yield self.chunks[start : start + size + overlap]
 

@@ -1,4 +1,4 @@
-"""Offers one load to one server, and writes down what came back."""
+"""Sends one load to one server, and records what came back."""
 
 import asyncio
 import time
@@ -34,9 +34,9 @@ async def run_load(
     pool: Pool | None = None,
     until: asyncio.Event | None = None,
 ) -> Records:
-    """Failed requests and lost workers are recorded, not raised.
+    """Run a load and give its records. Failed requests and lost workers are recorded, not raised.
 
-    Setting `until` stops the sending, and lets what is in flight end. Cancelling drops that too.
+    Setting `until` stops the sending, and lets requests in flight end. Cancelling drops those too.
     """
     if pool is None:
         async with Pool() as own:
@@ -50,8 +50,9 @@ async def run_load(
     recorder = Recorder(folder, target, workload, bodies)
     dispatchers = await _assign(pool, target, load, schedule, bodies)
     try:
+        headers = target.request_headers(bodies.protocols)
         jobs = [
-            _job(target, load, schedule, folder, dispatcher, len(dispatchers))
+            _job(target, headers, load, schedule, folder, dispatcher, len(dispatchers))
             for dispatcher in dispatchers
         ]
         await asyncio.gather(*map(Dispatcher.prepare, dispatchers, jobs))
@@ -60,7 +61,7 @@ async def run_load(
             until = until or asyncio.Event()
             await asyncio.gather(*(dispatcher.work(start_ns, until) for dispatcher in dispatchers))
         end_ns = time.monotonic_ns()
-        # Only now does anyone decode: it would steal the CPU from a worker that is still timing.
+        # Decode only now. Earlier, it would take the CPU from a worker that is still timing.
         await asyncio.gather(
             *(dispatcher.collect(recorder, schedule.endless) for dispatcher in dispatchers)
         )
@@ -75,7 +76,7 @@ async def run_load(
         end_ns=max(end_ns, start_ns + 1),
         streams=sum(len(job.stream_offsets_ns) for job in jobs),
         ramp_ns=max(max(job.stream_offsets_ns, default=0) for job in jobs),
-        chat=target.endpoint == "chat",
+        chat=bodies.templated,
         estimated_reuse=workload.reuse_share if workload.has_own_text else 0.0,
         prompt_overhead=target.prompt_overhead or 0,
         exact_prompts=bodies.exact,
@@ -101,6 +102,7 @@ async def _assign(
 
 def _job(
     target: Target,
+    headers: dict[str, str],
     load: Load,
     schedule: Schedule,
     folder: Path,
@@ -111,7 +113,7 @@ def _job(
     pinned = 0 < (load.concurrency or 0) <= target.pinned_slots and not load.cancel_share
     slots = range(dispatcher.number, schedule.most_workers, workers)
     return Prepare(
-        headers=target.request_headers(),
+        headers=headers,
         keep_alive=target.keep_alive,
         timeout_s=load.timeout_s,
         stream_offsets_ns=schedule.stream_offsets_ns(dispatcher.number, workers),

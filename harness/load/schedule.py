@@ -18,7 +18,7 @@ from workloads.workload import Workload
 RAMP_STEP_NS = 700_000
 MAX_RAMP_NS = 1_000_000_000
 
-# What one worker takes with room to spare on a slow core, and what one fast stream draws.
+# One worker easily handles the first rate on a slow core. One fast stream delivers the second.
 WORKER_CHUNKS_PER_S = 4_000
 STREAM_CHUNKS_PER_S = 500
 
@@ -38,13 +38,13 @@ class Schedule:
 
     @property
     def most_workers(self) -> int:
-        """Any more would have nothing to send."""
+        """Give the most workers that would each have something to send."""
         streams = self._load.concurrency or self.count
         return streams if self.endless else min(streams, len(self.conversations))
 
     @property
     def wanted_workers(self) -> int:
-        """Enough for the fastest server, since finding out too late would spoil a cell."""
+        """Estimate the workers that the fastest server would need, as too few spoil a cell."""
         if self._offsets_ns is None:
             chunks_per_s = float(self.most_workers * STREAM_CHUNKS_PER_S)
         else:
@@ -56,17 +56,17 @@ class Schedule:
         return 0 if self._offsets_ns is None else int(self._offsets_ns[index])
 
     def cancel_after(self, index: int) -> int | None:
-        """For a request that is to hang up midway, how many tokens it takes first."""
+        """Give the tokens after which this request hangs up, or None if it runs to its end."""
         if not self._load.cancel_share:
             return None
-        dice = random.Random(f"{self._load.seed}/{index}")
+        chance = random.Random(f"{self._load.seed}/{index}")
         tokens = self._workload.at(index).output_tokens
-        if tokens < 2 or dice.random() >= self._load.cancel_share:
+        if tokens < 2 or chance.random() >= self._load.cancel_share:
             return None
-        return dice.randint(max(tokens // 4, 1), 3 * tokens // 4)
+        return chance.randint(max(tokens // 4, 1), 3 * tokens // 4)
 
     def stream_offsets_ns(self, worker: int, workers: int) -> list[int]:
-        """When this worker's streams of a closed loop start."""
+        """List when each of this worker's streams of a closed loop starts."""
         if not self._load.concurrency:
             return []
         streams = self.most_workers
@@ -74,7 +74,7 @@ class Schedule:
         return [int(stream * step_ns) for stream in range(worker, streams, workers)]
 
     def split(self, workers: int) -> list[Iterator[list[int]]]:
-        """Each worker's conversations, in order, as lists of request indexes."""
+        """Share out the conversations among the workers, each as a list of request indexes."""
         if self.endless:
             return [self._laps(worker, workers) for worker in range(workers)]
         if not self._load.concurrency:

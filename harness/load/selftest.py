@@ -1,4 +1,4 @@
-"""How much load this machine's client can offer, measured against the mock."""
+"""Measures, against the mock, how much load this machine's client can generate."""
 
 import tempfile
 from pathlib import Path
@@ -21,12 +21,12 @@ USABLE_CORE_SHARE = 0.7  # Past this, tokens start to wait for each other.
 
 class ClientCapacity(Struct, frozen=True, kw_only=True):
     tokens_per_s: float  # An estimate for all the workers together, from the cost under load.
-    cpu_us_per_token: float  # Decoding afterwards included.
-    workers: int  # The most that would start by themselves.
+    cpu_us_per_token: float  # It includes decoding after the load.
+    workers: int  # The most workers that tokendyno starts by default.
 
 
 async def client_capacity() -> ClientCapacity:
-    """Takes about two seconds. It prices a token: one mock could not saturate every worker."""
+    """Estimate capacity from the CPU cost per token, as one mock cannot saturate every worker."""
     request = Request(input_tokens=128, output_tokens=OUTPUT_TOKENS)
     workload = Workload(name="self-test", requests=(request,) * STREAMS)
     with (

@@ -1,4 +1,4 @@
-"""How hard and how long to drive a server."""
+"""Describes how hard and how long to drive a server."""
 
 import math
 from typing import Literal
@@ -27,13 +27,13 @@ class Load(Struct, frozen=True, kw_only=True):
     """
 
     concurrency: int | None = None
-    rate: float | None = None  # Requests a second.
+    rate: float | None = None  # Requests per second.
     arrival: Arrival = "poisson"
     burstiness: float = 1.0  # The gamma shape: 1 is Poisson, and less is burstier.
     requests: int | None = None
     duration_s: float | None = None  # Sending stops then; what is in flight runs to its end.
     timeout_s: float = 600.0  # For one whole request.
-    cancel_share: float = 0.0  # Of requests, which hang up midway.
+    cancel_share: float = 0.0  # The share of requests that hang up midway.
     seed: int = 0
     workers: int | None = None  # None: as many as the load could need.
     ray: str | None = None  # The address of a Ray cluster to run the workers on.

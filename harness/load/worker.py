@@ -1,4 +1,4 @@
-"""A load worker. It obeys the same messages in a local process and in a Ray actor.
+"""Runs a load worker, which takes the same commands in a local process and in a Ray actor.
 
 It is handed encoded bodies and hands back decoded replies, so it needs no tokenizer, no workload
 and no numpy, and lives on from one load to the next.
@@ -52,9 +52,9 @@ class Worker:
 
     async def call(self, message: bytes) -> bytes:
         command = msgspec.msgpack.decode(message, type=Command)
-        return msgspec.msgpack.encode(await self._obey(command))
+        return msgspec.msgpack.encode(await self._execute(command))
 
-    async def _obey(self, command: Command) -> Time | Totals | Batch:
+    async def _execute(self, command: Command) -> Time | Totals | Batch:
         match command:
             case Clock():
                 return Time(time.monotonic_ns(), socket.gethostname(), __version__)
@@ -97,11 +97,11 @@ async def serve(channel: socket.socket) -> None:
 
 
 def main() -> None:
-    """Serves the socket that is its standard input."""
+    """Take commands from the socket that is this process's standard input."""
     try:
         uvloop.run(serve(socket.socket(fileno=os.dup(0))))
     except Exception as error:
         cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
         if isinstance(cause, OSError) and cause.errno in WRITE_FAILURES:
-            sys.exit(cause.errno)  # The disk is the harness's too, which raises it as its own.
+            sys.exit(cause.errno)  # The harness shares this disk, and reports the error.
         sys.exit(f"{type(cause).__name__}: {cause}")

@@ -1,18 +1,17 @@
-"""What the harness and a worker say to each other: one command, then one answer, in MessagePack."""
+"""Defines the commands that the harness sends to a worker, and the answers, in MessagePack."""
 
 from msgspec import Struct
 
 from harness.protocols.stream import DecodedStream
-from workloads.body import Route
 
 
 class Expected(Struct, array_like=True, frozen=True, gc=False):
-    """What kind of reply a request should get."""
+    """The kind of reply that a request should get."""
 
-    route: Route
+    protocol: str
     streamed: bool
-    vectors: int  # Of embeddings.
-    structured: bool  # It had tools or a schema, so its messages are wanted for grading.
+    vectors: int  # How many embeddings it must hold.
+    structured: bool  # The request had tools or a schema, so the reply is graded.
 
 
 class Turn(Struct, array_like=True, gc=False):
@@ -25,11 +24,11 @@ class Turn(Struct, array_like=True, gc=False):
     offset_ns: int  # When it is due, from the start of the load.
     max_reply_bytes: int
     cancel_after: int | None  # Hang up after this many events.
-    think_ns: int  # Between the end of what it waits for and its start.
-    agent: int  # 0 is the main one.
+    think_ns: int  # The pause between the end of the turn before it and its start.
+    agent: int  # 0 is the main agent.
 
 
-# A session's turns, which are sent one after another but for sub-agents'. Most have just one.
+# A session's turns, sent one after another except for sub-agents'. Most sessions have one turn.
 Conversation = list[Turn]
 
 
@@ -81,7 +80,7 @@ class Feed(Struct, tag=True):
 
 
 class Totals(Struct, kw_only=True):
-    """Running totals. Nothing is decoded yet, so a read stands in for a token."""
+    """A worker's running totals. Nothing is decoded yet, so each read counts as a token."""
 
     done: bool = False
     gave_up: bool = False

@@ -1,4 +1,4 @@
-"""The harness's end of one worker, wherever that runs."""
+"""Talks to one load worker, wherever it runs, and starts workers as local processes."""
 
 import asyncio
 import os
@@ -19,6 +19,7 @@ from tokendyno_errors import WRITE_FAILURES
 Answer = TypeVar("Answer")
 
 CLOCK_PROBES = 15
+MAX_LOCAL_WORKERS = 16
 
 
 class WorkerLost(Exception):
@@ -27,8 +28,8 @@ class WorkerLost(Exception):
 
 class ClockReading(msgspec.Struct, frozen=True):
     host: str
-    offset_ns: int  # The worker's clock minus ours,
-    uncertainty_ns: int  # give or take this much.
+    offset_ns: int  # The worker's clock minus ours.
+    uncertainty_ns: int  # The most that the offset can be wrong by.
 
 
 class WorkerHandle(ABC):
@@ -40,11 +41,11 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     async def _exchange(self, message: bytes) -> bytes:
-        """Raises WorkerLost if the worker has gone."""
+        """Send a command and wait for the answer. Raise WorkerLost if the worker has gone."""
 
     @abstractmethod
     async def _end(self) -> None:
-        """Ends the worker at once, whatever it is doing."""
+        """End the worker at once, whatever it is doing."""
 
     async def close(self) -> None:
         if self.alive:
@@ -64,7 +65,7 @@ class WorkerHandle(ABC):
         return msgspec.msgpack.decode(reply, type=answer)
 
     async def read_clock(self) -> ClockReading:
-        """Cristian's method: the worker read its clock at some time within the round trip."""
+        """Measure the offset of the worker's clock by Cristian's method, from the fastest reply."""
         if self.local:
             return ClockReading((await self.ask(Clock(), Time)).host, 0, 0)
         readings = []
@@ -76,15 +77,12 @@ class WorkerHandle(ABC):
         return min(readings, key=lambda reading: reading.uncertainty_ns)
 
 
-MAX_LOCAL_WORKERS = 16
-
-
 class LocalSite:
     def check_reach(self, url: str) -> None:
-        """They reach whatever we do."""
+        """Accept any URL, since local workers reach whatever we do."""
 
     def workers_for(self, wanted: int) -> int:
-        """Half of the cores at most: the server under load is often on this machine too."""
+        """Allow at most half of the cores, because the server is often on this machine too."""
         return max(1, min(wanted, len(usable_cores()) // 2, MAX_LOCAL_WORKERS))
 
     async def start(self, place: int, patience_s: float) -> WorkerHandle:
@@ -102,7 +100,7 @@ class LocalSite:
         return ProcessHandle(process, reader, writer, patience_s)
 
     def close(self) -> None:
-        """There is nothing to leave."""
+        """Do nothing, since there is no cluster to leave."""
 
 
 class ProcessHandle(WorkerHandle):
@@ -119,7 +117,7 @@ class ProcessHandle(WorkerHandle):
         self.process = process
         self._reader = reader
         self._writer = writer
-        self._last_words = asyncio.create_task(self._read_errors())
+        self._last_error = asyncio.create_task(self._read_errors())
 
     async def _read_errors(self) -> str:
         assert self.process.stderr is not None
@@ -137,11 +135,11 @@ class ProcessHandle(WorkerHandle):
             if code in WRITE_FAILURES:
                 raise OSError(code, os.strerror(code)) from None
             ending = f"it was killed by signal {-code}" if code < 0 else f"it exited with {code}"
-            raise WorkerLost(await self._last_words or ending) from None
+            raise WorkerLost(await self._last_error or ending) from None
 
     async def _end(self) -> None:
         with suppress(ProcessLookupError):
             self.process.kill()
         self._writer.close()
         await self.process.wait()
-        await self._last_words
+        await self._last_error

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server with known timing, injectable faults and its own log of the truth."""
+"""A stand-in for an LLM server, with known timing, injectable faults and a log of what it did."""

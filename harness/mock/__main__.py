@@ -16,7 +16,7 @@ from harness.mock.server import Mock
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m harness.mock",
-        description="An OpenAI-compatible server with known timing and injectable faults.",
+        description="A stand-in for an LLM server, with known timing and injectable faults.",
     )
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=0, help="by default, any free one")
@@ -32,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     known.add_argument("--model", help="the served name (mock)")
     known.add_argument("--tokenizer", help="a tokenizer.json to count text prompts with")
     known.add_argument("--refuse", action="append", metavar="KEY", help="a field, such as tools")
+    known.add_argument("--route", dest="routes", action="append", help="serve only these (all)")
     known.add_argument("--log-bodies", action="store_true", help="keep whole bodies in /log")
     return parser.parse_args()
 

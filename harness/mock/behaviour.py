@@ -1,4 +1,4 @@
-"""What the mock is told to do, and what it says that it did."""
+"""Describes what the mock is told to do, and what it logs about each request."""
 
 from enum import StrEnum
 
@@ -24,7 +24,7 @@ class Fault(StrEnum):
 
 
 class Behaviour(Struct, frozen=True, kw_only=True):
-    """With `slots`, its capacity is slots ÷ (ttft + (tokens − 1) × itl) requests a second."""
+    """The mock's settings. It serves slots ÷ (ttft + (tokens − 1) × itl) requests per second."""
 
     ttft_ms: float = 50.0
     itl_ms: float = 10.0
@@ -36,6 +36,7 @@ class Behaviour(Struct, frozen=True, kw_only=True):
     model: str = "mock"
     tokenizer: str | None = None  # A tokenizer.json to count text with. Else a word is a token.
     refuse: tuple[str, ...] = ()  # A body with one of these keys, at any depth, gets HTTP 400.
+    routes: tuple[str, ...] = ()  # If any are given, the other APIs get HTTP 404.
     log_bodies: bool = False
 
 

@@ -20,7 +20,7 @@ class MockServer:
         return msgspec.json.decode(self._call("GET", "/log"), type=list[Served])
 
     def behave(self, behaviour: Behaviour) -> None:
-        """Changes the behaviour and empties the log."""
+        """Change the behaviour and empty the log."""
         self._call("PUT", "/behaviour", msgspec.json.encode(behaviour))
 
     def _call(self, method: str, route: str, body: bytes | None = None) -> bytes:

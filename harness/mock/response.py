@@ -1,16 +1,14 @@
-"""One reply of the mock: its events, and the timers that write them."""
+"""Writes one reply of the mock on time, with any fault that it was told to have."""
 
 import asyncio
 import time
 from typing import Any
 
-import msgspec
-
 from harness.mock.behaviour import Behaviour, Fault, Served
+from harness.mock.formats import FORMATS, Counts
+from workloads.body import limit_key
 
-WORD = " the"
 VECTOR = (0.5, 0.5, 0.5, 0.5)
-DONE = b"data: [DONE]\n\n"
 NEVER_ENDING = {Fault.ENDLESS_LINE: b"x" * 65_536, Fault.ENDLESS_BODY: b": ping\n\n" * 8_192}
 HALFWAY = {
     Fault.ERROR_EVENT,
@@ -27,11 +25,9 @@ class MockResponse:
     def __init__(self, body: dict[str, Any], served: Served, behaviour: Behaviour) -> None:
         self._served = served
         self._behaviour = behaviour
-        self._chat = "messages" in body
+        self._format = FORMATS[served.route](body, behaviour.model, f"{served.arrived_ns:016x}")
         self._beams = bool(body.get("beam_width"))
-        self._choices = int(body.get("n") or body.get("beam_width") or 1)
-        self._usage_wanted = bool((body.get("stream_options") or {}).get("include_usage"))
-        asked = int(body.get("max_completion_tokens") or body.get("max_tokens") or 16)
+        asked = int(body.get(limit_key(body) or "") or 16)
         self._length = self._delivered(asked)
 
     def _delivered(self, asked: int) -> int:
@@ -43,35 +39,32 @@ class MockResponse:
         await asyncio.sleep((timing.ttft_ms + (self._length - 1) * timing.itl_ms) / 1e3)
         self._count(self._length)
         self._served.finished = True
-        choices = [
-            self._choice(index, self._length, "length", "message") for index in range(self._choices)
-        ]
-        return self._envelope(choices) | self._usage()
+        return self._format.whole(self._length, self._counts())
 
     async def embeddings(self, inputs: int) -> dict[str, Any]:
         await asyncio.sleep((self._behaviour.ttft_ms + (inputs - 1) * self._behaviour.itl_ms) / 1e3)
         self._served.finished = True
         count = self._delivered(inputs)
         data = [{"object": "embedding", "index": at, "embedding": VECTOR} for at in range(count)]
-        return {"object": "list", "model": self._behaviour.model, "data": data} | self._usage()
+        reply = {"object": "list", "model": self._behaviour.model, "data": data}
+        return reply | self._format.usage(self._counts())
 
     async def stream(self, transport: asyncio.Transport) -> bytes:
         """Writes the tokens on time, and returns the events that end the stream."""
         fault = self._served.fault
+        if opening := self._format.opening(self._counts()):
+            transport.write(_http_chunk(opening))
         await self._write_tokens(transport, self._length // 2 if fault in HALFWAY else self._length)
         if fault in HALFWAY:
             return await self._break_off(transport)
         self._served.finished = True
-        ending = self._events(0, "length")
-        if self._usage_wanted and self._usage():
-            ending += _event(self._envelope([]) | self._usage())
-        return ending + DONE
+        return self._format.ending(self._length, self._counts())
 
     async def _write_tokens(self, transport: asyncio.Transport, length: int) -> None:
-        """Plain timers and writes: a task that awaited each token would cost twice the CPU."""
+        """Write the tokens from timers. A task that awaited each would cost twice the CPU."""
         loop, timing = asyncio.get_running_loop(), self._behaviour
         size = max(length, 1) if self._beams else timing.tokens_per_chunk
-        full_chunk = _http_chunk(self._events(size))
+        full_chunk = _http_chunk(self._format.tokens(size))
         first_s = time.monotonic() + timing.ttft_ms / 1e3
         written: asyncio.Future[None] = loop.create_future()
 
@@ -87,7 +80,9 @@ class MockResponse:
             if written.done() or transport.is_closing():
                 return  # The client has hung up, which cancels the handler.
             self._count(tokens)
-            transport.write(full_chunk if tokens == size else _http_chunk(self._events(tokens)))
+            transport.write(
+                full_chunk if tokens == size else _http_chunk(self._format.tokens(tokens))
+            )
             schedule(upto)
 
         schedule(0)
@@ -96,9 +91,9 @@ class MockResponse:
     async def _break_off(self, transport: asyncio.Transport) -> bytes:
         match self._served.fault:
             case Fault.ERROR_EVENT:
-                return _event({"error": {"message": "The KV cache is full.", "code": 500}}) + DONE
+                return self._format.error("The KV cache is full.")
             case Fault.GARBAGE:
-                return b"data: \xff{not json\n\n" + self._events(0, "length") + DONE
+                return b"data: \xff{not json\n\n" + self._format.ending(0, None)
             case Fault.DISCONNECT:
                 transport.close()
             case Fault.HANG:
@@ -108,50 +103,23 @@ class MockResponse:
                     if not transport.get_write_buffer_size():
                         transport.write(_http_chunk(NEVER_ENDING[fault]))
                     await asyncio.sleep(0.001)
-        return DONE
+        return self._format.last_event
 
     def _count(self, tokens: int) -> None:
         served = self._served
         served.last_token_ns = time.monotonic_ns()
         served.first_token_ns = served.first_token_ns or served.last_token_ns
-        served.output_tokens += tokens * self._choices
+        served.output_tokens += tokens * self._format.choices
 
-    def _events(self, tokens: int, finish_reason: str | None = None) -> bytes:
-        choices = (self._choice(i, tokens, finish_reason, "delta") for i in range(self._choices))
-        return b"".join(_event(self._envelope([choice])) for choice in choices)
-
-    def _choice(self, index: int, tokens: int, reason: str | None, key: str) -> dict[str, Any]:
-        text = WORD * tokens
-        content = {key: {"content": text}} if self._chat else {"text": text}
-        return {"index": index, **content, "logprobs": None, "finish_reason": reason}
-
-    def _envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {
-            "id": f"cmpl-{self._served.arrived_ns:016x}",
-            "object": "chat.completion.chunk" if self._chat else "text_completion",
-            "created": int(time.time()),
-            "model": self._behaviour.model,
-            "choices": choices,
-        }
-
-    def _usage(self) -> dict[str, Any]:
+    def _counts(self) -> Counts | None:
+        """Give the usage that the mock reports, which a fault may falsify."""
         served = self._served
         if served.fault is Fault.NO_USAGE:
-            return {}
+            return None
         prompt = served.input_tokens // (2 if served.fault is Fault.SHORT_PROMPT else 1)
-        usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": served.output_tokens,
-            "total_tokens": prompt + served.output_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": prompt if served.fault is Fault.WARM_CACHE else 0
-            },
-        }
-        return {"usage": usage}
-
-
-def _event(payload: dict[str, Any]) -> bytes:
-    return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+        return Counts(
+            prompt, prompt if served.fault is Fault.WARM_CACHE else 0, served.output_tokens
+        )
 
 
 def _http_chunk(data: bytes) -> bytes:

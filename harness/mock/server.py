@@ -1,4 +1,4 @@
-"""The mock's routes. Beside OpenAI's, GET /log reads the log and PUT /behaviour starts afresh."""
+"""Serves the mock's routes. GET /log reads its log, and PUT /behaviour starts it afresh."""
 
 import asyncio
 import sys
@@ -13,6 +13,7 @@ import msgspec
 from aiohttp import web
 
 from harness.mock.behaviour import Behaviour, Fault, Served
+from harness.mock.formats import EMBEDDINGS_ROUTE, FORMATS
 from harness.mock.response import MockResponse
 
 MAX_LOG = 200_000
@@ -40,9 +41,8 @@ class Mock:
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
-        app.router.add_post("/v1/completions", self._complete)
-        app.router.add_post("/v1/chat/completions", self._complete)
-        app.router.add_post("/v1/embeddings", self._complete)
+        for route in FORMATS:
+            app.router.add_post(route, self._complete)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
@@ -51,6 +51,8 @@ class Mock:
         return app
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
+        if self._behaviour.routes and request.path not in self._behaviour.routes:
+            return _error(404, "Not found.")
         try:
             body = msgspec.json.decode(await request.read(), type=dict[str, Any])
             served = self._admit(body, request.path)
@@ -66,9 +68,9 @@ class Mock:
         if served.fault is Fault.DROP:
             transport.close()
             return web.Response()
-        if request.path == "/v1/embeddings":
+        if request.path == EMBEDDINGS_ROUTE:
             async with self._slot():
-                return _json(await reply.embeddings(len(_inputs(body))))
+                return _json(await reply.embeddings(len(_inputs(body, request.path))))
         if not body.get("stream"):
             async with self._slot():
                 return _json(await reply.whole())
@@ -83,7 +85,7 @@ class Mock:
 
     def _admit(self, body: dict[str, Any], route: str) -> Served:
         self._requests += 1
-        inputs = _inputs(body)
+        inputs = _inputs(body, route)
         served = Served(
             arrived_ns=time.monotonic_ns(),
             input_tokens=sum(map(self._count, inputs)),
@@ -140,11 +142,13 @@ class Mock:
         return web.Response()
 
 
-def _inputs(body: dict[str, Any]) -> list[Any]:
-    """Each is text or token ids. Only embeddings have several."""
-    if "messages" in body:
-        contents = [message.get("content") or "" for message in body["messages"]]
-        return ["".join(map(str, [body.get("tools") or "", *contents]))]
+def _inputs(body: dict[str, Any], route: str) -> list[Any]:
+    """List a request's inputs, each as text or token ids. Only embeddings have several."""
+    turns = body.get("messages") or (body["input"] if route == "/v1/responses" else None)
+    if turns is not None:
+        contents = [turns] if isinstance(turns, str) else [turn.get("content") for turn in turns]
+        parts = [body.get("tools"), body.get("system"), body.get("instructions"), *contents]
+        return ["".join(str(part or "") for part in parts)]
     given = body["input"] if "input" in body else [body["prompt"]]
     several = isinstance(given, list) and not any(isinstance(each, int) for each in given)
     return list(given) if several else [given]

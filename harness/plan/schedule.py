@@ -21,6 +21,7 @@ from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep, LoadStepMaker
 from harness.plan.variants import missing_variants
 from harness.precision import choose_dtype
+from harness.protocols.registry import DEFAULT_ENDPOINT
 from harness.results.run import Point
 from tokendyno_errors import UsageError
 from workloads.request import Request
@@ -200,12 +201,14 @@ def _limits(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
         sharing_tokens = max(
             sharing_tokens, min(tokens, _if_shared(step.workload, streams) * sequences)
         )
+    protocols = dict.fromkeys(protocol for step in steps for protocol in step.protocols)
     return Limits(
         model=plan.model,
         dtype=plan.dtype,
         context=context,
-        chat=any(step.endpoint == "chat" for step in steps),
-        embeddings=any("embeddings" in step.workload.routes for step in steps),
+        endpoints=tuple(protocol.name for protocol in protocols) or (DEFAULT_ENDPOINT,),
+        chat=any(protocol.templated for protocol in protocols),
+        embeddings=not all(protocol.generates for protocol in protocols),
         slots=plan.slots or slots,
         kv_tokens=kv_tokens,
         shared_tokens=(kv_tokens - sharing_tokens) * plan.prefix_cache,

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct, field, json
 from harness.engines.spec import EngineSpec
 from harness.keys import secret_in
 from harness.load.spec import Arrival, Load
-from harness.load.target import Endpoint
 from harness.metrics.slo import parse_slo
+from harness.protocols.registry import DEFAULT_ENDPOINT, Endpoint
 from tokendyno_errors import UsageError
 from workloads.spec import WorkloadSpec
 
@@ -43,7 +43,7 @@ class Loads(Struct, frozen=True, kw_only=True, omit_defaults=True):
     burstiness: float = 1.0
     timeout: float = 600.0
     cancel: float = 0.0
-    endpoint: Endpoint = "completions"
+    endpoint: Endpoint = DEFAULT_ENDPOINT
     slo: str | None = None
     body: dict[str, Any] = field(default_factory=dict)
     profile: bool = False  # After the timed cells, in a pass of its own.

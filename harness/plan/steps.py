@@ -3,15 +3,17 @@
 import hashlib
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from harness.load.spec import Load
-from harness.load.target import Endpoint
 from harness.metrics.slo import Slo, parse_slo
 from harness.plan.schema import Plan, PlanError, PlannedEngine, PlannedWorkload
+from harness.protocols.base import ApiProtocol
+from harness.protocols.registry import Endpoint, protocols_of
 from harness.results.run import Point
 from workloads.build import build
 from workloads.spec import WorkloadSpec
@@ -38,15 +40,14 @@ class LoadStep:
     def point(self) -> Point:
         return Point(self.workload.name, self.load.concurrency, self.load.rate)
 
+    @cached_property
+    def protocols(self) -> list[ApiProtocol]:
+        return protocols_of(self.workload.requests, self.planned.endpoint)
+
     @property
     def endpoint(self) -> Endpoint:
-        """The plan's, unless the requests must go elsewhere. Preflight tries this one."""
-        routes = self.workload.routes
-        if routes & {"chat", "responses"}:
-            return "chat"
-        if routes:
-            return "embeddings" if self.workload.embeds else "completions"
-        return self.planned.endpoint
+        """Name the protocol that preflight tries: the plan's, unless no request can take it."""
+        return self.protocols[0].name
 
     @property
     def slo(self) -> Slo | None:

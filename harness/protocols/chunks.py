@@ -1,4 +1,4 @@
-"""What a reply's chunks say about its tokens: which carried any, and how many they can hold.
+"""Works out which of a reply's chunks carried tokens, and how many tokens their text can hold.
 
 A chunk is not a token. It may hold several, half a character, or nothing but a sign of life.
 """
@@ -27,7 +27,7 @@ class Chunk(Struct, gc=False):
 
 
 def advancing(chunks: list[Chunk], total: int | None) -> list[Chunk] | None:
-    """The chunks that raised the server's running count. None unless it kept a sound one."""
+    """List the chunks that raised the server's running count, or None if it kept no valid count."""
     found, before = [], 0
     for chunk in chunks:
         if chunk.running is None or chunk.running < before + bool(chunk.text):
@@ -39,7 +39,7 @@ def advancing(chunks: list[Chunk], total: int | None) -> list[Chunk] | None:
 
 
 def with_tokens(chunks: list[Chunk], unwritten: int) -> list[Chunk]:
-    """The chunks that carried tokens, given how many of those the text does not account for.
+    """List the chunks that carried tokens. The text does not account for `unwritten` of them.
 
     One with no text may hold a special token or half a character. It counts only if such chunks
     explain the unwritten tokens: where there are many more, the text came several tokens at a time.
@@ -55,7 +55,7 @@ def with_tokens(chunks: list[Chunk], unwritten: int) -> list[Chunk]:
 
 
 def fewest_tokens(pieces: Sequence[str]) -> int:
-    """No token spans two chunks, and hardly any spans two words."""
+    """Count the fewest tokens in these texts: none spans two chunks, and few span two words."""
     return max(len(pieces), len("".join(pieces).split()))
 
 
@@ -64,13 +64,13 @@ def lower_bound(fewest: int) -> int:
 
 
 def upper_bound(texts: Sequence[str], unseen: int, count: Callable[[str], int] | None) -> int:
-    """The most that a server can claim for these texts and for `unseen` tokens that have none."""
+    """Give the most tokens that a server can claim for these texts, plus `unseen` with no text."""
     most = unseen + sum(_most_tokens(text, count) for text in texts)
     return int(MORE_SHARE * most) + MORE_SLACK
 
 
 def _most_tokens(text: str, count: Callable[[str], int] | None) -> int:
-    """Only prose tokenises back to the tokens that made it. All else may be a token a byte."""
+    """Bound a text's tokens. Only prose tokenises back alike; the rest may be one per byte."""
     words = ORDINARY_WORD.findall(text)
     other_bytes = len(text.encode()) - sum(map(len, words))
     if count and other_bytes <= (1 - PROSE_SHARE) * len(text):

@@ -1,8 +1,8 @@
-"""How a request ended. The numbers are stored in run folders, so they never change."""
+"""Lists the ways in which a request can end. Run folders store the numbers, so they are fixed."""
 
 from enum import IntEnum, unique
 
-PASSING_STATUSES = (408, 429, 502, 503, 504)  # They speak of the moment, and not of the request.
+PASSING_STATUSES = (408, 429, 502, 503, 504)  # Temporary: the request itself may be fine.
 
 
 @unique
@@ -23,7 +23,7 @@ class Outcome(IntEnum):
     TOO_MANY_OPEN_FILES = 13  # In the client.
 
     def cause(self, status: int, refused: str = "") -> str:
-        """`refused` is a feature of the request that the server is known not to take."""
+        """Name a failure's cause. `refused` is a feature that the server is known to reject."""
         if refused:
             return f"{self.cause(status)} for {refused}"
         if self is Outcome.HTTP_ERROR:

@@ -10,7 +10,7 @@ class EventTooLong(Exception):
 
 
 class EventParser:
-    """The WHATWG format. Comments, unknown fields and stray lines are passed over."""
+    """Parses the WHATWG format, skipping comments, unknown fields and stray lines."""
 
     def __init__(self) -> None:
         self._partial = bytearray()
@@ -20,7 +20,7 @@ class EventParser:
         self._size = 0
 
     def feed(self, data: bytes) -> list[tuple[bytes, bytes]]:
-        """Returns the name and data of each event that these bytes complete."""
+        """Return the name and data of each event that these bytes complete."""
         events = []
         for line in self._lines(data):
             self._size += len(line)

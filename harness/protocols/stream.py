@@ -1,7 +1,10 @@
-"""Reads an OpenAI-style stream after the fact: when tokens came, how many, and how it ended."""
+"""Decodes a reply after the load: when its tokens came, how many there were, and how it ended.
 
+This is the part that all protocols share. Each has a `Decoder` subclass that reads its events.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,126 +13,42 @@ from msgspec.structs import replace
 from harness.protocols.chunks import Chunk, advancing, fewest_tokens, lower_bound, with_tokens
 from harness.protocols.outcome import Outcome
 from harness.protocols.sse import MAX_EVENT_BYTES, EventParser, EventTooLong
-from harness.protocols.tool_calls import Message
+from harness.protocols.tool_calls import Assembler, Message
+from workloads.usage import Usage, valid_count
 
 SAMPLE_BYTES = 2_048
 MAX_CHOICES = 32_767
-MAX_TOKENS = 2**31 - 1
-MAX_PART_DEPTH = 8
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class DecodedStream(Struct, array_like=True, gc=False):
     outcome: Outcome
-    detail: str = ""  # For a failure, what the server said.
-    done: bool = False  # It sent [DONE].
+    detail: str = ""  # What the server said, if the request failed.
+    done: bool = False  # The server marked the end of the stream.
+    finish_reason: str | None = None  # In OpenAI's words, such as "stop" or "length".
     choices: int = 0
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
-    # One entry for each chunk that carried tokens.
+    # These four have one entry for each chunk that carried tokens.
     times_ns: list[int] = []
     choice_indexes: list[int] = []
     running_tokens: list[int] | None = None  # The server's count so far, where it keeps one.
-    sizes: list[int] = []  # Of its text, in characters.
+    sizes: list[int] = []  # The length of the chunk's text, in characters.
     texts: list[str] = []  # Each choice's text.
     finished_ns: int | None = None  # When generation was over, at the latest.
     hidden_tokens: int = 0  # Reasoning that the usage counts and the stream left out.
     least_tokens: int = 0  # A usage under this contradicts the stream.
-    empty_chunks: int = 0  # With no text, and no finish reason.
-    unexplained_chunks: int = 0  # Empty ones before the first text, which may have held tokens.
+    empty_chunks: int = 0  # Chunks with no text and no finish reason.
+    unexplained_chunks: int = 0  # Empty chunks before the first text, which may have held tokens.
     # The text sets no upper bound: the server counted as it went, or made tokens into tool calls.
     vouched: bool = False
-    drafted_tokens: int | None = None  # In speculative decoding,
-    accepted_tokens: int | None = None  # and how many of them stood.
-    messages: list[Message] = []  # Only where they are to be graded.
-
-    def untimed(self) -> "DecodedStream":
-        """For a reply that was not streamed, and so says nothing of when its tokens were made."""
-        return replace(
-            self, times_ns=[], choice_indexes=[], sizes=[], running_tokens=None, finished_ns=None
-        )
+    drafted_tokens: int | None = None  # Tokens that speculative decoding proposed.
+    accepted_tokens: int | None = None  # How many of those were accepted.
+    messages: list[Message] = []  # Filled only if the reply is to be graded.
 
 
-def decode(reads: Iterable[tuple[int, bytes]]) -> DecodedStream:
-    """Takes each read's time and bytes. An event's time is that of the read that completed it."""
-    parser, decoder = EventParser(), _Decoder()
-    head, time_ns = b"", 0
-    try:
-        for time_ns, data in reads:
-            if len(head) < SAMPLE_BYTES:
-                head += data
-            for name, payload in parser.feed(data):
-                decoder.take(name, payload, time_ns)
-        # Not every server closes its last event.
-        for name, payload in parser.feed(b"\n\n"):
-            decoder.take(name, payload, time_ns, unclosed=True)
-    except EventTooLong:
-        return DecodedStream(
-            Outcome.OVER_SIZE_LIMIT, f"An event ran past {MAX_EVENT_BYTES >> 20} MiB."
-        )
-    return decoder.reply(head)
-
-
-def sample(data: bytes) -> str:
-    return data[:SAMPLE_BYTES].decode(errors="replace").strip()
-
-
-class _Delta(Struct, gc=False):
-    role: str | None = None
-    content: str | list[Any] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    refusal: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    function_call: dict[str, Any] | None = None  # What tool_calls replaced.
-
-    def written(self) -> str:
-        text = self.reasoning or self.reasoning_content or ""
-        older = [{"function": self.function_call}] if self.function_call else ()
-        for call in self.tool_calls or older:
-            if isinstance(function := call.get("function"), dict):
-                text += f"{function.get('name') or ''}{function.get('arguments') or ''}"
-        content = self.content or self.refusal or ""
-        return text + (content if isinstance(content, str) else _text_of(content))
-
-    def reasons(self) -> bool:
-        parts = self.content if isinstance(self.content, list) else ()
-        kinds = {str(part.get("type")) for part in parts if isinstance(part, dict)}
-        return bool(self.reasoning or self.reasoning_content or kinds & {"thinking", "reasoning"})
-
-
-def _text_of(parts: Any, depth: int = 0) -> str:
-    """Content as a list of typed parts. A thinking part holds such a list of its own."""
-    if isinstance(parts, dict):
-        parts = [parts.get(key) for key in ("thinking", "reasoning", "text", "refusal")]
-    if isinstance(parts, list) and depth < MAX_PART_DEPTH:
-        return "".join(_text_of(part, depth + 1) for part in parts)
-    return parts if isinstance(parts, str) else ""
-
-
-class _Choice(Struct, gc=False):
-    index: int = 0
-    text: str | None = None
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-
-
-class _PromptDetails(Struct, gc=False):
-    cached_tokens: int | None = None
-
-
-class _CompletionDetails(Struct, gc=False):
-    reasoning_tokens: int | None = None
-
-
-class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
-    completion_tokens_details: _CompletionDetails | None = None
-
-
-class _Timings(Struct, gc=False):
+class Timings(Struct, gc=False):
     """llama.cpp's own counts."""
 
     predicted_n: int | None = None
@@ -138,138 +57,157 @@ class _Timings(Struct, gc=False):
     draft_n_accepted: int | None = None
 
 
-class _Event(Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    timings: _Timings | None = None
-    error: Any = None
+def sample(data: bytes) -> str:
+    return data[:SAMPLE_BYTES].decode(errors="replace").strip()
 
 
-# Not strict: gateways write counts as 20.0 or "20".
-_parse_event = msgspec.json.Decoder(_Event, strict=False).decode
+class Decoder(ABC):
+    """Decodes one reply. A subclass reads the events and fills in the public attributes."""
 
-
-class _Decoder:
-    def __init__(self) -> None:
-        self._chunks: list[Chunk] = []
-        self._finished: set[int] = set()
-        self._usage = _Usage()
-        self._timings = _Timings()
-        self._reasoned = self._called_tools = False
+    def __init__(self, graded: bool = False) -> None:
+        self.chunks: list[Chunk] = []
+        self.usage = Usage()
+        self.timings = Timings()
+        self.assembler = Assembler() if graded else None
+        self.reasoned = self.called_tools = self.done = False
+        self._finish_reasons: dict[int, str] = {}
         self._failure: tuple[Outcome, str] | None = None
         self._last_payload = b""
-        self._done = False
 
-    def take(self, name: bytes, payload: bytes, time_ns: int, unclosed: bool = False) -> None:
-        if name and name != b"message":
-            if name == b"error":
-                self._fail(Outcome.ERROR_EVENT, payload)
-            return
-        try:
-            event = _parse_event(payload)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            self._take_odd(payload, time_ns, unclosed)
-            return
-        self._last_payload = payload
-        if event.error:
-            self._fail(Outcome.ERROR_EVENT, payload)
-        running = None
-        if event.timings:
-            running, self._timings = event.timings.predicted_n, event.timings
-        if event.usage:
-            running, self._usage = event.usage.completion_tokens, event.usage
-        for choice in event.choices or ():
-            text = choice.text or ""
-            if delta := choice.delta:
-                text = delta.written()
-                self._called_tools |= bool(delta.tool_calls or delta.function_call)
-                if text is not delta.content and not self._reasoned:
-                    self._reasoned = delta.reasons()
-            if reason := choice.finish_reason:
-                self._finish(choice.index, reason, payload)
-            if text or reason or not (delta and delta.role):
-                self._chunks.append(Chunk(time_ns, choice.index, text, bool(reason), running))
+    @abstractmethod
+    def take_event(self, payload: bytes, time_ns: int) -> None:
+        """Read one event's data. It runs for every token. Raise DecodeError if it is unreadable."""
 
-    def _take_odd(self, payload: bytes, time_ns: int, unclosed: bool) -> None:
-        mended = payload.decode(errors="replace").encode()
-        if mended != payload:  # A token can be half a character.
-            self.take(b"", mended, time_ns, unclosed)
-        elif payload.strip() == b"[DONE]":
-            self._done = True
-        elif payload.strip():
-            self._fail(Outcome.ENDED_EARLY if unclosed else Outcome.MALFORMED_STREAM, payload)
+    @abstractmethod
+    def take_whole(self, body: bytes) -> None:
+        """Read a reply that was not streamed. Raise DecodeError if it is unreadable."""
 
-    def _finish(self, index: int, reason: str, payload: bytes) -> None:
-        self._finished.add(index)
+    def ignores_event(self, name: bytes) -> bool:
+        """Say whether events with this name carry nothing of the reply."""
+        return name in (b"ping", b"keepalive")
+
+    def finish(self, reason: str, payload: bytes, choice: int = 0) -> None:
+        self._finish_reasons[choice] = reason
         if reason in ("abort", "error"):
-            self._fail(Outcome.ERROR_EVENT, payload)
+            self.fail(payload)
+        if self.assembler:
+            self.assembler.message(choice).cut_off |= reason == "length"
 
-    def _fail(self, outcome: Outcome, payload: bytes) -> None:
+    def fail(self, payload: bytes, outcome: Outcome = Outcome.ERROR_EVENT) -> None:
         self._failure = self._failure or (outcome, sample(payload))
 
-    def reply(self, head: bytes) -> DecodedStream:
-        indexes = {chunk.choice for chunk in self._chunks}
+    def decode_stream(self, reads: Iterable[tuple[int, bytes]]) -> DecodedStream:
+        """Decode the time and bytes of each read. An event has the time of its last read."""
+        parser, head, time_ns = EventParser(), b"", 0
+        try:
+            for time_ns, data in reads:
+                if len(head) < SAMPLE_BYTES:
+                    head += data
+                self._take(parser.feed(data), time_ns, Outcome.MALFORMED_STREAM)
+            # Not every server closes its last event. If that one is unreadable, it was cut off.
+            self._take(parser.feed(b"\n\n"), time_ns, Outcome.ENDED_EARLY)
+        except EventTooLong:
+            too_long = f"An event was longer than {MAX_EVENT_BYTES >> 20} MiB."
+            return DecodedStream(Outcome.OVER_SIZE_LIMIT, too_long)
+        return self._reply(head)
+
+    def decode_whole(self, body: bytes) -> DecodedStream:
+        """Decode a reply that was not streamed, and so has no times for its tokens."""
+        try:
+            self.take_whole(body.decode(errors="replace").encode())
+            self._last_payload = body
+        except UNREADABLE:
+            if body.strip():
+                self.fail(body, Outcome.MALFORMED_STREAM)
+        reply = self._reply(body)
+        return replace(
+            reply, times_ns=[], choice_indexes=[], sizes=[], running_tokens=None, finished_ns=None
+        )
+
+    def _take(self, events: list[tuple[bytes, bytes]], time_ns: int, if_broken: Outcome) -> None:
+        for name, payload in events:
+            if name == b"error":
+                self.fail(payload)
+            elif not (name and self.ignores_event(name)):
+                try:
+                    self.take_event(payload, time_ns)
+                    self._last_payload = payload
+                except UNREADABLE:
+                    self._take_unreadable(payload, time_ns, if_broken)
+
+    def _take_unreadable(self, payload: bytes, time_ns: int, outcome: Outcome) -> None:
+        mended = payload.decode(errors="replace").encode()
+        if mended != payload:  # A token can be half a character.
+            self._take([(b"", mended)], time_ns, outcome)
+        elif payload.strip() == b"[DONE]":
+            self.done = True
+        elif payload.strip():
+            self.fail(payload, outcome)
+
+    def _reply(self, head: bytes) -> DecodedStream:
+        indexes = {chunk.choice for chunk in self.chunks}
         if not all(0 <= index < MAX_CHOICES for index in indexes):
             return DecodedStream(Outcome.MALFORMED_STREAM, "A choice's index is out of range.")
-        usage, details = self._usage, self._usage.prompt_tokens_details
+        cached = self.usage.cached
         reply = DecodedStream(
             Outcome.OK,
-            done=self._done,
+            done=self.done,
+            finish_reason=next(iter(self._finish_reasons.values()), None),
             choices=len(indexes),
-            # Zeros are what a gateway that does not count leaves in the usage.
-            input_tokens=_count(usage.prompt_tokens) or None,
-            output_tokens=_count(usage.completion_tokens) or None,
-            cached_tokens=_count(details.cached_tokens if details else self._timings.cache_n),
-            texts=_texts(self._chunks),
-            drafted_tokens=_count(self._timings.draft_n),
-            accepted_tokens=_count(self._timings.draft_n_accepted),
+            input_tokens=self.usage.prompt,
+            output_tokens=self.usage.output,
+            cached_tokens=valid_count(self.timings.cache_n) if cached is None else cached,
+            texts=_texts(self.chunks),
+            drafted_tokens=valid_count(self.timings.draft_n),
+            accepted_tokens=valid_count(self.timings.draft_n_accepted),
         )
-        if self._chunks:
+        if self.chunks:
             self._find_tokens(reply)
         reply.outcome, reply.detail = self._ending(indexes, bool(reply.times_ns), head)
+        if self.assembler and reply.outcome is Outcome.OK:
+            reply.messages = list(self.assembler.messages.values())
         return reply
 
     def _find_tokens(self, reply: DecodedStream) -> None:
-        pieces, total = [chunk.text for chunk in self._chunks if chunk.text], reply.output_tokens
+        pieces, total = [chunk.text for chunk in self.chunks if chunk.text], reply.output_tokens
         fewest = fewest_tokens(pieces)
         reply.least_tokens = lower_bound(fewest)
         reply.hidden_tokens = self._hidden_tokens(reply)
-        reply.empty_chunks = sum(not (chunk.text or chunk.closes) for chunk in self._chunks)
+        reply.empty_chunks = sum(not (chunk.text or chunk.closes) for chunk in self.chunks)
         unwritten = (total or 0) - reply.hidden_tokens - fewest
-        counted = advancing(self._chunks, total) if reply.choices == 1 else None
+        counted = advancing(self.chunks, total) if reply.choices == 1 else None
         if counted and not reply.hidden_tokens:
             chunks, unwritten = counted, 0
             reply.running_tokens = [chunk.running or 0 for chunk in counted]
         else:
-            chunks = with_tokens(self._chunks, unwritten)
+            chunks = with_tokens(self.chunks, unwritten)
         if not chunks:
             return
         reply.times_ns = [chunk.time_ns for chunk in chunks]
         reply.choice_indexes = [chunk.choice for chunk in chunks]
         reply.sizes = [len(chunk.text) for chunk in chunks]
-        reply.vouched = bool(counted) or self._called_tools or self._timings.predicted_n == total
+        reply.vouched = bool(counted) or self.called_tools or self.timings.predicted_n == total
         # Tokens that left no text may have come at any time up to the finish reason.
-        reply.finished_ns = (self._chunks if unwritten > 0 else chunks)[-1].time_ns
+        reply.finished_ns = (self.chunks if unwritten > 0 else chunks)[-1].time_ns
         if unwritten > 0:
-            reply.unexplained_chunks = self._chunks.index(chunks[0])
+            reply.unexplained_chunks = self.chunks.index(chunks[0])
 
     def _hidden_tokens(self, reply: DecodedStream) -> int:
-        """Reasoning may also be streamed as content, and then the text is too long without it."""
-        details = self._usage.completion_tokens_details
-        reasoning = _count(details.reasoning_tokens if details else None) or 0
+        """Count the reasoning tokens that were not streamed, as reasoning or as plain text."""
+        reasoning = self.usage.reasoning or 0
         streamed = (reply.output_tokens or 0) - reasoning
-        if self._reasoned or any("</think>" in text for text in reply.texts):
+        if self.reasoned or any("</think>" in text for text in reply.texts):
             return 0
         return reasoning if streamed >= reply.least_tokens else 0
 
     def _ending(self, indexes: set[int], has_tokens: bool, head: bytes) -> tuple[Outcome, str]:
         if self._failure:
             return self._failure
-        if not self._last_payload and not self._done and head[:SAMPLE_BYTES].strip():
+        if not self._last_payload and not self.done and head[:SAMPLE_BYTES].strip():
             return Outcome.MALFORMED_STREAM, sample(head)
         if not has_tokens:
             return Outcome.NO_TOKENS, sample(self._last_payload or head) or "The body was empty."
-        if indexes - self._finished:
+        if indexes - self._finish_reasons.keys():
             return Outcome.ENDED_EARLY, f"No finish reason after {sample(self._last_payload)}"
         return Outcome.OK, ""
 
@@ -279,7 +217,3 @@ def _texts(chunks: list[Chunk]) -> list[str]:
     for chunk in chunks:
         pieces.setdefault(chunk.choice, []).append(chunk.text)
     return ["".join(texts) for texts in pieces.values()]
-
-
-def _count(tokens: int | None) -> int | None:
-    return tokens if tokens is not None and 0 <= tokens <= MAX_TOKENS else None

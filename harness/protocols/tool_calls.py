@@ -1,12 +1,10 @@
-"""Puts a stream's pieces together again as the messages and tool calls that a client would get."""
+"""Joins the pieces of a reply into the text and tool calls that a client would get."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
 
-from harness.protocols.sse import EventParser
-from workloads.body import Json, as_json, as_object, dig, objects
+from workloads.body import as_json
 
 
 class Call(Struct, array_like=True):
@@ -17,41 +15,32 @@ class Call(Struct, array_like=True):
 class Message(Struct, array_like=True):
     content: str = ""  # Without reasoning.
     calls: list[Call] = []
-    cut_off: bool = False  # At the token limit.
+    cut_off: bool = False  # It ended at the token limit.
 
 
-def assemble(reads: Iterable[tuple[int, bytes]]) -> list[Message]:
-    """One for each choice of a stream that is known to be whole."""
-    messages: dict[str, Message] = {}
-    calls: dict[tuple[str, str], Call] = {}
-    parser = EventParser()
-    for data in (*(data for _, data in reads), b"\n\n"):
-        for _, payload in parser.feed(data):
-            for choice in objects(as_object(payload).get("choices")):
-                index = str(choice.get("index", 0))
-                message = messages.setdefault(index, Message())
-                message.content += _text(dig(choice, "delta", "content") or choice.get("text"))
-                message.cut_off |= choice.get("finish_reason") == "length"
-                for piece in _call_pieces(choice):
-                    # Some gateways send each call whole, with an id and no index.
-                    key = index, str(piece.get("index", piece.get("id", 0)))
-                    if key not in calls:
-                        message.calls.append(calls.setdefault(key, Call()))
-                    _extend(calls[key], piece.get("function"))
-    return list(messages.values())
+class Assembler:
+    """Builds one message for each choice of a reply."""
+
+    def __init__(self) -> None:
+        self.messages: dict[int, Message] = {}
+        self._calls: dict[tuple[int, str], Call] = {}
+
+    def message(self, choice: int = 0) -> Message:
+        return self.messages.setdefault(choice, Message())
+
+    def add_to_call(self, key: object, name: Any, arguments: Any, choice: int = 0) -> Call:
+        """Add a piece to the call with this key. The first piece begins the call."""
+        if (call := self._calls.get((choice, str(key)))) is None:
+            call = self._calls[choice, str(key)] = Call()
+            self.message(choice).calls.append(call)
+        if isinstance(name, str) and name != call.name:  # Some servers repeat it in every piece.
+            call.name += name
+        call.arguments += arguments_text(arguments)
+        return call
 
 
-def _call_pieces(choice: Json) -> list[Json]:
-    older = dig(choice, "delta", "function_call")
-    return objects(dig(choice, "delta", "tool_calls")) or ([{"function": older}] if older else [])
-
-
-def _extend(call: Call, function: Any) -> None:
-    name, arguments = _text(dig(function, "name")), dig(function, "arguments")
-    call.name += name if name != call.name else ""  # Some repeat it in every piece.
-    call.arguments += as_json(arguments) if isinstance(arguments, dict) else _text(arguments)
-
-
-def _text(content: Any) -> str:
-    parts = (part.get("text") for part in objects(content) if part.get("type") == "text")
-    return content if isinstance(content, str) else "".join(map(str, parts))
+def arguments_text(arguments: Any) -> str:
+    """Give a call's arguments as JSON text, whether they came as text or as an object."""
+    if isinstance(arguments, dict):
+        return as_json(arguments)
+    return arguments if isinstance(arguments, str) else ""

@@ -85,10 +85,9 @@ class Server:
         if not self.up.alive() or not await self.up.responsive():
             self.give_up("stopped serving")
             return
-        body = {"model": self.up.served_name, "prompt": "Hi", "max_tokens": 1}
         wait_s = min(max(timeout_s, PROBE_S[0]), PROBE_S[1])
         for _ in range(2):
-            if (await self.up.client.post("/v1/completions", body, wait_s)).status is not None:
+            if (await self.up.ask_for_token(wait_s)).status is not None:
                 return
         self.give_up(f"hangs: it left a one-token request unanswered for {wait_s:g} s, twice")
 

@@ -128,7 +128,7 @@ class Servers:
         await server.check(self._schedule.steps_of(spec))
         for warning in server.warnings:
             journal.tell(Progress(stage=f"checking {spec.label}", note=f"{spec.label}: {warning}"))
-        generates = any(target.endpoint != "embeddings" for target in server.targets.values())
+        generates = any(target.protocol.generates for target in server.targets.values())
         if plan.agreement and generates:
             with journal.aside("The agreement check"):
                 answers = await sample_answers(server.up)

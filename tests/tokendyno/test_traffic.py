@@ -38,7 +38,11 @@ def words(text):
 
 
 def test_refused_features_are_told_before_the_load_and_group_the_failures(cli, mock, tmp_path):
-    mock.behave(Behaviour(ttft_ms=1, itl_ms=0, refuse=("tools", "image_url")))
+    mock.behave(
+        Behaviour(
+            ttft_ms=1, itl_ms=0, refuse=("tools", "image_url"), routes=("/v1/chat/completions",)
+        )
+    )
     log = write_log(tmp_path, [PLAIN, TOOLS, IMAGE, TOOLS, RESPONSE])
     ended = cli("bench", "--engine", mock.url, "--workload", log, *ONCE, "--full")
 
@@ -58,10 +62,10 @@ def test_refused_features_are_told_before_the_load_and_group_the_failures(cli, m
 
 
 def test_a_server_that_drops_the_tools_from_its_prompt_is_found_out(tmp_path):
-    async def post(route, fields, timeout_s):
+    async def ask(protocol, fields, timeout_s):
         return Response(200, 'data: {"usage": {"prompt_tokens": 9}}')
 
-    engine = SimpleNamespace(client=SimpleNamespace(post=post), note=lambda *_: None, patience_s=1)
+    engine = SimpleNamespace(client=SimpleNamespace(ask=ask), note=lambda *_: None, patience_s=1)
     workload = load(write_log(tmp_path, [TOOLS]))
     support = asyncio.run(check_support(engine, workload, Target(url="", model="m")))
     assert not support.refused

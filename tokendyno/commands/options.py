@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from harness.protocols.registry import DEFAULT_ENDPOINT, PROTOCOLS
 from tokendyno_errors import UsageError
 
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ class RunOptions:
         Text, _work("--overflow", "POLICY", "For longer ones: refuse, clip, scale or drop.")
     ] = None
     endpoint: Annotated[
-        Text, _work("--endpoint", "E", "completions (the default), chat or embeddings.")
+        Text, _work("--endpoint", "E", f"{', '.join(PROTOCOLS)}. Default: {DEFAULT_ENDPOINT}.")
     ] = None
     batch_size: Annotated[
         Text, _work("--batch-size", "N,N", "Inputs in each request for embeddings. Default: 1.")

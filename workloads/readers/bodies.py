@@ -1,4 +1,4 @@
-"""Logs of request bodies: OpenAI's batch lines, a body a line, or a body in a gateway's record."""
+"""Reads logs of request bodies: OpenAI batch lines, bare bodies, or a gateway's records."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from workloads.body import LIMIT_KEYS, PROMPT_KEYS, Body, Json, Route, inputs_of, limit_key, objects
+from workloads.body import LIMIT_KEYS, PROMPT_KEYS, Body, Json, dig, inputs_of, limit_key, objects
 from workloads.counting import TokenCounter
 from workloads.features import is_structured
 from workloads.readers import columns
@@ -17,11 +17,13 @@ from workloads.readers.length_traces import Keyed
 from workloads.readers.numbers import token_count
 from workloads.request import Request
 
-ROUTE_ENDS: dict[str, Route] = {
+# How the URL in a log ends, and the protocol that such a record is written in.
+ROUTE_ENDS = {
     "chat/completions": "chat",
     "completions": "completions",
     "embeddings": "embeddings",
     "responses": "responses",
+    "v1/messages": "messages",
 }
 WRAPPERS = ("body", "request", "requestbody", "payload", "proxyserverrequest")
 URLS = ("url", "path", "endpoint", "route", "requesturl", "requestpath")
@@ -31,7 +33,14 @@ LOG_KEYS = {"id", "requestid", "customid", "method", "usage", "response", "statu
 # Some gateways take these in a body. A workload is stored, and they were meant for another server.
 CREDENTIALS = {"apikey", "authorization", "headers", "extraheaders"}
 # With any of these the model must be left to end its reply.
-ENDING_KEYS = ("stop", "grammar", "structured_outputs", "guided_choice", "guided_regex")
+ENDING_KEYS = (
+    "stop",
+    "stop_sequences",
+    "grammar",
+    "structured_outputs",
+    "guided_choice",
+    "guided_regex",
+)
 # No table of prompts has these.
 BODY_KEYS = {
     *ENDING_KEYS,
@@ -45,11 +54,18 @@ MODEST_KEYS = {
     *("model", "prompt", "input", "user", "seed", "n", "dimensions", *URLS),
     *(*columns.TIME, *columns.TENANT, *LOG_KEYS - {"response"}),
 }
+# Beside `messages`, only Anthropic's API has these fields and these kinds of content block.
+ANTHROPIC_KEYS = {"system", "stop_sequences", "anthropic_version", "output_config"}
+ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
+OWN_END_NOTE = (
+    "Requests that stop at the model's own end token, so engines may generate different "
+    "amounts: {:,}."
+)
 _BODY_AS_TEXT = re.compile(r'\{.*"(messages|prompt|input)"\s*:', re.DOTALL)
 
 
 def is_body(row: Row) -> bool:
-    """A dataset may name a model too, so that alone counts only where the rest fits a request."""
+    """Say whether a row is a request body. A `model` is not enough, as datasets have one too."""
     paths = [name.split(".") for name in row.names.values()]
     if any(key_of(path[0]) in WRAPPERS and path[-1] in PROMPT_KEYS for path in paths):
         return True
@@ -72,7 +88,9 @@ def is_body(row: Row) -> bool:
 def read_body(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
     url = row.take(URLS)
     if url is not None and _named_route(url) is None:
-        fields.tally["Records left out for a route that generates and embeds nothing: {:,}."] += 1
+        fields.tally[
+            "Records left out because their route neither generates nor embeds: {:,}."
+        ] += 1
         row.clear()
         return
     request = fields.request(row, input_tokens=0, output_tokens=0)
@@ -99,7 +117,7 @@ def _is_rich(message: Json) -> bool:
 
 
 def _take_body(row: Row) -> Json:
-    """What is left in the row then describes the request, and is no part of it."""
+    """Remove the body from the row. What remains describes the request, and is not sent."""
     record, path = row.record or {name: row.get(key) for key, name in row.names.items()}, []
     while wrapper := _wrapper(record):
         record = _unwrapped(record[wrapper], wrapper)
@@ -121,7 +139,7 @@ def _take_body(row: Row) -> Json:
 
 
 def _wrapper(record: Json) -> str | None:
-    """A gateway may repeat the prompt beside the body, which is then the fuller of the two."""
+    """Find the field that holds the body. A gateway may also repeat the prompt beside it."""
     names = [name for name in record if key_of(name) in WRAPPERS]
     if _has_prompt(record):
         return next((name for name in names if _has_prompt(record[name])), None)
@@ -142,7 +160,7 @@ def _without_credentials(logged: Json, fields: Fields) -> Json:
 
 
 def _unwrapped(value: Any, name: str) -> Json:
-    """Some gateways log the body as a string."""
+    """Give the body as an object. Some gateways log it as a string."""
     try:
         inner = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -162,16 +180,29 @@ def _encoded(logged: Json, fields: Fields) -> str:
     return valid
 
 
-def _named_route(url: object) -> Route | None:
+def _named_route(url: object) -> str | None:
     path = str(url).partition("?")[0].strip().rstrip("/").lower()
     return next((route for end, route in ROUTE_ENDS.items() if path.endswith(end)), None)
 
 
-def _implied_route(logged: Json) -> Route:
-    if "messages" in logged or "prompt" in logged:
-        return "chat" if "messages" in logged else "completions"
+def _implied_route(logged: Json) -> str:
+    if "messages" in logged:
+        return "messages" if _is_anthropic(logged) else "chat"
+    if "prompt" in logged:
+        return "completions"
     generates = objects(logged.get("input")) or not RESPONSES_KEYS.isdisjoint(logged)
     return "responses" if generates else "embeddings"
+
+
+def _is_anthropic(logged: Json) -> bool:
+    blocks = [b for turn in objects(logged["messages"]) for b in objects(turn.get("content"))]
+    return (
+        not ANTHROPIC_KEYS.isdisjoint(logged)
+        or any("input_schema" in tool for tool in objects(logged.get("tools")))
+        or any(
+            b.get("type") in ANTHROPIC_BLOCKS or "source" in b or "signature" in b for b in blocks
+        )
+    )
 
 
 def _input_lengths(logged: Json, counter: TokenCounter) -> tuple[int, ...]:
@@ -184,11 +215,11 @@ def _input_lengths(logged: Json, counter: TokenCounter) -> tuple[int, ...]:
 
 
 def _with_output(request: Request, body: Body, logged: Json, row: Row, fields: Fields) -> Request:
-    """A plain request runs as long as its logged answer, or else to its limit, on every engine."""
+    """Set the output length. A plain request runs as long as its logged answer, or to its limit."""
     key = limit_key(logged)
     limit = None if key is None or logged[key] == -1 else token_count(logged[key], key, ".")
     if body.verbatim or _ends_itself(logged, fields.spec.ignore_eos):
-        fields.tally["Requests whose replies the model ends, so that work may differ: {:,}."] += 1
+        fields.tally[OWN_END_NOTE] += 1
         body = replace(body, open_ended=True, unlimited=limit is None)
     elif (answered := row.take(ANSWER_LENGTHS)) is not None:
         fields.tally["Requests that run as long as their logged answer: {:,}."] += 1
@@ -203,8 +234,10 @@ def _with_output(request: Request, body: Body, logged: Json, row: Row, fields: F
 
 
 def _ends_itself(logged: Json, ignore_eos: bool | None) -> bool:
-    """Past its end, a tool call or a JSON text can only be spoilt."""
+    """Say whether the model must end the reply. More tokens would spoil a tool call or JSON."""
     wanted = logged.get("ignore_eos", ignore_eos)
     if wanted is not None:
         return not wanted
-    return is_structured(logged) or any(map(logged.get, ENDING_KEYS))
+    # A limit under the thinking budget would be refused.
+    thinks = dig(logged, "thinking", "budget_tokens") is not None
+    return thinks or is_structured(logged) or any(map(logged.get, ENDING_KEYS))

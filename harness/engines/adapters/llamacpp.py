@@ -26,6 +26,7 @@ from harness.engines.search_space import Dimension, either, numbers
 from harness.engines.spec_fields import SpecFields, expand
 from harness.load.target import Target
 from harness.models.resolve import Model, resolve
+from harness.protocols.registry import PROTOCOLS
 from harness.verdict.diagnosis import Advice
 from workloads.workload import Workload
 
@@ -171,7 +172,8 @@ class Llamacpp(GgufAdapter):
     @classmethod
     async def work_around(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
         """Builds such as b7700 forget ignore_eos, and others fail on half a character."""
-        if "logit_bias" in target.body:
+        # A route that drops ignore_eos drops logit_bias too.
+        if "logit_bias" in target.body or not target.protocol.has_ignore_eos:
             return target
         banned = await tokens_to_ban(engine, workload, target)
         bans = {"logit_bias": [[token_id, False] for token_id in banned]}
@@ -223,6 +225,9 @@ class Llamacpp(GgufAdapter):
         flags.offer("--port", port)
         flags.offer("--alias", self.model.name)
         flags.offer("--parallel", slots)
+        can_ask = all(PROTOCOLS[name].has_ignore_eos for name in self.limits.endpoints)
+        if self.limits.ignore_eos and not can_ask:
+            flags.offer("--ignore-eos")
         flags.offer("--ctx-size", slots * self.slot_tokens)
         for flag in (*self._embedding_settings(), *self._best_settings(usage, slots)):
             if not usage or re.search(rf"{flag[0]}[\s,]", usage):

@@ -89,9 +89,9 @@ class Ollama(GgufAdapter):
     def adapt(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
         name, _, tag = target.model.rpartition(":")
         ours = tag == RAW_TAG and f"{name}:{CHAT_TAG}" in engine.models
-        if ours and target.endpoint == "chat":
+        if ours and target.protocol.templated:
             target = replace(target, model=f"{name}:{CHAT_TAG}")
-        if not ours and target.endpoint == "completions":
+        if not ours and target.protocol.generates and not target.protocol.templated:
             engine.note("It wraps even a plain prompt in the model's chat template.")
         if workload.ignore_eos and not (ours and ENDLESS in name):
             engine.note(

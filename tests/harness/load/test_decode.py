@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.protocols import chat
 from harness.protocols.outcome import Outcome
 from harness.protocols.sse import MAX_EVENT_BYTES, EventParser
-from harness.protocols.stream import decode
 
+decode = chat.PROTOCOL.decode_stream
 CAPTURES = Path(__file__).parent / "captures"
 VLLM, LLAMA = "vllm-0.32.0", "llama.cpp-b9222"
 BODIES = [path.read_bytes() for path in sorted(CAPTURES.glob("*/*.sse"))]

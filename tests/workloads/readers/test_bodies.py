@@ -3,6 +3,7 @@ import tracemalloc
 
 import pytest
 
+from harness.protocols import chat
 from tests.workloads.logs import (
     COMPLETION,
     EMBEDDING,
@@ -16,7 +17,6 @@ from tests.workloads.logs import (
 from tests.workloads.samples import arrivals, load, save
 from workloads import json_stream, reuse
 from workloads.errors import WorkloadError
-from workloads.features import features
 from workloads.frozen import freeze
 from workloads.spec import WorkloadSpec
 from workloads.summary import inspect
@@ -43,15 +43,15 @@ def bodies(workload):
 def test_bodies_are_kept_whole_however_a_gateway_wraps_them(tmp_path, record):
     workload = load(write_log(tmp_path, map(record, EVERY_KIND)))
     assert bodies(workload) == EVERY_KIND
-    assert [request.route for request in workload.requests] == ROUTES
+    assert [request.body.route for request in workload.requests] == ROUTES
 
 
 def test_a_named_route_wins_and_other_routes_are_counted(tmp_path):
     urls = ["https://h/openai/v1/responses?api-version=1", "/v1/moderations", "/v1/embeddings/"]
     lines = [{"custom_id": url, "url": url, "body": {"input": "Hello"}} for url in urls]
     workload = load(write_log(tmp_path, lines))
-    assert [request.route for request in workload.requests] == ["responses", "embeddings"]
-    assert "a route that generates and embeds nothing: 1." in " ".join(workload.notes)
+    assert [request.body.route for request in workload.requests] == ["responses", "embeddings"]
+    assert "their route neither generates nor embeds: 1." in " ".join(workload.notes)
 
 
 def test_a_key_in_a_logged_body_is_left_out_and_counted(tmp_path):
@@ -101,7 +101,7 @@ def test_the_text_of_a_batch_keeps_the_hash_that_it_had_in_the_first_release():
 
 def test_each_feature_of_a_body_can_be_tried_alone():
     named = {"role": "user", "name": "Ann", "content": "A secret."}
-    alone = dict(features("chat", TOOLS | {"messages": [*TOOLS["messages"], named]}))
+    alone = dict(chat.PROTOCOL.features(TOOLS | {"messages": [*TOOLS["messages"], named]}))
     assert list(alone)[2:] == [
         "tools",
         "tool_choice=required",
