@@ -14,7 +14,7 @@ from workloads.readers.columns import Names, Row, RowError, choose, key_of
 from workloads.readers.delimited import Header
 from workloads.readers.numbers import decimal_mark, token_count
 from workloads.readers.rows import Rows
-from workloads.readers.sessions import DELAY_PER_S, Sessions
+from workloads.readers.session_columns import DELAY_PER_S, Sessions
 from workloads.request import Request
 from workloads.spec import WorkloadSpec
 

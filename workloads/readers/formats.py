@@ -11,7 +11,12 @@ from workloads.readers.columns import Row, key_of
 from workloads.readers.conversations import is_conversation, read_dataset, read_sharegpt
 from workloads.readers.fields import Fields
 from workloads.readers.length_traces import Keyed, read_bailian, read_lengths
-from workloads.readers.texts import is_prose, prompt_key, read_lengths_or_prompt, read_prompt
+from workloads.readers.prompt_records import (
+    is_prose,
+    prompt_key,
+    read_lengths_or_prompt,
+    read_prompt,
+)
 from workloads.spec import WorkloadSpec
 
 
