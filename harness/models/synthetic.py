@@ -13,7 +13,6 @@ drop or fail on. Channel 0 of the residual stream ensures this: it is positive i
 and larger in those of the other tokens, no layer writes to it, and the final norm negates it.
 """
 
-import difflib
 import json
 import math
 import os
@@ -34,9 +33,9 @@ from harness.models.config_file import read_config
 from harness.models.layers import EMBEDDING, FINAL_NORM, HEAD, read_tensors, tensor_groups
 from harness.models.staging import make_once
 from harness.models.synthetic_shapes import SHAPES
-from harness.models.tensors import INDEX, Array, Shape, convert, write_bfloat16
+from harness.models.tensors import INDEX, NUMPY_TYPES, Array, Shape, write_bfloat16
 from harness.paths import cache_dir
-from tokendyno_errors import CheckpointError
+from tokendyno_errors import CheckpointError, suggest
 
 PREFIX = "synthetic:"
 RECIPE = 1  # Raise it when the same name would give other files, so that no stale copy is used.
@@ -61,7 +60,7 @@ CHUNK_VALUES = 1 << 18
 
 
 def synthetic_folder(name: str, weights: bool) -> Path:
-    """The cached checkpoint, written now if need be. Without `weights` it is only described."""
+    """Return the cached checkpoint, writing it if needed. `weights=False` skips them."""
     whole = checkpoint_path(name)
     config = SHAPES[whole.name]
     described = whole.parent / "described" / whole.name
@@ -88,7 +87,7 @@ def describe(config: dict[str, object], folder: Path) -> None:
 
 
 def write_checkpoint(config: dict[str, object], folder: Path) -> None:
-    """Each layer has a file of its own, so that threads write them side by side."""
+    """Write the whole checkpoint, with one file per layer so that threads can share it."""
     describe(config, folder)
     model = read_config(folder)
     groups = [_shapes(group) for group in tensor_groups(model)]
@@ -121,9 +120,7 @@ def _shape_name(name: str) -> str:
     shape = name.lower().removeprefix(PREFIX)
     if shape in SHAPES:
         return shape
-    close = difflib.get_close_matches(shape, SHAPES, n=1)
-    hint = f" Did you mean {PREFIX}{close[0]}?" if close else ""
-    raise CheckpointError(f"There is no model {name}.{hint} The shapes are {', '.join(SHAPES)}.")
+    raise CheckpointError(f"There is no synthetic model {shape!r}. {suggest(shape, SHAPES)}")
 
 
 def write_tokenizer(folder: Path, vocab_size: int, context: int) -> None:
@@ -154,10 +151,10 @@ def _words() -> Iterator[str]:
 
 
 def draw(name: str, shape: Shape, config: Config) -> Iterator[Array]:
-    """One tensor's bfloat16 values, a few rows at a time. Its name is its seed."""
+    """Yield one tensor's bfloat16 values, a few rows at a time, seeded by its name."""
     bits = np.random.SFC64(zlib.crc32(name.encode()))
     if len(shape) == 1:
-        yield convert(_vector(name, shape[0], np.random.Generator(bits)), "BF16")
+        yield _rounded(_vector(name, shape[0], np.random.Generator(bits)))
         return
     rows, columns = shape
     # Looking 16 random bits up in a table is several times faster than drawing and rounding.
@@ -169,7 +166,7 @@ def draw(name: str, shape: Shape, config: Config) -> Iterator[Array]:
         chunk = table.take(indices).reshape(-1, columns)
         if name in (EMBEDDING, HEAD):
             is_word = np.arange(first, first + len(chunk)) >= FIRST_WORD_ID
-            chunk[:, 0] = convert(np.where(is_word, WORD_MARK, OTHER_MARK), "BF16")
+            chunk[:, 0] = np.where(is_word, WORD_MARK, OTHER_MARK)
         elif first == 0 and _writes_residual(name):
             chunk[0] = 0
         yield chunk
@@ -205,4 +202,8 @@ def _vector(name: str, size: int, random: np.random.Generator) -> Array:
 @lru_cache(maxsize=16)
 def _normal_table(std: float) -> Array:
     half = np.random.Generator(np.random.SFC64(0)).standard_normal(1 << 15) * std
-    return convert(np.concatenate([half, -half]), "BF16")
+    return _rounded(np.concatenate([half, -half]))
+
+
+def _rounded(values: Array) -> Array:
+    return values.astype(np.float32).astype(NUMPY_TYPES["BF16"])

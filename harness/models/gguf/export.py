@@ -1,4 +1,4 @@
-"""Export a checkpoint to GGUF, so that llama.cpp runs the very weights that the others do."""
+"""Exports a checkpoint to GGUF, so that llama.cpp runs the same weights as the other engines."""
 
 import hashlib
 import math
@@ -20,7 +20,7 @@ from harness.models.gguf.vocabulary import add_vocabulary, read_byte_level_bpe
 from harness.models.layers import read_tensors
 from harness.models.resolve import Model
 from harness.models.staging import make_once
-from harness.models.tensors import NUMPY_TYPES, Array, Shape, StoredTensor, convert, stored_tensors
+from harness.models.tensors import NUMPY_TYPES, Array, Shape, StoredTensor, stored_tensors
 from harness.paths import cache_dir
 from tokendyno_errors import CheckpointError
 
@@ -41,7 +41,7 @@ ARCHITECTURES = {
 
 
 class Export(Struct, frozen=True):
-    """One tensor of the file, not yet read."""
+    """One tensor to write to the file, with a function that reads it."""
 
     name: str
     shape: Shape
@@ -60,7 +60,7 @@ def export_refusal(model: Model) -> str | None:
 
 
 def gguf_path(model: Model, dtype: str) -> Path:
-    """A Hub snapshot's path names its commit, but a user's folder may change under its name."""
+    """Return the export's cache path, which changes when a local folder's files change."""
     folder = model.weights_folder
     files = sorted(folder.iterdir()) if Path(model.name).expanduser().is_dir() else []
     stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
@@ -70,7 +70,7 @@ def gguf_path(model: Model, dtype: str) -> Path:
 
 
 def export_gguf(model: Model, dtype: str) -> Path:
-    """The cached file, written now if need be."""
+    """Return the cached GGUF file, writing it if needed."""
     if refusal := export_refusal(model):
         raise CheckpointError(refusal)
     assert model.architecture is not None
@@ -108,9 +108,10 @@ def write_gguf(model: Model, storage: str, path: Path) -> None:
 
 
 def interleave(rows: Array, head_dim: int) -> Array:
-    """transformers rotates dimension i of a head with i + half; llama.cpp's llama, 2i with 2i + 1.
+    """Reorder the rows of q or k from transformers' rope layout to llama.cpp's.
 
-    Without this a model's text still reads well, and is wrong.
+    transformers pairs dimension i of a head with i + half, and llama.cpp pairs 2i with 2i + 1.
+    Without this, a model's text still reads well but is wrong.
     """
     return rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
@@ -178,12 +179,12 @@ def _exports(folder: Path, config: Config, storage: str) -> Iterator[Export]:
 
 
 def _read(tensor: StoredTensor, storage: str, rope_head_dim: int | None) -> Array:
-    values = convert(tensor.read(), storage)
+    values = tensor.read().astype(NUMPY_TYPES[storage], copy=False)
     return interleave(values, rope_head_dim) if rope_head_dim else values
 
 
 def _read_ahead(exports: Iterable[Export]) -> Iterator[Array]:
-    """In order, with only a few tensors in memory however large the model is."""
+    """Yield the tensors in order, reading a few ahead so that memory use stays small."""
     with ThreadPoolExecutor(min(TENSORS_AHEAD, os.cpu_count() or 1)) as pool:
         pending: deque[Future[Array]] = deque()
         for export in exports:
@@ -194,7 +195,7 @@ def _read_ahead(exports: Iterable[Export]) -> Iterator[Array]:
 
 
 def _llama3_divisors(config: Config) -> Array:
-    """What each rope frequency is divided by: 1 if it turns fast, `factor` if it turns slowly."""
+    """Return each rope frequency's divisor, from 1 (fastest) to `factor` (slowest)."""
     rope = config.rope
     frequencies = rope.rope_theta ** -(np.arange(0, head_dim(config), 2) / head_dim(config))
     turns = _original_context(config) * frequencies / (2 * math.pi)

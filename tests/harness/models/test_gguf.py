@@ -11,20 +11,12 @@ from safetensors.torch import load_file
 
 from harness.models.gguf.export import export_gguf
 from harness.models.resolve import resolve
-from harness.models.tensors import convert
 from tokendyno_errors import CheckpointError
 
 
 @pytest.fixture
 def folder(tmp_path):
     return shutil.copytree(resolve("synthetic:tiny").folder, tmp_path / "model")
-
-
-def test_bfloat16_is_rounded_as_torch_rounds_it():
-    ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -0.0, float("inf")])
-    values = torch.cat([torch.randn(10_000, generator=torch.Generator().manual_seed(0)), ties])
-    ours = convert(convert(values.numpy(), "BF16"), "F32")
-    assert np.array_equal(ours, values.bfloat16().float().numpy())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

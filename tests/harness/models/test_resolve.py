@@ -41,7 +41,7 @@ def test_a_model_that_ref_cannot_run_is_still_described(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("synthetic:qwen3-0.6", None, "Did you mean synthetic:qwen3-0.6b"),
+        ("synthetic:qwen3-0.6", None, "Did you mean 'qwen3-0.6b'"),
         ("not a model", None, "not a folder, a Hub id"),
         ("{}/absent", None, "does not exist"),
         ("{}", None, "no config.json"),
