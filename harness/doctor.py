@@ -1,4 +1,4 @@
-"""Look over this machine: its devices, its engines, and how much load its client can offer."""
+"""Checks this machine's devices and engines, and how much load its client can generate."""
 
 import asyncio
 import shutil
@@ -87,7 +87,7 @@ async def _client() -> Check:
         return Check("Load client", State.MISSING, "does not work", str(error))
     rate = round(capacity.tokens_per_s, -3)
     workers = "1 worker" if capacity.workers == 1 else f"{capacity.workers} workers"
-    cost = f"{capacity.cpu_us_per_token:.0f} µs of CPU a token"
+    cost = f"{capacity.cpu_us_per_token:.0f} µs of CPU per token"
     return Check("Load client", State.FOUND, f"about {rate:,.0f} tok/s on {workers}, at {cost}")
 
 
@@ -99,7 +99,7 @@ async def _engine(kind: str) -> Check:
 
 
 async def _trial(kind: str) -> Check:
-    """Start it on a tiny model."""
+    """Start an engine on a tiny model, to find its version and any weakness of its build."""
     program = shutil.which(adapter_of(kind).program[0])
     limits = Limits(model="synthetic:tiny", dtype="float16", slots=1)
     with tempfile.TemporaryDirectory() as folder:

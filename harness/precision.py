@@ -1,4 +1,4 @@
-"""The number formats that an engine keeps its weights and its KV cache in."""
+"""Defines the number formats in which an engine keeps its weights and its KV cache."""
 
 from typing import Literal, Self
 
@@ -66,7 +66,7 @@ SPELLINGS = {name.lower(): name for name in FORMATS} | {
 
 
 class Precision(Struct, frozen=True, kw_only=True):
-    """Each field is a key of FORMATS, or else the engine's own word for a format."""
+    """An engine's formats. Each is a key of FORMATS, or else the engine's own name for it."""
 
     dtype: str  # Of activations, and of the weights that are not quantised.
     weights: str
@@ -74,7 +74,7 @@ class Precision(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, dtype: str, weights: str | None = None, kv: str | None = None) -> Self:
-        """From any engine's spelling. What is left out, or is "auto", is in `dtype`."""
+        """Build a precision from any spellings. A missing or "auto" format becomes `dtype`."""
         dtype = format_name(dtype)
 
         def named(text: str | None) -> str:
@@ -89,7 +89,7 @@ class Precision(Struct, frozen=True, kw_only=True):
 
     @property
     def quantised_kv(self) -> bool:
-        """Whether it has 16 bits or 32 is each engine's habit, and no quantisation."""
+        """True if the KV cache has fewer than 16 bits per value."""
         return not all(name in BYTES_PER_VALUE for name in self.kv.split("/"))
 
     @property

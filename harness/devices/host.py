@@ -1,4 +1,4 @@
-"""What the machine gives the harness's processes: cores, memory, open files and children."""
+"""Reports the host's cores and memory, and sets up the harness's child processes."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _ROOT = Path(__file__).parents[2]
 
 
 def usable_cores() -> set[int]:
-    """taskset or a container can make them fewer than all."""
+    """Return the cores that this process may use, which taskset or a container can limit."""
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
@@ -25,12 +25,12 @@ def cpu_has_avx() -> bool:
 
 
 def binary_size(size_bytes: int) -> str:
-    """In the units that engines and drivers use."""
+    """Format a size in MiB or GiB, the units that engines and drivers use."""
     return f"{size_bytes / GIB:,.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:,.1f} MiB"
 
 
 def allow_many_sockets() -> None:
-    """The usual limit on open files would cap a load at about a thousand streams."""
+    """Raise the limit on open files, which usually allows only about 1,000 streams."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES)
     with suppress(OSError, ValueError):
@@ -38,7 +38,7 @@ def allow_many_sockets() -> None:
 
 
 def module_command(module: str) -> list[str]:
-    """Runs one of our own modules in a new process, whether or not we are installed."""
+    """Return a command that runs a module's `main`, even if tokendyno is not installed."""
     # -P keeps the working directory off the path: a harness/ there is not ours.
     start = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {module} import main; main()"
     return [sys.executable, "-P", "-c", start, str(_ROOT)]

@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs that a program started from here would see."""
+"""Lists the NVIDIA GPUs that a program started from here would see."""
 
 import contextlib
 import os
@@ -23,12 +23,15 @@ class Gpu(Struct, frozen=True, kw_only=True):
 
 
 def gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
-    """As CUDA numbers them under NVML_ORDER, which engines are given. Empty without a driver."""
+    """Return the visible GPUs in the order that engines see them, or none without a driver."""
     return visible(installed_gpus(), environment.get("CUDA_VISIBLE_DEVICES"))
 
 
 def within_reach(installed: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
-    """Those that a running program may be using. In CUDA's own order, a number may be any card."""
+    """Return the GPUs that a running program with this environment may be using.
+
+    Without NVML_ORDER, a number in CUDA_VISIBLE_DEVICES may refer to any card.
+    """
     setting = environment.get("CUDA_VISIBLE_DEVICES")
     chosen = visible(installed, setting)
     is_ordered = NVML_ORDER.items() <= environment.items()
@@ -94,7 +97,7 @@ def _named(installed: list[Gpu], entry: str) -> list[Gpu]:
 
 
 def _usable(gpu: Gpu) -> Gpu:
-    """Of a divided card, CUDA gives a program the first instance."""
+    """Return what CUDA gives a program: the card, or its first MIG instance."""
     return gpu.instances[0] if gpu.instances else gpu
 
 

@@ -1,1 +1,1 @@
-"""Start a server or attach to one, and check it. What differs by kind is in `adapters`."""
+"""Starts a server or attaches to one, and checks it. `adapters` holds what differs by kind."""

@@ -1,4 +1,4 @@
-"""All that the harness knows about a kind of engine. Nothing else tests which kind it has."""
+"""Defines the base class that holds everything specific to one kind of engine."""
 
 import math
 import shutil
@@ -40,36 +40,38 @@ MAX_API_PROCESSES = 8
 class Launch(Struct, frozen=True, kw_only=True):
     command: tuple[str, ...]
     port: int
-    served_name: str | None = None  # If it lists several models, and not the plan's name.
+    served_name: str | None = None  # The model to ask for, if it is not the plan's name.
     env: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
 
 class Adapter:
-    """The class speaks for any server of its kind, whoever started it. An instance is one engine
-    that we are to start: its spec, its model, and the plan's limits settled for that model."""
+    """Describes a kind of engine, so that no other code has to test which kind it has.
+
+    The class attributes and class methods apply to any server of the kind, whoever started it. An
+    instance is one engine that we start, with its spec, its model and the plan's limits.
+    """
 
     program: tuple[str, ...] = ()  # Empty: the user gives the whole command.
     package = ""  # The Python distribution that brings the program, if one does.
     how_to_install = ""
-    position = 2  # In lists of kinds. Those that share one go by name.
-    api_key_env: str | None = None  # Where the server itself looks for a key to demand.
+    position = 2  # Its place in lists of kinds. Ties are sorted by name.
+    api_key_env: str | None = None  # The variable from which the server reads its API key.
     overhead_bytes = 4 * GIB  # Beside weights and KV: the runtime, activations and graphs.
     aliases: tuple[tuple[str, ...], ...] = ()
     memory_flags: tuple[str, ...] = ()  # With any of these, the user has sized the KV cache.
     speculation_flags: tuple[str, ...] = ()  # With any of these, it decodes speculatively.
     context_flag = ""  # What to raise if a request is too long.
-    # What --quant can make of it: the values that its --quantization takes, and for each format of
-    # the KV cache, the flags that choose it.
+    # For --quant: the values that its --quantization takes, and the flags for each KV format.
     weight_formats: tuple[str, ...] = ()
     kv_flags: ClassVar[dict[str, tuple[str, ...]]] = {}
     applies_checkpoint_kv = False  # With --kv-cache-dtype auto it uses the checkpoint's format.
-    tuned_schemes: tuple[str, ...] = ("fp8", "kv-fp8")  # Those of them that `tune` tries.
+    tuned_schemes: tuple[str, ...] = ("fp8", "kv-fp8")  # The formats that `tune` tries.
 
     takes_token_ids = False
     takes_cache_salt = False
-    serves_embeddings = False  # If its limits ask for that.
+    serves_embeddings = False  # When `limits.embeddings` is set.
     predictor: type[Predictor] = Predictor  # How to ask it for logprobs.
     tokenize_route: str | None = None
     reset_route: str | None = None  # Empties the prefix cache.
@@ -77,31 +79,34 @@ class Adapter:
     dialect = Dialect()
     advice = Advice()
 
-    # Any server of this kind.
+    # These apply to any server of this kind.
 
     @classmethod
     async def recognise(cls, client: Client, card: Json) -> Identity | None:
-        """None unless it is of this kind. `card` is the model's entry in /v1/models, or empty."""
+        """Return the server's identity, or None if it is not of this kind.
+
+        `card` is the model's entry in the server's list of models, or empty.
+        """
         return None
 
     @classmethod
     async def demands_key(cls, client: Client) -> bool:
-        """For a kind that lists its models to anyone, and yet wants a key for the rest."""
+        """Return whether the server wants an API key although it lists its models to anyone."""
         return False
 
     @classmethod
     def adapt(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
-        """What its requests need, as far as that is known before any is sent."""
+        """Return the target with the changes that this kind's requests are known to need."""
         return target
 
     @classmethod
     async def work_around(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
-        """Once a plain request has worked: probe for the faults of some builds, and avoid them."""
+        """Probe for the faults of some builds, and return a target that avoids them."""
         return target
 
     @classmethod
     async def tokenize(cls, engine: RunningServer, text: str) -> object:
-        """The server's token ids, without special ones. None if it cannot be asked."""
+        """Return the server's token ids without special tokens, or None if it cannot be asked."""
         if cls.tokenize_route is None:
             return None
         body = {"model": engine.served_name, "prompt": text, "add_special_tokens": False}
@@ -109,13 +114,13 @@ class Adapter:
 
     @classmethod
     async def reset_cache(cls, engine: RunningServer) -> bool:
-        """Forget every cached prompt, and say whether that worked."""
+        """Empty the prefix cache, and return whether that worked."""
         if cls.reset_route is None:
             return False
         response = await engine.client.post(cls.reset_route)
         return response.ok and response.json.get("success") is not False
 
-    # This machine's copy of it.
+    # These describe the program that is installed on this machine.
 
     @classmethod
     def installed(cls) -> bool:
@@ -128,50 +133,51 @@ class Adapter:
 
     @classmethod
     def examine(cls, kind: str) -> Check | None:
-        """Its line in `doctor`. None: only a running server shows what the build can do."""
+        """Return this kind's line in `doctor`, or None if it must be started to find out."""
         program = str(shutil.which(cls.program[0]))
         version = cls.installed_version(program)
         return Check(kind, State.FOUND, f"{version}, at {program}") if version else None
 
-    # One engine that we start.
+    # These apply to one engine that we start.
 
     def __init__(self, spec: SpecFields, limits: Limits, model: Model, on_gpu: bool) -> None:
         self.spec = spec
         self.limits = settle(limits, model, on_gpu)
+        self.command = spec.command or self.program
         self.model = model
         self.on_gpu = on_gpu
         self.peak_tokens = limits.kv_tokens or limits.slots * limits.context
 
     @classmethod
     def model_in_flags(cls, spec: SpecFields) -> Model | None:
-        """The model that the user's own flags name, in place of the plan's."""
+        """Return the model that the user's flags name in place of the plan's, if any."""
         return None
 
     def launch(self, weights: Path, port: int) -> Launch:
-        """The command that serves `weights`. It starts nothing."""
+        """Return the command that serves `weights`, without starting it."""
         raise NotImplementedError(f"{type(self).__name__} must define launch.")
 
     async def load(self, client: Client, weights: Path) -> None:
-        """For a server that comes up without its model. A UsageError says why that failed."""
+        """Load the model into a server that starts without one, or raise a UsageError."""
 
     def refusal(self) -> str | None:
-        """Why this engine cannot run this model, if that is known beforehand."""
+        """Return why this engine cannot run this model, if that is known before it starts."""
         return None
 
     def weights(self) -> Path:
-        """What `launch` is to serve. It may take minutes to fetch or write."""
+        """Return the path for `launch` to serve. Fetching or writing it may take minutes."""
         if self.random_weights:
             return self.model.folder
         return self.model.gguf or self.model.fetched().folder
 
     def weights_path(self) -> Path:
-        """Where `weights` will be, found without fetching or writing them."""
+        """Return where `weights` will be, without fetching or writing anything."""
         if self.random_weights:
             return self.model.folder
         return self.model.gguf or self.model.weights_folder
 
     def vllm_style_flags(self, port: int) -> Flags:
-        """The user's flags, and the limits in vLLM's spelling, which ref has too."""
+        """Return the user's flags and the limits in vLLM's spelling, which ref shares."""
         flags = self.flags()
         flags.offer("--host", HOST)
         flags.offer("--port", port)
@@ -187,7 +193,7 @@ class Adapter:
             flags.offer(*kv_flags)
 
     def space(self) -> list[Dimension]:
-        """The flags that `tune` searches, with values that suit this model, device and load."""
+        """Return the flags that `tune` searches, with values that suit the model and the load."""
         return []
 
     def batch_limit(self, name: str) -> Dimension:
@@ -209,7 +215,7 @@ class Adapter:
         return Dimension(tuple(choices), ordered=True)
 
     def handicaps(self, log: str) -> tuple[str, ...]:
-        """What its log shows to be holding this build back, so that comparing it is unfair."""
+        """Return what the log shows to be slowing this build, making a comparison unfair."""
         return ()
 
     @property
@@ -281,12 +287,12 @@ class Adapter:
 
     @property
     def kv_bytes_per_token(self) -> int | None:
-        """With every layer at full length, as few engines free what lies behind a window."""
+        """The KV bytes per token, ignoring sliding windows, as most engines do."""
         architecture, bits = self.model.architecture, self.precision.kv_bits
         return (architecture.token_bytes(bits) or None) if architecture and bits else None
 
     def loaded(self) -> LoadedModel | None:
-        """Once a GGUF file has been made for it, by that file's own header."""
+        """Return the model as this engine holds it, by the GGUF file's header if there is one."""
         file = self.weights_path()
         return as_loaded(resolve(str(file)) if is_gguf(file) else self.model, self.precision)
 
@@ -296,16 +302,20 @@ class Adapter:
 
     @property
     def kv_tokens(self) -> int:
-        """Enough for a paged cache never to preempt."""
+        """The size of a paged KV cache that never has to preempt a request, in tokens."""
         block_tokens = self.flags().number("--block-size") or self.block_tokens
         tokens = self.peak_tokens + self.slots * block_tokens  # Each may end on a new block.
         return round_up(max(tokens, self.limits.context), SPARE_TOKENS) + SPARE_TOKENS
 
     @property
     def cache_tokens(self) -> int:
-        """Enough never to evict a prompt that comes back."""
+        """The size of a KV cache that never evicts a reused prompt, in tokens."""
         reused = self.limits.cache_tokens if self.limits.prefix_cache else 0
         return reused and round_up(reused + self.kv_tokens, SPARE_TOKENS)
+
+    def serve_command(self) -> tuple[str, ...]:
+        """Return the program followed by `serve`, unless the user's command already has that."""
+        return self.command if "serve" in self.command else (*self.command, "serve")
 
     def flags(self) -> Flags:
         return Flags(self.spec.flags, self.aliases)
@@ -314,7 +324,7 @@ class Adapter:
 def settings(
     *, dtype: str, context: object, slots: object, kv_bytes: int | None, prefix_cache: bool
 ) -> dict[str, str]:
-    """The limits that every engine gets, in the same words, so that a difference shows."""
+    """Return the limits under the same names for every engine, so that a difference shows."""
     return {
         "dtype": dtype,
         "context": str(context),

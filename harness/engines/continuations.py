@@ -1,4 +1,4 @@
-"""Has an engine continue real text in a full batch, and a reference score what it wrote."""
+"""Has an engine continue real text in a full batch, and a reference engine score the result."""
 
 import asyncio
 import re
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 async def continue_text(engine: Engine) -> tuple[Continuation, ...]:
-    """A UsageError says why the engine gave nothing."""
+    """Return the engine's greedy continuations, or raise a UsageError if it gives none."""
     label, predictor = engine.spec.label, await _predictor(engine)
     context = engine.identity.context or (engine.model and engine.model.context) or CONTEXT
     room = max(context - 2 * NEW_TOKENS, 1)
@@ -36,14 +36,17 @@ async def continue_text(engine: Engine) -> tuple[Continuation, ...]:
     found = await _in_a_batch(engine, one, len(PROMPT_TOKENS))
     if not any(each.predictions for each in found):
         cause = predictor.failure or "it gave no token"
-        raise UsageError(f"{label} has no fidelity: it continued no prompt ({cause}).")
+        raise UsageError(f"Cannot measure the fidelity of {label}: no prompt worked ({cause}).")
     return tuple(found)
 
 
 async def score(
     reference: Engine, continuations: Mapping[str, Sequence[Continuation]]
 ) -> dict[str, list[list[Pair]]]:
-    """For each label and prompt. A prompt's continuations go in a row, while it is cached."""
+    """Score every continuation on the reference, and return the pairs by label and prompt.
+
+    The continuations of one prompt are scored in a row, while that prompt is cached.
+    """
     predictor = await _predictor(reference)
 
     async def pairs(ours: Continuation, slot: int) -> list[Pair]:
@@ -66,22 +69,22 @@ async def _predictor(engine: Engine) -> Predictor:
 
 
 async def _prompt(predictor: Predictor, passage: int, most_tokens: int) -> Prompt:
-    """Whole words from the start of a passage, and on into the next ones."""
+    """Build a prompt of whole words that starts at a passage and fits in `most_tokens`."""
     words = re.findall(r"\s*\S+", text_ending_with(passage - 1))[:most_tokens]
     while ids := await predictor.encode("".join(words)):
         if len(ids) <= most_tokens or len(words) == 1:
             return Prompt("".join(words), tuple(ids))
         del words[max(len(words) * most_tokens // len(ids), 1) :]
     raise UsageError(
-        f"{predictor.engine.spec.label} has no fidelity: its tokenizer is unknown. Name its model "
-        "with --tokenizer."
+        f"Cannot measure the fidelity of {predictor.engine.spec.label}: its tokenizer is unknown. "
+        "Name its model with --tokenizer."
     )
 
 
 async def _in_a_batch(
     engine: Engine, work: Callable[[int, int], Awaitable[Result]], count: int
 ) -> list[Result]:
-    """`work(index, slot)` for each index, as many at once as the engine has slots."""
+    """Run `work(index, slot)` for each index, as many at once as the engine has slots."""
     pending, results = iter(range(count)), dict[int, Result]()
 
     async def worker(slot: int) -> None:

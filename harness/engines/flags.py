@@ -1,12 +1,12 @@
-"""A command line in the making, on which the user's flags win over ours."""
+"""Builds an engine's command line, on which the user's flags override ours."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 
 class Flags:
-    def __init__(self, theirs: Sequence[str], aliases: Iterable[Sequence[str]] = ()) -> None:
-        self._theirs = tuple(theirs)
+    def __init__(self, users: Sequence[str], aliases: Iterable[Sequence[str]] = ()) -> None:
+        self._users = tuple(users)
         self._ours: list[str] = []
         self._spellings = {name: set(names) for names in aliases for name in names}
 
@@ -17,24 +17,24 @@ class Flags:
 
     def drop(self, name: str) -> None:
         """Remove a switch of the user's that the engine would refuse."""
-        self._theirs = tuple(word for word in self._theirs if self._find([word], name) is None)
+        self._users = tuple(word for word in self._users if self._find([word], name) is None)
 
     def take(self, name: str) -> None:
-        """Remove a flag of the user's, with its value, that we act on in the engine's place."""
-        words, kept = iter(self._theirs), []
+        """Remove a flag and its value from the user's flags, because tokendyno handles it."""
+        words, kept = iter(self._users), []
         for word in words:
             if self._find([word], name) is None:
                 kept.append(word)
             elif "=" not in word:
                 next(words, None)
-        self._theirs = tuple(kept)
+        self._users = tuple(kept)
 
     def given(self, name: str) -> bool:
-        return self._find(self._theirs, name) is not None
+        return self._find(self._users, name) is not None
 
     def mention(self, pattern: str) -> bool:
         """Return whether any of the user's words contains this regular expression."""
-        return any(re.search(pattern, word.replace("_", "-")) for word in self._theirs)
+        return any(re.search(pattern, word.replace("_", "-")) for word in self._users)
 
     def settled(self, name: str) -> bool:
         return self.given(name) or self.given(_negation(name))
@@ -43,7 +43,7 @@ class Flags:
         return self.value(name) is not None
 
     def value(self, name: str) -> str | None:
-        """What the engine will see after this flag, whoever gave it."""
+        """Return the word after this flag, whoever gave it, or None if the flag is absent."""
         return self._find(self.words, name)
 
     def number(self, name: str) -> int | None:
@@ -52,7 +52,7 @@ class Flags:
 
     @property
     def words(self) -> tuple[str, ...]:
-        return (*self._ours, *self._theirs)
+        return (*self._ours, *self._users)
 
     def _find(self, words: Sequence[str], name: str) -> str | None:
         found = None

@@ -1,4 +1,4 @@
-"""What the engines built on llama.cpp share: a GGUF file, and a KV cache split into slots."""
+"""Holds what engines built on llama.cpp share: a GGUF file, and a KV cache split into slots."""
 
 from pathlib import Path
 
@@ -42,26 +42,25 @@ class GgufAdapter(Adapter):
 
     @property
     def brings_gguf(self) -> bool:
-        """Whether the user gave a file, so that we export none."""
+        """True if the user gave a GGUF file, so that none is exported."""
         return bool(self.model.gguf)
 
     @property
     def _original(self) -> Path:
-        """Its GGUF file, before any quantising of ours."""
+        """The GGUF file before tokendyno quantises it."""
         if self.brings_gguf:
             return self.model.gguf or self.model.folder
         return gguf_path(self.model, self.dtype)
 
     @property
     def wanted_type(self) -> str | None:
-        """--quantization is a flag of ours: we make such a file, and serve that."""
+        """The type that --quantization names. tokendyno, not the engine, handles that flag."""
         wanted = self.flags().value("--quantization")
         return None if wanted is None else wanted.upper()
 
     @property
     def _quantiser(self) -> str:
-        server = (self.spec.command or self.program)[0]
-        return find_quantiser(server, expand(self.spec.env).get("PATH"))
+        return find_quantiser(self.command[0], expand(self.spec.env).get("PATH"))
 
     @property
     def stored_type(self) -> str:
@@ -70,7 +69,7 @@ class GgufAdapter(Adapter):
 
     @property
     def kv_types(self) -> tuple[str, str]:
-        """Of keys, and of values."""
+        """The cache types of keys and of values."""
         return "f16", "f16"
 
     @property
@@ -80,7 +79,7 @@ class GgufAdapter(Adapter):
 
     @property
     def own_slots(self) -> int | None:
-        """As many as the user asked this engine for."""
+        """The number of slots that the user set for this engine, if any."""
         return None
 
     @property
@@ -100,14 +99,14 @@ class GgufAdapter(Adapter):
 
     @property
     def kv_tokens(self) -> int:
-        """There is no paging: each slot owns a whole context."""
+        """The size of the KV cache in tokens. Without paging, each slot owns a whole context."""
         return self.slots * self.slot_tokens
 
     def notes(self) -> tuple[str, ...]:
-        """Where it cannot have what the other engines have."""
+        """Describe where this engine's settings have to differ from the others'."""
         notes, slots, wanted = [], self.slots_that_fit, self.limits.slots
         if slots < wanted and not self.own_slots:
-            limit = "it has no more" if slots == MAX_SLOTS else "the KV memory holds no more"
+            limit = "that is its maximum" if slots == MAX_SLOTS else "the KV memory holds no more"
             notes.append(f"It runs {slots} requests at a time, not {wanted}: {limit}.")
         if self.stored_type == "float32" and self.kv_types[0] == "f16":
             notes.append("Its KV cache is float16, which is its default and its fastest.")

@@ -1,4 +1,4 @@
-"""What a running server says of itself."""
+"""Holds what a running server reports about itself, and reads such JSON safely."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ Json = dict[str, Any]
 
 
 class Identity(Struct, frozen=True, kw_only=True):
-    """None is what the server does not tell."""
+    """A server's description of itself. A field is None if the server does not report it."""
 
     version: str | None = None
     context: int | None = None  # Of one request.
@@ -19,7 +19,7 @@ class Identity(Struct, frozen=True, kw_only=True):
 
 
 def as_count(value: object) -> int | None:
-    """A server's JSON may hold anything."""
+    """Return the value if it is a positive integer. A server's JSON may hold anything."""
     return value if isinstance(value, int) and value > 0 else None
 
 

@@ -1,4 +1,4 @@
-"""An engine's program as this machine has it: its version, its output and its environment."""
+"""Finds the version of an installed engine, and runs its program for short queries."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ TIMEOUT_S = 120
 
 
 def package_version(package: str, program: str) -> str | None:
-    """Asking the program takes as long as importing it, so look in its environment."""
+    """Read a package's version from the program's environment, without importing it."""
     # A virtual environment's python is a link out of it, and pipx's programs are links into one.
     roots = (Path(program).absolute().parent.parent, Path(program).resolve().parent.parent)
     sites = [str(site) for root in roots for site in root.glob("lib/python*/site-packages")]
@@ -19,12 +19,12 @@ def package_version(package: str, program: str) -> str | None:
 
 
 def unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
-    """Of our defaults for its environment, those that the user's own leaves open."""
+    """Return the environment defaults that the user has not set."""
     return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
 def output_of(*command: str, env: Mapping[str, str] | None = None) -> str:
-    """Empty if the command cannot be run, or hangs."""
+    """Return the command's standard output, or "" if it cannot be run or hangs."""
     try:
         return subprocess.run(
             command,

@@ -1,4 +1,4 @@
-"""How engines share one device: the same KV budget for each, and which of them load together."""
+"""Gives every engine on a device the same KV budget, and decides which load together."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,10 +21,10 @@ STATE_COPIES = 2  # An engine that caches prefixes keeps a recurrent state besid
 
 class Footprint(Struct, frozen=True, kw_only=True):
     spec: EngineSpec
-    fixed_bytes: int | None = 0  # Weights and overhead. None: unknown, or it takes what it likes.
-    kv_bytes: int = 0  # What the workload needs of it.
-    shared_bytes: int = 0  # How much less that is, if it holds a shared prefix once.
-    cache_bytes: int = 0  # What would also keep every prompt that comes back.
+    fixed_bytes: int | None = 0  # Weights and overhead. None: unknown, or the user sized it.
+    kv_bytes: int = 0  # The KV memory that the workload needs.
+    shared_bytes: int = 0  # The part of that saved by storing shared prefixes once.
+    cache_bytes: int = 0  # The KV memory that would also keep every reused prompt.
 
 
 class Sharing(Struct, frozen=True, kw_only=True):
@@ -46,7 +46,7 @@ def share_device(specs: Sequence[EngineSpec], limits: Limits) -> Sharing:
 
 
 def divide(footprints: Sequence[Footprint], limits: Limits, free_bytes: int) -> Sharing:
-    """The budget is what the neediest engine needs, or as much as the largest has room for."""
+    """Set the budget to the largest need of any engine, limited by the memory that is free."""
     wanted = max((each.kv_bytes for each in footprints), default=0)
     sharing = max((each.kv_bytes - each.shared_bytes for each in footprints), default=0)
     sizes = [each.fixed_bytes or free_bytes // 2 for each in footprints if each.kv_bytes]
@@ -69,7 +69,7 @@ def divide(footprints: Sequence[Footprint], limits: Limits, free_bytes: int) -> 
 
 
 def _pack(footprints: Sequence[Footprint], budget: int, free_bytes: int) -> list[list[Footprint]]:
-    """Each joins the first group that has room for it."""
+    """Put each engine into the first group that has room for it."""
     groups: list[list[Footprint]] = []
     for each in footprints:
         fitting = (group for group in groups if _fits(each, group, budget, free_bytes))
@@ -93,7 +93,7 @@ def _room_each(group: Sequence[Footprint], free_bytes: int) -> int:
 
 
 def _note_on_weights(footprints: Sequence[Footprint], free_bytes: int) -> Iterator[str]:
-    """Not a refusal: an engine may offload layers, or spread over more devices."""
+    """Warn of weights that do not fit. The engine may still offload or split them."""
     largest = max((each.fixed_bytes or 0 for each in footprints), default=0)
     if largest > free_bytes:
         yield (
@@ -150,7 +150,7 @@ def _footprint(spec: EngineSpec, limits: Limits) -> Footprint:
 
 
 def _weight_bytes(adapter: Adapter) -> int | None:
-    """On the first device."""
+    """Return the size of the weights on the first device."""
     loaded = adapter.loaded()
     if loaded is None:
         return adapter.model.gguf.stat().st_size if adapter.model.gguf else None

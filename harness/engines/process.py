@@ -1,4 +1,4 @@
-"""A server's process group, which cannot outlive the harness."""
+"""Runs a server in a process group that cannot outlive the harness."""
 
 import asyncio
 import contextlib
@@ -84,7 +84,7 @@ class ServerProcess:
         return self._server.pid
 
     def ending(self) -> str | None:
-        """How the process ended, or None while it runs."""
+        """Describe how the process ended, or return None while it runs."""
         code = self._server.poll()
         if code is None:
             return None
@@ -93,7 +93,7 @@ class ServerProcess:
         return f"exited with code {code}" if code >= 0 else f"died ({signal.strsignal(-code)})"
 
     def log(self, limit_bytes: int) -> str:
-        """The end of what this process has written."""
+        """Return the end of this process's log, with secrets hidden."""
         self._hide_secrets()
         return self._read(limit_bytes)
 
@@ -103,7 +103,7 @@ class ServerProcess:
             return COLOUR.sub("", log.read().decode(errors="replace"))
 
     def latest_line(self) -> str:
-        """The last that it has written whole. A progress bar ends its lines with a return."""
+        """Return the last complete line of the log, or the latest state of a progress bar."""
         text = self._read(TAIL_BYTES)
         lines = [line.strip() for line in re.split(r"[\r\n]", text)[:-1] if line.strip()]
         return redacted(lines[-1], self._secrets)[:LINE_CHARACTERS] if lines else ""
@@ -116,7 +116,7 @@ class ServerProcess:
         return "\n".join([cause, "...", *tail] if cause else tail)
 
     async def stop(self) -> None:
-        """Ask, then insist. It returns when the processes, and so their GPU memory, are gone."""
+        """Send SIGTERM, then SIGKILL, and wait until the processes have freed their GPU memory."""
         if self._stopped:
             return
         self._stopped = True
@@ -135,7 +135,7 @@ class ServerProcess:
         self._server.poll()
 
     def _hide_secrets(self) -> None:
-        """In the file itself: a reader that starts in the middle of a secret would not know it."""
+        """Overwrite secrets in the file, since a partial read could cut one in two."""
         with contextlib.suppress(OSError):
             redact_file(self._log_path, self._secrets)
 
@@ -156,8 +156,11 @@ class ServerProcess:
 
 
 def free_port() -> int:
-    """A port that this process has not handed out before. vLLM takes minutes to listen on its
-    own, so it comes from below the range that the system gives to whoever asks for any."""
+    """Return a free port that this process has not handed out before.
+
+    vLLM takes minutes to open its port, so ours lie below the range from which the system assigns
+    ports to other programs.
+    """
     for port in random.SystemRandom().sample(PORTS, len(PORTS)):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((HOST, port))

@@ -1,4 +1,4 @@
-"""What a kind of server calls its Prometheus metrics."""
+"""Maps the figures that the harness reads to the names of a server's Prometheus metrics."""
 
 from collections.abc import Mapping
 
@@ -16,27 +16,26 @@ class Dialect(Struct, frozen=True, kw_only=True):
     kv_blocks_used: str = ""
     kv_blocks: str = ""
     preemptions: str = ""
-    cached_tokens: str = ""  # Found in the prefix cache,
-    prompt_tokens: str = ""  # of those looked for.
+    cached_tokens: str = ""  # The prompt tokens found in the prefix cache.
+    prompt_tokens: str = ""  # The prompt tokens looked up in it.
     profiling: str = ""  # Not 0 while its profiler runs.
 
     # Sums give an exact mean from two scrapes, which can both lie outside the timed load.
     running_s: str = ""
     waiting_s: str = ""
     steps: str = ""
-    batch_sum: str = ""  # Over those steps,
-    batch_mean: str = ""  # or the mean since the server started.
+    batch_sum: str = ""  # The sum of the batch sizes of those steps.
+    batch_mean: str = ""  # The mean batch size since the server started.
 
-    # Speculative decoding, as counters
+    # Speculative decoding is reported in three counters, or else in two gauges.
     drafts: str = ""
     drafted_tokens: str = ""
     accepted_tokens: str = ""
-    # or as gauges.
     acceptance_rate: str = ""
     tokens_per_step: str = ""
 
-    counter_prefix: str = ""  # Every series that starts so is reported under its own name.
-    # A series with the first of these labels is repeated. They pick the one copy that counts.
+    counter_prefix: str = ""  # Every series with this prefix is reported under its own name.
+    # A series that has the first of these labels is repeated. These values select one copy.
     count_only: dict[str, str] = field(default_factory=dict)
     # Where every rank of a replica may report the same value, only the lowest rank counts.
     replica_label: str = ""
@@ -54,7 +53,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
         return all(labels.get(name, only) == only for name, only in self.count_only.items())
 
     def is_counter(self, name: str) -> bool:
-        """Whether it is one of the server's own figures, and no part of a histogram."""
+        """Return whether the series has `counter_prefix` and is not part of a histogram."""
         parts = ("_bucket", "_sum", "_count", "_created")
         prefix = self.counter_prefix
         return bool(prefix) and name.startswith(prefix) and not name.endswith(parts)

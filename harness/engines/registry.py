@@ -1,6 +1,5 @@
 """Finds the adapter of each kind of engine: ours, and those that other packages offer."""
 
-import difflib
 import functools
 import pkgutil
 import re
@@ -9,18 +8,18 @@ from importlib.metadata import EntryPoint, entry_points
 from harness.engines import adapters as built_in
 from harness.engines.adapter import Adapter
 from harness.engines.prometheus_names import Dialect
-from tokendyno_errors import SpecError
+from tokendyno_errors import SpecError, suggest
 
 GROUP = "tokendyno.engines"
 
 
 class BrokenPlugin(SpecError):
-    """It costs only the engines of its own kind."""
+    """A plug-in failed to load. Only the engines of its kind are affected."""
 
 
 @functools.cache
 def _entry_points() -> dict[str, EntryPoint]:
-    """Ours are read from their folder, so that a checkout runs without being installed."""
+    """Return each kind's entry point. Built-in kinds need no installed package."""
     ours = {
         name: EntryPoint(name, f"{built_in.__name__}.{name}:{name.capitalize()}", GROUP)
         for _, name, _ in pkgutil.iter_modules(built_in.__path__)
@@ -31,7 +30,7 @@ def _entry_points() -> dict[str, EntryPoint]:
 
 @functools.cache
 def _load(kind: str) -> type[Adapter] | str:
-    """The adapter, or why there is none."""
+    """Return the kind's adapter, or a message that says why it cannot be loaded."""
     entry = _entry_points()[kind]
     try:
         adapter = entry.load()
@@ -53,7 +52,7 @@ def adapter_of(kind: str) -> type[Adapter]:
 
 
 def adapters() -> dict[str, type[Adapter]]:
-    """By kind: all that load."""
+    """Return every adapter that loads, by kind."""
     loaded = {kind: _load(kind) for kind in _entry_points()}
     return {kind: adapter for kind, adapter in loaded.items() if not isinstance(adapter, str)}
 
@@ -64,7 +63,7 @@ def adapter_or_generic(kind: str) -> type[Adapter]:
 
 
 def broken_plugins() -> dict[str, str]:
-    """By kind: why it does not load."""
+    """Return the error message of each plug-in that does not load, by kind."""
     return {kind: why for kind in _entry_points() if isinstance(why := _load(kind), str)}
 
 
@@ -78,12 +77,12 @@ def installed_kinds() -> list[str]:
 
 
 def dialects() -> tuple[Dialect, ...]:
-    """A gateway may hide what a server is, and still pass its metrics on."""
+    """Return every kind's metric names, since a gateway may hide the kind of its server."""
     return tuple(adapter.dialect for adapter in adapters().values())
 
 
 def kind_named(given: str) -> str:
-    """The kind that a user means: its name, also with dots or dashes, or its program's."""
+    """Return the kind that this name or program means, ignoring case, dots and dashes."""
     if given.lower() in _entry_points():
         return given.lower()
     for kind, adapter in adapters().items():
@@ -91,11 +90,9 @@ def kind_named(given: str) -> str:
             return kind
     if "," in given:
         raise SpecError(f"There is no engine {given!r}. Give --engine once for each engine.")
-    close = difflib.get_close_matches(given.lower(), startable_kinds(), n=1)
-    hint = f" Did you mean {close[0]}?" if close else ""
     raise SpecError(
-        f"There is no engine {given!r}.{hint} Give {', '.join(startable_kinds())}, or the URL of "
-        "any OpenAI-compatible server."
+        f"There is no engine {given!r}. {suggest(given, startable_kinds())} The URL of any "
+        "OpenAI-compatible server also works."
     )
 
 

@@ -48,18 +48,18 @@ class EngineSpec(SpecFields, frozen=True, kw_only=True):
 
     @property
     def own_command(self) -> bool:
-        """Whether its kind has no program, so that the user writes the whole command."""
+        """True if its kind has no program, so that the user writes the whole command."""
         adapter = adapters().get(self.kind)
         return adapter is not None and not adapter.program
 
     @property
     def takes_model(self) -> bool:
-        """Whether its command line has a place for a model. The user's own may have none."""
+        """True if its command line has a place for a model."""
         return not self.own_command or self.has_model_placeholder
 
 
 def parse_spec(text: str) -> EngineSpec:
-    """`[label=]kind [the engine's own flags]`, or `[label=]URL`."""
+    """Parse `[label=]kind [the engine's own flags]` or `[label=]URL`."""
     labelled = re.fullmatch(r"((?:(?!://|\s-|\{)[^=])*)=(.*)", text.strip(), re.DOTALL)
     label, rest = labelled.groups() if labelled else ("", text)
     try:
@@ -106,7 +106,7 @@ def adapter_for(spec: EngineSpec, limits: Limits) -> Adapter:
 
 
 def model_of(spec: EngineSpec, limits: Limits) -> Model | None:
-    """The engine's own model or else the plan's, without its weights."""
+    """Return the engine's own model or else the plan's, without fetching its weights."""
     model = adapter_or_generic(spec.kind).model_in_flags(spec)
     if model is None:
         if not (name := spec.model or limits.model):
@@ -120,7 +120,7 @@ def model_of(spec: EngineSpec, limits: Limits) -> Model | None:
 
 
 def _as_conversion(file: Model, original: Model) -> Model:
-    """A GGUF file with the shapes of the plan's model is held to that model's answers."""
+    """Treat a GGUF file as a conversion of the plan's model if their shapes match."""
     shapes = {
         (each.vocab_size, each.architecture and each.architecture.token_bytes(kv_bits=16))
         for each in (file, original)
@@ -131,7 +131,7 @@ def _as_conversion(file: Model, original: Model) -> Model:
 
 
 def check_specs(specs: Sequence[EngineSpec], limits: Limits, installed: bool = True) -> None:
-    """Refuse what cannot work before anything starts. A dry run need not have them `installed`."""
+    """Raise a SpecError for engines that cannot start. A dry run passes `installed=False`."""
     refusals: list[str | None] = []
     for spec in specs:
         expand(spec.headers)

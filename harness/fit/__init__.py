@@ -1,1 +1,1 @@
-"""What fits on a card and how fast it could be, from the description of a model alone."""
+"""Estimates what fits on a card and how fast it could run, from a model's config alone."""

@@ -1,4 +1,4 @@
-"""The cards that `tokendyno fit` answers for: the one in this machine, or well-known ones."""
+"""Describes the cards that `tokendyno fit` knows: this machine's, and well-known ones."""
 
 import re
 
@@ -16,7 +16,7 @@ MOST_CARDS = 1024
 
 
 class Datasheet(Struct, frozen=True):
-    """Matrix rates are dense, in tera-operations a second. 0: it has no such arithmetic."""
+    """A card's published figures. Matrix rates are dense TOPS, or 0 if unsupported."""
 
     memory_mib: int  # As the driver reports it: an "80 GB" H100 has 85.5 GB, or 79.6 GiB.
     terabytes_per_s: float
@@ -55,7 +55,7 @@ def choose_cards(names: list[str], dtype: str) -> list[Card]:
 
 
 def named_card(text: str, dtype: str) -> Card:
-    """A name from the table or only an amount of memory, after a count such as "2x" if any."""
+    """Parse a card's name or an amount of memory, with an optional count such as "2x"."""
     wanted = re.sub(r"NVIDIA|GEFORCE|AMD|[ _]", "", text.upper()).replace("×", "X")
     several = re.fullmatch(r"(\d{1,9})[X*](.+)", wanted)
     count, kind = (int(several[1]), several[2]) if several else (1, wanted)
@@ -76,12 +76,12 @@ def named_card(text: str, dtype: str) -> Card:
         return Card(name=f"{prefix}{size[1]} {unit}", count=count, memory_bytes=memory_bytes)
     raise UsageError(
         f"There is no card {text!r}. Give one of {', '.join(DATASHEETS)}, or its memory, such as "
-        f"32GB or 24GiB, up to {LARGEST_MEMORY_GB:,} GB. For several, write such as 2xH100."
+        f"32GB or 24GiB, up to {LARGEST_MEMORY_GB:,} GB. For several cards, add a count: 2xH100."
     )
 
 
 def _local_card(dtype: str) -> Card | None:
-    """With the rates that a run has measured on it, or else those of its kind."""
+    """Return this machine's GPU, with its measured rates or else those of its datasheet."""
     gpu = next(iter(gpus()), None)
     if gpu is None or gpu.total_bytes is None:
         return None

@@ -1,4 +1,4 @@
-"""How many requests of one size fit on a card, and how fast it could serve them at best."""
+"""Estimates how many requests of one size fit on a card, and its highest possible throughput."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def fit_model(
     weights: str | None = None,
     kv: str | None = None,
 ) -> Fit:
-    """Reads only the model's config and the headers of its files, and measures nothing."""
+    """Estimate the fit from the model's config and file headers, without measuring anything."""
     model = resolve(name, weights=False)
     dtype = choose_dtype(dtype, model.dtype, on_gpu=True)
     asked = Precision.of(dtype, weights, kv)
@@ -90,7 +90,7 @@ def _layer_bytes(layer: Attention, kv_bits: float, tokens: int) -> int:
 def _request_bytes(
     architecture: Architecture, precision: Precision, tokens: int, cards: int
 ) -> int:
-    """Tensor parallelism splits KV by heads. With more cards than heads, it copies them."""
+    """Return one request's cache size over all cards, with copied KV heads included."""
     return architecture.state_bytes(precision.dtype) + sum(
         _layer_bytes(layer, precision.kv_bits or 0, tokens) * max(cards // layer.kv_heads, 1)
         for layer in architecture.attentions
@@ -126,18 +126,18 @@ def _cache_notes(
         yield f"{tokens:,} tokens are more than the model's context of {model.context:,}."
     if any(0 < layer.window < tokens for layer in architecture.attentions):
         yield (
-            "These figures take an engine to free KV behind a sliding window. One that does not "
-            f"needs {architecture.token_bytes(precision.kv_bits or 0):,} bytes for every token."
+            "These figures assume that the engine frees KV behind a sliding window. Otherwise it "
+            f"needs {architecture.token_bytes(precision.kv_bits or 0):,} bytes per token."
         )
     if architecture.states:
         yield "Prefix caching and speculation keep further copies of the recurrent state."
     if index_bytes := sum(layer.index_bytes for layer in architecture.growing):
-        yield f"Of a token's bytes, {index_bytes:,} are the FP8 keys of sparse attention's indexer."
+        yield f"The FP8 keys of sparse attention take {index_bytes:,} of the bytes per token."
     wanted = model.scheme.kv if model.scheme else None
     if wanted in FORMATS and wanted != precision.kv:
         yield (
             f"The checkpoint asks for an {wanted} KV cache. An engine that follows it needs "
-            f"{architecture.growing_bytes(FORMATS[wanted].bits):,} bytes a token: "
+            f"{architecture.growing_bytes(FORMATS[wanted].bits):,} bytes per token: "
             f"add --kv-cache-dtype {wanted}."
         )
 
@@ -150,12 +150,12 @@ def _weight_notes(model: Model, loaded: LoadedModel) -> Iterator[str]:
         yield "The weights are the language model's, without those for pictures or sound."
     if loaded.precision.weights.endswith(("_K", "_S", "_M", "_L")) and not weights.exact:
         yield (
-            f"{loaded.precision.weights} mixes several types, and is taken at its usual "
-            f"{loaded.precision.weight_bits} bits a weight. Give the GGUF file for its true size."
+            f"{loaded.precision.weights} mixes several types, and is assumed to have its usual "
+            f"{loaded.precision.weight_bits} bits per weight. Give the GGUF file for its true size."
         )
     if loaded.architecture.experts and not model.unknown:
         yield (
-            "The ceilings take tokens to choose their experts evenly. Uneven routing reads fewer "
+            "The ceilings assume that tokens are routed evenly. Uneven routing reads fewer "
             "experts, and can be faster."
         )
 
@@ -163,7 +163,7 @@ def _weight_notes(model: Model, loaded: LoadedModel) -> Iterator[str]:
 def _card_notes(model: LoadedModel, cards: list[Card]) -> Iterator[str]:
     layers, most = model.architecture.attentions, max(card.count for card in cards)
     if most > 1:
-        yield "Several cards are taken to split each layer, and to lose no time in talking."
+        yield "These figures assume tensor parallelism, with no time lost to communication."
     if (heads := min((layer.kv_heads for layer in layers), default=most)) < most:
         yield (
             f"The KV cache splits at most {heads} way{'s' * (heads > 1)}, so more cards hold "

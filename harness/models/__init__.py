@@ -1,1 +1,1 @@
-"""Find a model, write a synthetic one, export GGUF, and work out its ceilings."""
+"""Finds a model, writes synthetic ones, exports GGUF, and computes a model's speed ceilings."""

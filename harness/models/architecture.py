@@ -1,4 +1,4 @@
-"""What a model is made of: its weights, and what each layer keeps for a request."""
+"""Describes a model's weights, and what each of its layers caches for a request."""
 
 import math
 from enum import StrEnum
@@ -9,7 +9,7 @@ from harness.precision import BYTES_PER_VALUE
 
 
 class Role(StrEnum):
-    """How a step uses a tensor, which also decides whether a quantiser touches it."""
+    """Says how a step uses a tensor, which also decides whether a quantiser changes it."""
 
     TABLE = "table"  # A step looks up a few rows.
     HEAD = "head"  # With the embedding, if the two are tied.
@@ -41,11 +41,12 @@ class Attention(Struct, frozen=True, kw_only=True):
     index_bytes: int = 0  # Cached for each token to pick them by, in a format of its own.
 
     def token_bytes(self, kv_bits: float) -> float:
+        """Return the KV bytes per token in an engine that frees nothing behind a window."""
         return self.kv_values * kv_bits / 8 + self.index_bytes
 
 
 class State(Struct, frozen=True, kw_only=True):
-    """What a recurrent layer keeps for a request of any length."""
+    """The fixed-size state that a recurrent layer keeps for each request."""
 
     matrix_values: int = 0
     matrix_dtype: str | None = None  # None: the model's.
@@ -69,13 +70,13 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def active_parameters(self) -> int:
-        """Without the experts that a token does not use."""
+        """The parameters that one token uses, which leaves out the other experts."""
         unused = self.values(Role.EXPERT) * (1 - self.expert_share(self.experts_per_token))
         return self.parameters - round(unused)
 
     @property
     def growing(self) -> list[Attention]:
-        """The layers without a window. If all have one, those that grow for longest."""
+        """The layers without a sliding window or, if all have one, those with the longest."""
         furthest = max((layer.window or math.inf for layer in self.attentions), default=0)
         return [layer for layer in self.attentions if (layer.window or math.inf) == furthest]
 
@@ -86,7 +87,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return touched / self.experts if self.experts else 1.0
 
     def experts_touched(self, tokens: float) -> float:
-        """In one layer, if each token picks its experts at random."""
+        """Return how many of a layer's experts this many tokens use, with random routing."""
         missed = 1 - self.expert_share(self.experts_per_token)
         return float(self.experts * (1 - missed**tokens))
 

@@ -1,4 +1,4 @@
-"""The part of a layer that mixes tokens: each kind's weights, and what it keeps for a request."""
+"""Derives the weights and the cache of each kind of attention or recurrent layer."""
 
 from msgspec import Struct
 
@@ -72,7 +72,7 @@ def attention(config: Config, index: int, window: int) -> Mixer:
 
 
 def _latent_attention(config: Config, index: int, window: int) -> Mixer:
-    """MLA caches one latent and one rotated key a token, and makes every head's K and V of them."""
+    """Describe an MLA layer, which caches one latent and one rotated key per token."""
     require(config, "qk_nope_head_dim", "v_head_dim")
     hidden, heads, rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
     key_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
@@ -103,7 +103,7 @@ def _latent_attention(config: Config, index: int, window: int) -> Mixer:
 
 
 def recurrence(config: Config) -> Mixer:
-    """Configs give these layers several names, so their sizes tell which kind they are."""
+    """Describe a recurrent layer. Names vary between configs, so its sizes decide its kind."""
     if config.linear_num_value_heads:
         return _delta_net(config)
     if config.state_size:

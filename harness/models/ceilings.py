@@ -1,4 +1,4 @@
-"""The least time in which a device could do some work, from what must be read and multiplied.
+"""Computes the least time that a device needs for a load, from the bytes read and the FLOPs.
 
 Every count here errs low, so that the ceiling errs high: activations, KV writes and sampling are
 free, and every step runs at the widest batch that the load ever offered.
@@ -20,12 +20,12 @@ from harness.results.telemetry import Ceiling, DeviceRates, Telemetry
 
 Counts = NDArray[np.float64]
 
-# Over 16 bits, for a device whose own rate in that arithmetic is not known.
+# The speedup over 16 bits, used where a device's rate in that arithmetic is not known.
 USUAL_SPEEDUPS: dict[Arithmetic, int] = {"fp8": 2, "int8": 2, "fp4": 4}
 
 
 class Lengths(Struct, frozen=True, kw_only=True):
-    """One entry for each request."""
+    """Token counts, with one entry per request."""
 
     prompt: Counts
     cached: Counts  # Of the prompt.
@@ -37,19 +37,19 @@ class Work(Struct, frozen=True, kw_only=True):
     output_tokens: float
     read_s: float
     cache_read_s: float  # The part of it that is for KV and recurrent state.
-    prefill_s: float  # Of multiplying, as is the next.
+    prefill_s: float  # This and the next are the time spent multiplying.
     decode_s: float
 
     @property
     def least_s(self) -> float:
-        """Decoding multiplies while it reads, unless the batch is too wide for that to hide it."""
+        """The least total time. Decoding reads and multiplies at once, and prefill is extra."""
         return max(self.read_s, self.decode_s) + self.prefill_s
 
 
 def ceiling(
     model: LoadedModel, records: Records, rates: DeviceRates, telemetry: Telemetry | None = None
 ) -> Ceiling | None:
-    """None where the tokens are unknown, or the engine did not run on the measured device."""
+    """Return a cell's ceiling, or None if tokens are uncounted or `rates` is another device's."""
     ok = records.ok
     gpu_count = telemetry.gpu.count if telemetry else int(rates.is_gpu)
     counted = len(ok) and ok["input_tokens"].min() > 0 and ok["output_tokens"].min() > 0
@@ -79,7 +79,7 @@ def ceiling(
 def work_of(
     model: LoadedModel, rates: DeviceRates, lengths: Lengths, batch: float, experts_touched: float
 ) -> Work:
-    """`experts_touched` is for one layer in one step."""
+    """Compute the work of these requests. `experts_touched` is per layer and step."""
     architecture, weights, dtype = model.architecture, model.weights, model.precision.dtype
     cached = np.minimum(lengths.cached, lengths.prompt - 1)
     decoded = lengths.output - 1  # The first token comes from the prefill.
@@ -110,7 +110,7 @@ def work_of(
 
 
 def matrix_rate(rates: DeviceRates, dtype: str, arithmetic: Arithmetic | None) -> float:
-    """`rates` are for `dtype`, which an engine can always fall back on."""
+    """Return the matrix rate in this arithmetic, and at least the rate in `dtype`."""
     if arithmetic is None:
         return rates.flops_per_s
     usual = rates.flops_per_s * FORMATS[dtype].bits / 16 * USUAL_SPEEDUPS[arithmetic]
@@ -129,14 +129,14 @@ def rate_note(model: LoadedModel, rates: DeviceRates) -> Iterator[str]:
 
 
 def _attention_arithmetic(model: LoadedModel) -> Arithmetic | None:
-    """FlashAttention-3 multiplies an FP8 cache as it is. Other narrow caches are widened."""
+    """Return "fp8" for an FP8 cache, which FlashAttention-3 multiplies as it is."""
     return "fp8" if model.precision.kv.startswith("fp8") else None
 
 
 def _attention_work(
     model: LoadedModel, lengths: Lengths, cached: Counts
 ) -> tuple[float, float, float]:
-    """The bytes of KV that are read, and the operations of prefill and of decoding."""
+    """Return the KV bytes read, the prefill FLOPs and the decode FLOPs of attention."""
     prompt, choices, decoded = lengths.prompt, lengths.choices, lengths.output - 1
     read_bytes = prefill_flops = decode_flops = 0.0
     for layer, count in Counter(model.architecture.attentions).items():
@@ -154,7 +154,7 @@ def _attention_work(
 
 
 def _pairs(tokens: Counts, window: int) -> Counts:
-    """How many keys the first `tokens` queries of a sequence see in all."""
+    """Return how many keys the first `tokens` queries of a sequence attend to in total."""
     growing = np.minimum(tokens, window) if window else tokens
     pairs: Counts = growing * (growing + 1) / 2 + (tokens - growing) * window
     return pairs
@@ -166,7 +166,7 @@ def _peak_in_flight(sent_ns: NDArray[np.int64], end_ns: NDArray[np.int64], width
 
 
 def _cached_tokens(records: Records, telemetry: Telemetry | None) -> Counts:
-    """Where replies do not say, the larger of the server's hit rate and the workload's reuse."""
+    """Return each request's cached tokens. If unreported, use the higher known hit rate."""
     ok = records.ok
     reported = telemetry.server.cache_hit_share if telemetry else None
     share = max(reported or 0.0, records.header.intended_reuse or 0.0)
@@ -181,7 +181,7 @@ def _experts_touched(counters: Mapping[str, float]) -> float | None:
 def _moe_note(model: LoadedModel, touched: float | None) -> Iterator[str]:
     if model.architecture.experts and not touched:
         yield (
-            "The engine does not say how many experts a step read, so the ceiling takes the "
-            f"fewest possible, {model.architecture.experts_per_token} a layer, and is far too "
+            "The engine does not say how many experts a step read, so the ceiling assumes the "
+            f"fewest possible, {model.architecture.experts_per_token} per layer, and is far too "
             "high for a wide batch."
         )

@@ -1,4 +1,4 @@
-"""What a checkpoint's config.json says, in one spelling for every family."""
+"""Defines a checkpoint's config with one spelling for every model family."""
 
 from typing import Annotated, Any, Self
 
@@ -28,7 +28,7 @@ class Rope(Struct, frozen=True, kw_only=True):
 
 
 class Config(Struct, frozen=True, kw_only=True):
-    """Of the language model. Most names are config.json's, and spellings.py has the others."""
+    """The language model's config. Most names are config.json's; config_keys.py has synonyms."""
 
     model_type: str = ""
     architectures: tuple[str, ...] = ()
@@ -129,7 +129,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def context(self) -> int | None:
-        """Rope scaling stretches the trained length, and a config may state either length."""
+        """The context length after rope scaling. A config may state it before or after scaling."""
         stated, rope = self.max_position_embeddings, self.rope
         if rope.rope_type not in STRETCHING_ROPES or self.context_is_scaled:
             return stated or None

@@ -132,7 +132,7 @@ def _end_ids(raw: Json) -> list[int]:
 
 
 def _type_of_class(architectures: list[str] | None) -> str:
-    """Qwen3MoeForCausalLM gives qwen3_moe."""
+    """Derive a model_type from a class name, such as qwen3_moe from Qwen3MoeForCausalLM."""
     name = (architectures or [""])[0].partition("For")[0]
     return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", name).lower()
 
@@ -176,7 +176,7 @@ def _gather_differences(fields: Json) -> None:
 
 
 def _block(block: Json, fields: Json) -> Json:
-    """One entry of block_configs, which a search over architectures writes."""
+    """Convert one entry of block_configs, which models found by architecture search have."""
     attention, mlp = block["attention"], block["ffn"]
     own = {"has_mlp": not mlp.get("no_op")} | mlp | attention
     if attention.get("no_op"):

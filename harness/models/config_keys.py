@@ -1,4 +1,4 @@
-"""The many ways in which config.json says one thing, and what each family leaves unsaid."""
+"""Lists the synonyms among config.json's keys, and the defaults of each model family."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""Fetch a model from the Hugging Face Hub, or find it in the Hub's cache."""
+"""Fetches a model from the Hugging Face Hub, or finds it in the Hub's cache."""
 
 import io
 import os
@@ -14,8 +14,8 @@ DESCRIPTION = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "voca
 SECOND_COPIES = ["*/*", "consolidated*"]  # Such as onnx/ and Mistral's own format.
 
 
-class _Tally:
-    """The Hub's client tells of its progress only by making tqdm bars. Ours draw nothing."""
+class _Progress:
+    """Collects a download's progress from the Hub client's tqdm bars, without drawing them."""
 
     def __init__(self) -> None:
         self._bars: list[tqdm] = []
@@ -34,13 +34,13 @@ class _Tally:
         return Bar
 
     def so_far(self) -> str:
-        """Nothing with an old client, which counts only files."""
+        """Describe the bytes fetched so far. An old client counts only files, which gives ""."""
         counts = [(bar.n, bar.total) for bar in self._bars if bar.unit == "B" and bar.total]
         return bytes_so_far(*max(counts)) if counts else ""
 
 
 def download(name: str, weights: bool) -> Path:
-    """`name` is a Hub id, with "@" and a revision unless that is the main branch."""
+    """Download a Hub id, which may end in "@revision", and return its folder."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # It is read on import.
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
@@ -48,15 +48,15 @@ def download(name: str, weights: bool) -> Path:
     disable_progress_bars()
     patterns = [*DESCRIPTION, "*.safetensors"] if weights else DESCRIPTION
     repository, _, revision = name.partition("@")
-    tally, part = _Tally(), "weights" if weights else "config and tokenizer"
+    progress, part = _Progress(), "weights" if weights else "config and tokenizer"
     try:
-        with waiting(f"fetching the {part} of {name} from the Hub", tally.so_far):
+        with waiting(f"fetching the {part} of {name} from the Hub", progress.so_far):
             folder = snapshot_download(
                 repository,
                 revision=revision or None,
                 allow_patterns=patterns,
                 ignore_patterns=SECOND_COPIES,
-                tqdm_class=tally.bar_class(),
+                tqdm_class=progress.bar_class(),
             )
         return Path(folder)
     except errors.RevisionNotFoundError:

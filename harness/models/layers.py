@@ -1,4 +1,4 @@
-"""From a config to an architecture, layer by layer. Tensors have transformers' usual names."""
+"""Derives an architecture from a config, layer by layer, with transformers' tensor names."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ WIDTH_STEP = 256
 
 
 def read_layers(config: Config) -> Architecture:
-    """What each layer caches. The weights are left for `read_tensors`, which may know less."""
+    """Return what each layer caches. This can succeed where `read_tensors` fails."""
     if config.fault:
         raise NotUnderstood(config.fault)
     _refuse_unread(config, CACHE_WORDS)
@@ -38,7 +38,7 @@ def read_layers(config: Config) -> Architecture:
         mixer.cache for index, kind, own in _layers(config) for mixer in _mixers(own, index, kind)
     ]
     if not caches:
-        raise NotUnderstood("none of its layers attends or recurs")
+        raise NotUnderstood("it has no attention or recurrent layers")
     return Architecture(
         attentions=tuple(cache for cache in caches if isinstance(cache, Attention)),
         states=tuple(cache for cache in caches if isinstance(cache, State)),
@@ -52,7 +52,7 @@ def read_tensors(config: Config) -> tuple[Tensor, ...]:
 
 
 def tensor_groups(config: Config) -> Iterator[list[Tensor]]:
-    """The embedding, then each layer, then the head."""
+    """Yield the tensors of the embedding, then of each layer, then of the head."""
     _refuse_unread(config, WEIGHT_WORDS)
     require(config, "vocab_size")
     hidden, tied = config.hidden_size, config.tie_word_embeddings
@@ -171,8 +171,8 @@ def _dense_mlp(config: Config, index: int) -> list[Tensor]:
     if not _has_experts(config):
         width = config.shared_expert_intermediate_size or width
     if not width and not _is_gated(config):
-        width = 4 * config.hidden_size  # The first transformers had no other, so do not say.
-    if config.block_auto_adjust_ff_dim:  # To the cost of two matrices, as Llama does it.
+        width = 4 * config.hidden_size  # Early models leave this usual width unstated.
+    if config.block_auto_adjust_ff_dim:  # Three matrices then cost as much as two, as in Llama.
         width = -(-(2 * width // 3) // WIDTH_STEP) * WIDTH_STEP
     if config.width_includes_gate:
         width //= 2
@@ -192,7 +192,7 @@ def _mlp(config: Config, name: str, hidden: int, width: int) -> list[Tensor]:
 
 
 def _is_gated(config: Config) -> bool:
-    """No config says whether its MLP has a gate, but each activation is used one way."""
+    """Infer from the activation whether the MLP has a gate, since no config says so."""
     if config.gated_mlp or GATED_ACTIVATIONS.search(config.hidden_act):
         return True
     if PLAIN_ACTIVATIONS.search(config.hidden_act):

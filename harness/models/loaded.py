@@ -1,4 +1,4 @@
-"""A model as an engine holds it: at one precision, and so at a known size."""
+"""Computes the size of a model as an engine holds it, at a given precision."""
 
 import re
 from collections import defaultdict
@@ -46,7 +46,7 @@ class LoadedModel(Struct, frozen=True):
 
 
 def as_loaded(model: Model, precision: Precision) -> LoadedModel | None:
-    """None unless all is known that a ceiling takes."""
+    """Return the model at this precision, or None if too little is known for a ceiling."""
     if not model.architecture or not model.architecture.tensors or precision.kv_bits is None:
         return None
     try:
@@ -64,14 +64,14 @@ def weigh(model: Model, precision: Precision) -> Weights:
         sizes = _by_role(stored, lambda tensor: dtype_bits if is_cast else tensor.bits or 0)
         return Weights(sizes, exact=True, arithmetic=arithmetic)
     if not model.architecture or not model.architecture.tensors:
-        raise NotUnderstood(model.unknown or "its config is not at hand")
+        raise NotUnderstood(model.unknown or "its config is not available")
     bits_of = (scheme or Scheme(name=precision.dtype, bits=dtype_bits)).sizer()
     sizes = _by_role(model.architecture.tensors, lambda tensor: bits_of(tensor) or dtype_bits)
     return Weights(sizes, exact=False, arithmetic=arithmetic)
 
 
 def _scheme(model: Model, precision: Precision) -> Scheme | None:
-    """A quantised model stays as it is, unless the precision names another known format."""
+    """Return the model's own scheme, unless the precision names another known format."""
     own, asked = model.scheme, precision.weights
     if own and (asked == own.name or asked not in FORMATS):  # Such as a kernel's name.
         return own
@@ -86,7 +86,7 @@ def _by_role(tensors: Iterable[Tensor], bits: Callable[[Tensor], float]) -> dict
 
 
 def _stored(model: Model) -> tuple[Tensor, ...]:
-    """The tensors of the model's files. Empty unless all are here, in types that we know."""
+    """Return the tensors in the model's files, or none if a file or a type is unknown."""
     if model.gguf:
         tensors = model.architecture.tensors if model.architecture else ()
         return tensors if all(tensor.bits for tensor in tensors) else ()

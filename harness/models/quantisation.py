@@ -1,4 +1,4 @@
-"""How a checkpoint says that it is quantised: which format each of its matrices has."""
+"""Reads a checkpoint's quantisation config, which gives the format of each matrix."""
 
 import re
 from collections import defaultdict
@@ -52,7 +52,7 @@ class Scheme(Struct, frozen=True, kw_only=True):
     kv: str | None = None  # The format that it asks an engine to keep its KV cache in.
 
     def sizer(self) -> Callable[[Tensor], float]:
-        """Gives the bits of a tensor's values, or 0 where they stay in the model's dtype."""
+        """Return a function that gives a tensor's bits per value, or 0 if it is not quantised."""
         if (default := self.bits) is None:
             raise NotUnderstood(f"tokendyno does not understand the quantisation {self.name!r}")
         if self.name in GGML_BITS:  # llama-quantize takes in the embedding and the head.
@@ -143,7 +143,7 @@ def _algorithm(stated: Json) -> Scheme:
 
 
 def _group(stated: Json) -> Scheme:
-    """One of compressed-tensors' config_groups."""
+    """Read one of compressed-tensors' config_groups."""
     weights, inputs = stated["weights"], stated.get("input_activations")
     bits, group = int(weights["num_bits"]), max(weights.get("group_size") or 0, 0)
     if weights.get("type") == "float":
@@ -159,7 +159,7 @@ def _group(stated: Json) -> Scheme:
 
 
 def _mixture(targets: dict[str, Scheme]) -> Scheme:
-    """It takes the name and the arithmetic of its narrowest part."""
+    """Combine several schemes under the name and the arithmetic of the narrowest."""
     narrowest = min(targets.values(), key=lambda scheme: scheme.bits or 0)
     if narrowest.bits is None:
         return narrowest
@@ -176,7 +176,7 @@ def _kv_format(stated: Json) -> str | None:
 
 
 def _matcher(modules: Sequence[str]) -> Callable[[str], bool]:
-    """Each is a name with wildcards, whole or in part, or else "re:" and an expression."""
+    """Return a test for module names. Each pattern has wildcards, or is "re:" and a regex."""
     names = dict.fromkeys(_renamed(each) for each in modules if not each.startswith("re:"))
     wildcards = "|".join(re.escape(name).replace(r"\*", ".*") for name in names)
     literal = re.compile(rf"(^|\.)({wildcards or '(?!)'})(\.|$)")

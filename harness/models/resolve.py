@@ -1,4 +1,4 @@
-"""From the name that a user gives, to a model's files."""
+"""Finds a model's files from the name that a user gives."""
 
 from pathlib import Path
 
@@ -49,7 +49,7 @@ class Model(Struct, frozen=True, kw_only=True):
 
     @property
     def weights_folder(self) -> Path:
-        """Where the whole checkpoint is, or will be once it is fetched."""
+        """The folder where the whole checkpoint is, or will be once it is fetched."""
         return checkpoint_path(self.name) if self.synthetic else self.folder
 
     def fetched(self) -> "Model":
@@ -57,7 +57,7 @@ class Model(Struct, frozen=True, kw_only=True):
 
 
 def resolve(name: str, weights: bool = True) -> Model:
-    """Find, fetch or write the model. Without `weights`, only its config and tokenizer."""
+    """Find, fetch or write the model. `weights=False` gets only its config and tokenizer."""
     path = Path(name).expanduser().absolute()
     if name.lower().startswith(PREFIX):
         return _describe(name, synthetic_folder(name, weights), synthetic=True)
@@ -76,7 +76,7 @@ def resolve(name: str, weights: bool = True) -> Model:
 
 
 def at_revision(name: str, revision: str | None) -> str:
-    """A Hub id with a branch, a tag or a commit, as `resolve` takes it."""
+    """Return a Hub id with its branch, tag or commit, in the form that `resolve` takes."""
     if not revision:
         return name
     if "@" in name or name.lower().startswith(PREFIX) or Path(name).expanduser().exists():
@@ -124,7 +124,7 @@ def _describe_gguf(name: str, path: Path) -> Model:
 
 
 def _with_architecture(model: Model, tensors: tuple[Tensor, ...] = ()) -> Model:
-    """As much of it as we understand: an engine may well run what we cannot size."""
+    """Add what is understood of the architecture. An engine may run the model anyway."""
     architecture = None
     try:
         architecture = read_layers(model.config)

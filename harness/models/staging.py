@@ -1,4 +1,4 @@
-"""Make a cached file or folder once: one process at a time, and all of it or none."""
+"""Creates a cached file or folder atomically, in one process at a time."""
 
 import fcntl
 import shutil

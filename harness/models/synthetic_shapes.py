@@ -1,4 +1,4 @@
-"""The `synthetic:` models, each as the config.json of the architecture whose shapes it has."""
+"""Lists the config.json of each `synthetic:` model, copied in shape from a real model."""
 
 from typing import Any
 

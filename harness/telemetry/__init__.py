@@ -1,1 +1,1 @@
-"""Counters of the GPU, the engine's processes and the server, sampled beside the load."""
+"""Samples the GPU, the engine's processes and the server's metrics while the load runs."""

@@ -1,4 +1,4 @@
-"""The sampling process: orders come in on standard input, and rows go out on standard output.
+"""Runs the sampling process, which reads orders from standard input and writes rows out.
 
 Each source has a thread, so that a server which is slow to answer delays no other reading.
 """
@@ -13,7 +13,7 @@ import msgspec
 
 from harness.telemetry.gpu import GpuSource
 from harness.telemetry.processes import HostSource, ProcessSource, engine_processes
-from harness.telemetry.rows import Missing, Row, Turn, encode_row
+from harness.telemetry.rows import Done, Missing, Row, encode_row
 from harness.telemetry.scrape import ServerSource
 from harness.telemetry.source import SamplingTarget, Source, UnavailableError
 
@@ -35,7 +35,7 @@ class Watch(threading.Thread):
             self._follow(self._open_source())
         except UnavailableError as error:
             self._emit(Missing(what=self.name, reason=str(error)))
-        except Exception as error:  # Drivers and sandboxes fail in ways that nobody lists.
+        except Exception as error:  # Drivers and sandboxes raise undocumented errors.
             self._emit(Missing(what=self.name, reason=f"Reading it failed: {error!r}."))
         finally:
             self.ready.set()
@@ -88,7 +88,7 @@ def serve(orders: BinaryIO, output: BinaryIO) -> None:
     for order in orders:
         stop_watches(watches)
         watches = start_watches(target, emit) if order == b"start\n" else []
-        emit(Turn())
+        emit(Done())
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""NVML's readings of the GPUs that the engine uses."""
+"""Samples the GPUs that the engine uses, through NVML."""
 
 import contextlib
 import time
@@ -22,7 +22,7 @@ QUIET = 0.02
 
 
 class Gpm:
-    """GPU performance monitoring, on Hopper and later: activity between two samples."""
+    """Reads the activity between two samples from GPU performance monitoring (Hopper and later)."""
 
     def __init__(self, handle: Any) -> None:
         if not pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
@@ -56,7 +56,7 @@ class Gpm:
 
 
 class Device:
-    """One GPU. A counter that it lacks reads None, and `missing` has NVML's reason."""
+    """Reads one GPU. An unsupported counter reads None, and `missing` holds NVML's reason."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -178,7 +178,7 @@ class GpuSource:
             device.close()
 
     def _others_activity(self, device: Device) -> float | None:
-        """Holding memory is not sharing. Working is: under another id, or while we ask nothing."""
+        """Return how much other programs computed on this GPU. Holding memory is ignored."""
         signs = [self._busy_while_idle(device)]
         if self._confirmed:
             ours = self._engine_pids | {process.pid for process in family(self._run_pid)}
@@ -186,7 +186,10 @@ class GpuSource:
         return max((sign for sign in signs if sign is not None), default=None)
 
     def _busy_while_idle(self, device: Device) -> float | None:
-        """On both sides of the load, as one side alone may be the tail of our own work."""
+        """Return the lower of the SM activity before and after the load.
+
+        Activity on only one side may be the end of the engine's own work.
+        """
         before = self._busy_before[device.index]
         if before is None or before < QUIET:
             return before
@@ -194,7 +197,7 @@ class GpuSource:
 
 
 def _may_use_cuda(engine: list[psutil.Process], *, started: bool) -> bool:
-    """A tunnel to another machine, or a CPU build, has not loaded the driver's library."""
+    """Return whether the engine has loaded libcuda, which a tunnel or a CPU build has not."""
     maps = ""
     for process in engine:
         with contextlib.suppress(OSError):

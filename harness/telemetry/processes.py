@@ -1,4 +1,4 @@
-"""CPU and memory of the engine's processes, and how much of the machine others took."""
+"""Samples the CPU and memory of the engine's processes, and the CPU use of other programs."""
 
 import contextlib
 import ipaddress
@@ -21,7 +21,7 @@ PERIOD_S = 1.0  # CPU time is a counter, so closer samples would add nothing but
 
 
 def engine_processes(pid: int | None, url: str) -> list[psutil.Process]:
-    """The engine's first process and all below it. Empty for a server on another machine."""
+    """Return the engine's process tree, or nothing for a server on another machine."""
     pid = pid or _local_listener(url)
     return family(pid) if pid else []
 
@@ -105,7 +105,7 @@ class HostSource:
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
-    """With their ended children's, so that the sum keeps a load worker that has finished."""
+    """Return the CPU time of these processes, including their children that have ended."""
     total = 0.0
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -122,7 +122,7 @@ def _name(process: psutil.Process) -> str:
 
 
 def _front_ends(names: dict[psutil.Process, str], port: int) -> set[psutil.Process]:
-    """vLLM titles its cores. Elsewhere the front end is whoever listens on the port."""
+    """Return the API processes: those that listen on the port, except vLLM's engine cores."""
     cores = {process for process, name in names.items() if name.startswith(VLLM_CORES)}
     listeners = {process for process in names if _listens(process, port)} - cores
     if listeners:
@@ -164,7 +164,7 @@ def _is_loopback(url: str) -> bool:
 
 
 def _local_listener(url: str) -> int | None:
-    """Of processes that share the socket, as vLLM's API servers do, the one that made the rest."""
+    """Return the pid that listens on a local URL, or the parent if several share it."""
     if not _is_loopback(url):
         return None
     try:

@@ -1,4 +1,4 @@
-"""This machine's memory bandwidth and matrix rate: measured once, in a process of their own."""
+"""Measures and caches this machine's memory bandwidth and matrix multiplication rate."""
 
 import hashlib
 import importlib.util
@@ -31,7 +31,7 @@ class _Reply(msgspec.Struct):
 
 
 def device_rates(dtype: str) -> DeviceRates:
-    """Of the first GPU, or else of the CPU. Call it while no engine works or fills the device."""
+    """Return the rates of the first GPU, or else the CPU. Call it while the device is idle."""
     if rates := cached_rates(dtype):
         return rates
     if dtype not in BYTES_PER_VALUE:
@@ -68,7 +68,7 @@ def _probe(dtype: str) -> _Reply:
 
 
 def _cache_file(dtype: str) -> Path:
-    """Another device, share of the cores or installation of torch is measured anew."""
+    """Return a cache path that is specific to the device, the cores and the torch build."""
     devices = [gpu.uuid for gpu in gpus()[:1]] or [platform.node(), str(usable_cores())]
     torch = importlib.util.find_spec("torch")
     identity = repr([RECIPE, devices, dtype, torch and torch.origin]).encode()

@@ -1,6 +1,6 @@
-"""The program behind `device_rates`. It runs in a process of its own, as it loads torch.
+"""Measures the rates for `device_rates`, in a separate process because it loads torch.
 
-A ceiling must not be beaten, so each rate is the best of several ways and several tries.
+No engine may beat a ceiling, so each rate is the best of several methods and several tries.
 """
 
 import json
@@ -50,7 +50,7 @@ def matrix_rate(device: str, dtype: str) -> float:
 
 
 def fp8_rate() -> float:
-    """0 on a card without FP8 arithmetic, where engines widen the weights."""
+    """Return the FP8 matrix rate, or 0 on a card without FP8 arithmetic."""
     if torch.cuda.get_device_capability() < FIRST_WITH_FP8:
         return 0.0
     side, scale = GPU_SIDE, torch.ones((), device="cuda")

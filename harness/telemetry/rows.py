@@ -1,4 +1,4 @@
-"""Raw telemetry. The same rows cross the sampler's pipe and make up a cell's telemetry.jsonl."""
+"""Defines the raw telemetry rows, which the collector sends and telemetry.jsonl stores."""
 
 from pathlib import Path
 from typing import Self, TypeVar
@@ -75,8 +75,8 @@ class Missing(_Row, frozen=True, kw_only=True, tag="missing"):
     reason: str
 
 
-class Turn(_Row, frozen=True, kw_only=True, tag="turn"):
-    """On the pipe only: the sampler has done what it was last told."""
+class Done(_Row, frozen=True, kw_only=True, tag="turn"):
+    """Confirms that the collector has carried out the last order. It is never stored."""
 
 
 Row = (
@@ -88,7 +88,7 @@ Row = (
     | ServerSample
     | Profiler
     | Missing
-    | Turn
+    | Done
 )
 AnyRow = TypeVar("AnyRow", bound=_Row)
 
@@ -109,7 +109,7 @@ class Samples(Struct, frozen=True):
     end_ns: int
 
     def during(self, start_ns: int, end_ns: int) -> Self:
-        """Say when the timed load ran. Rows outside that time stay, as the counters' baseline."""
+        """Set when the timed load ran. Rows outside that time stay as the counters' baseline."""
         return msgspec.structs.replace(self, start_ns=int(start_ns), end_ns=int(end_ns))
 
     def of(self, kind: type[AnyRow]) -> list[AnyRow]:

@@ -1,4 +1,4 @@
-"""The harness's handle on the sampling process. Whatever goes wrong there, the run goes on."""
+"""Starts and controls the collector process. A failure there never stops the run."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ import msgspec
 
 from harness.devices.host import module_command
 from harness.engines.registry import dialects
-from harness.telemetry.rows import GpuSample, Missing, Row, Samples, Turn, decode_row
+from harness.telemetry.rows import Done, GpuSample, Missing, Row, Samples, decode_row
 from harness.telemetry.source import SamplingTarget
 
 ANSWER_TIMEOUT_S = 30.0
@@ -49,7 +49,7 @@ class Sampler:
 
     @property
     def gpu_utilisation(self) -> float | None:
-        """The latest reading, for a live view."""
+        """The latest mean utilisation of the GPUs, for the live view."""
         return sum(self._latest.values()) / len(self._latest) if self._latest else None
 
     async def start(self) -> None:
@@ -75,7 +75,7 @@ class Sampler:
 
     async def _spawn(self) -> None:
         try:
-            # In a session of its own, Ctrl-C passes it by. It ends when its input closes.
+            # In its own process session, it gets no Ctrl-C. It ends when its input closes.
             self._process = await asyncio.create_subprocess_exec(
                 *module_command("harness.telemetry.collector"),
                 stdin=asyncio.subprocess.PIPE,
@@ -112,7 +112,7 @@ class Sampler:
             self._answered.set()
 
     def _take(self, row: Row) -> None:
-        if isinstance(row, Turn):
+        if isinstance(row, Done):
             self._answered.set()
             return
         self._rows.append(row)

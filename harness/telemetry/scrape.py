@@ -1,4 +1,4 @@
-"""The server's own Prometheus metrics."""
+"""Scrapes the server's Prometheus metrics."""
 
 import contextlib
 import math
@@ -54,7 +54,7 @@ class ServerSource:
         return ServerSample(time_ns=time_ns, series=series)
 
     def _fetch(self) -> bytes:
-        """http.client follows no redirect and no proxy, so the headers reach this server only."""
+        """Fetch /metrics. http.client follows no redirect or proxy, so the key cannot leak."""
         kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
         connection = kind(self._url.hostname or "", self._url.port, timeout=TIMEOUT_S)
         path = self._url.path.rstrip("/").removesuffix("/v1") + "/metrics"

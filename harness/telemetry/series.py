@@ -1,4 +1,4 @@
-"""Means and increases of sampled values over the time of a load."""
+"""Computes means and increases of sampled values over the duration of a load."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ ACTIVITY_LAG_S = 0.2
 
 
 class Series:
-    """One value through time. Each figure is None where the samples cannot give it."""
+    """The samples of one value. Each method returns None if there are too few of them."""
 
     def __init__(
         self, points: Iterable[tuple[int, float | None]], start_ns: int, end_ns: int
@@ -24,7 +24,7 @@ class Series:
         self._after = min(int(np.searchsorted(self.times_s, self.duration_s)), len(known) - 1)
 
     def mean(self) -> float | None:
-        """Of a gauge. Samples thin out as a cell goes on, so each counts for the time around it."""
+        """Return a gauge's mean, weighted by time because the samples thin out during a cell."""
         times_s = self.times_s[self._inside]
         if not times_s.size:
             return None
@@ -35,24 +35,25 @@ class Series:
         return float(self.values[self._inside].max()) if self._inside.any() else None
 
     def increase(self) -> float | None:
-        """Of a counter that only the load moves. A restart, which resets it, gives None."""
+        """Return a counter's increase across the load, or None if a restart reset it."""
         if self._after <= self._before:
             return None
         increase = float(self.values[self._after] - self.values[self._before])
         return increase if increase >= 0 else None
 
     def rate(self) -> float | None:
-        """Of a counter that also moves outside the load, for each second between its samples."""
+        """Return the increase per second of a counter that also moves outside the load."""
         increase = self.increase()
         if increase is None:
             return None
         return increase / float(self.times_s[self._after] - self.times_s[self._before])
 
     def activity(self) -> float | None:
-        """Of shares that each cover the time since the sample before.
+        """Return the load's mean activity, from shares that each cover the preceding interval.
 
-        They trail the work, and the first and the last reach beyond the load. Their activity still
-        belongs to it, and averaging over their whole length would make a short cell look idle.
+        The shares lag behind the work, and the first and last reach beyond the load. Their activity
+        still belongs to it, and averaging over their whole length would make a short cell look
+        idle.
         """
         if self._after <= self._before:
             return None

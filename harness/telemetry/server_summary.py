@@ -1,4 +1,4 @@
-"""From scrapes of /metrics to the server's own account of a cell."""
+"""Computes a cell's batch size, queue and KV usage from the scrapes of /metrics."""
 
 from collections.abc import Callable, Iterable
 
@@ -58,7 +58,7 @@ class ServerSeries:
         }
         return {
             f"server.{figure}": (
-                "The scrapes of /metrics around this cell do not give it."
+                "There are too few scrapes of /metrics around this cell to compute it."
                 if self._names.intersection(sources)
                 else "The server does not report it."
             )
@@ -67,7 +67,7 @@ class ServerSeries:
         }
 
     def _counted_batch(self) -> float | None:
-        """From sums, which miss nothing, where a gauge is seen a few times in a short cell."""
+        """Return the mean batch size from counters, which is exact even in a short cell."""
         steps, mean = self._dialect.steps, self._dialect.batch_mean
         busy_slots = self._derived(lambda series: series[steps] * series[mean])
         return _first_known(
@@ -88,7 +88,7 @@ class ServerSeries:
         return (self._named(dialect.acceptance_rate).mean(), per_step) if per_step else (None, None)
 
     def _per_second(self, name: str) -> float | None:
-        """Little's law: the seconds that requests spent in a state, for each second of the cell."""
+        """Return the mean number of requests in a state from their seconds in it (Little's law)."""
         series = self._named(name)
         seconds = series.increase()
         return seconds / series.duration_s if seconds else None

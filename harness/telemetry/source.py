@@ -1,4 +1,4 @@
-"""What the sampling process is told to watch, and the shape of each thing that it reads."""
+"""Defines what the collector is told to watch, and the interface of each source that it reads."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -22,14 +22,14 @@ class UnavailableError(Exception):
 
 
 class Source(Protocol):
-    """One kind of counter, for the length of one cell."""
+    """Reads one kind of counter for the length of one cell."""
 
     period_s: float
 
     def first(self) -> Iterator[Row]:
-        """Before the load, while the engine is idle."""
+        """Read before the load, while the engine is idle."""
 
     def sample(self) -> Iterator[Row]: ...
 
     def last(self) -> Iterator[Row]:
-        """After the load."""
+        """Read after the load."""

@@ -1,4 +1,4 @@
-"""From a cell's samples to its figures. Pure, so it gives the same again on any machine."""
+"""Computes a cell's telemetry figures from its samples, with no I/O."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -67,7 +67,10 @@ def timeline(samples: Samples) -> Timeline | None:
 def cost_per_million_tokens(
     price_per_hour: float | None, telemetry: Telemetry | None, output_tokens_per_s: float | None
 ) -> float | None:
-    """Of output tokens. The price is for one GPU, and a server that we cannot see counts as one."""
+    """Return the cost per 1M output tokens, given the price of one GPU.
+
+    A server whose GPUs we cannot see counts as having one.
+    """
     if price_per_hour is None or not output_tokens_per_s:
         return None
     gpu_count = max(telemetry.gpu.count if telemetry else 1, 1)
@@ -90,7 +93,7 @@ class _Device:
         return Series(points, *self._window).mean()
 
     def _gpm_knows_busy(self) -> bool:
-        """GPM's figure trails less than NVML's, but no GPU is less busy than its SMs."""
+        """Return whether GPM's busy share is plausible: no lower than the SMs' activity."""
         busy = self.series("busy").activity()
         return bool(busy and busy >= 0.9 * (self.series("sm_activity").activity() or 0.0))
 
@@ -102,7 +105,7 @@ class _Device:
         return series.activity() if self._gpm_knows_busy() else series.mean()
 
     def power_w(self) -> float | None:
-        """NVML's gauge is the mean of the last second, so it starts each cell near idle."""
+        """Return the mean power, from the energy counter if possible, as the gauge lags."""
         return self.series("energy_j").rate() or self.series("power_w").mean()
 
     def worked(self) -> bool:
@@ -181,7 +184,7 @@ def _profiler(samples: Samples) -> str | None:
 
 
 def _unavailable(telemetry: Telemetry, samples: Samples) -> dict[str, str]:
-    """A reason for every figure that is None: for its whole group where all of that is."""
+    """Return a reason for each missing figure, or one for a whole missing group."""
     told = {row.what: row.reason for row in samples.of(Missing)}
     too_short = told.get("sampler", "The cell ended before a sample fell inside it.")
     told |= {f"gpu.{name}": told["gpu.activity"] for name in ACTIVITIES if "gpu.activity" in told}
@@ -194,7 +197,7 @@ def _unavailable(telemetry: Telemetry, samples: Samples) -> dict[str, str]:
         idle = "No GPU of this machine worked during the cell."
         reasons["gpu"] = told.get("gpu", told.get("sampler", idle))
     else:
-        told.setdefault("gpu.others_activity", "NVML cannot tell whose work it is here.")
+        told.setdefault("gpu.others_activity", "NVML cannot attribute GPU work to processes here.")
         told.setdefault("gpu.power_capped_share", told.get("gpu.throttled_share", too_short))
         for name, value in msgspec.structs.asdict(telemetry.gpu).items():
             if value is None:

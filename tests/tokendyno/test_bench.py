@@ -48,7 +48,7 @@ def test_a_dry_run_prints_the_commands_and_writes_nothing(cli, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["bench", "--engine", "vlm"], "Did you mean vllm?"),
+        (["bench", "--engine", "vlm"], "Did you mean 'vllm'?"),
         (["bench", "missing.toml"], "Cannot read missing.toml"),
         (["bench", "synthetic:tiny"], "--model synthetic:tiny"),
         (["profile", "Qwen/Qwen3-0.6B"], "--model Qwen/Qwen3-0.6B"),

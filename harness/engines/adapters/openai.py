@@ -1,4 +1,4 @@
-"""Any other OpenAI-compatible server: at a URL, or started with the user's own command."""
+"""Handles any other OpenAI-compatible server, at a URL or started by the user's command."""
 
 from pathlib import Path
 
@@ -6,13 +6,13 @@ from harness.engines.adapter import Adapter, Launch
 
 
 class Openai(Adapter):
-    """We know none of its flags, so its limits are the user's to set."""
+    """A server whose flags are unknown, so the user sets its limits."""
 
     reset_route = "/reset_prefix_cache"  # As vLLM has it. Trying costs nothing.
 
     @property
     def sizes_itself(self) -> bool:
-        """A command that loads no model of ours, such as a proxy, is taken to need no memory."""
+        """True unless the command takes no model, as with a proxy, which needs no memory."""
         return not self.random_weights
 
     @property

@@ -1,4 +1,4 @@
-"""The reference engine, as one more server."""
+"""Starts and recognises the reference engine, like any other server."""
 
 import os
 import sys
@@ -95,7 +95,7 @@ class Ref(Adapter):
         return Check(kind, State.FOUND, detail)
 
     def refusal(self) -> str | None:
-        """What needs no start to find out. The engine itself refuses the rarer settings."""
+        """Refuse unsupported models. The engine itself refuses unsupported settings."""
         model, config = self.model, self.model.config
         if model.gguf:
             return f"The reference engine does not run GGUF files, such as {model.name}."
@@ -117,7 +117,7 @@ class Ref(Adapter):
         return super().kv_tokens
 
     def loaded(self) -> LoadedModel | None:
-        """On a CPU it rounds to FP8 and then widens again, which saves neither memory nor time."""
+        """Return the model as ref holds it. On a CPU, FP8 weights are stored in the full dtype."""
         precision = self.precision if self.on_gpu else replace(self.precision, weights=self.dtype)
         return as_loaded(self.model, precision)
 
@@ -145,10 +145,8 @@ class Ref(Adapter):
             flags.offer("--no-prefix-cache")
         if limits.profile_dir:
             flags.offer("--profile-dir", limits.profile_dir.absolute())
-        program = self.spec.command or self.program
-        verb = () if "serve" in program else ("serve",)
         return Launch(
-            command=(*program, *verb, str(weights), *flags.words),
+            command=(*self.serve_command(), str(weights), *flags.words),
             port=flags.number("--port") or port,
             env={} if self.spec.command else _path_to_this_tree(),
             settings=settings(
@@ -162,7 +160,7 @@ class Ref(Adapter):
 
 
 def _path_to_this_tree() -> dict[str, str]:
-    """For a checkout that runs without being installed."""
+    """Return the PYTHONPATH that a checkout needs when it is not installed."""
     root = Path(harness.__file__).absolute().parents[1]
     if root == Path(sysconfig.get_path("purelib")):
         return {}

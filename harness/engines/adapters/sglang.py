@@ -1,4 +1,4 @@
-"""SGLang's server. Written from the source of 0.5.23, and checked against its argument parser."""
+"""Starts and recognises SGLang's server, checked against the source of 0.5.17 and 0.5.23."""
 
 import math
 from pathlib import Path
@@ -41,7 +41,7 @@ Scored = tuple[float | None, int, str | None]  # A logprob, its token's id, and 
 
 
 class NativePredictor(Predictor):
-    """/generate names tokens by id, and scores a whole prompt in one pass."""
+    """Uses /generate, which names tokens by id and scores a whole prompt in one pass."""
 
     scoring = Scoring.IN_ONE_PASS
 
@@ -174,10 +174,9 @@ class Sglang(Adapter):
             flags.offer("--is-embedding")
         if limits.kv_bytes and per_token and not self.sizes_itself:
             flags.offer("--max-total-tokens", limits.kv_bytes // per_token)
-        program = self.spec.command or self.program
-        verb = ("serve",) if Path(program[-1]).name == "sglang" else ()
+        verb = ("serve",) if Path(self.command[-1]).name == "sglang" else ()
         return Launch(
-            command=(*program, *verb, *flags.words),
+            command=(*self.command, *verb, *flags.words),
             port=flags.number("--port") or port,
             env=unless_set(DEFAULT_ENV),
             settings=settings(
@@ -205,5 +204,5 @@ class Sglang(Adapter):
 
     @property
     def served_name(self) -> str:
-        """To it, what follows a colon names a LoRA adapter."""
+        """The model's name without colons, since SGLang reads a LoRA adapter's name after one."""
         return self.model.name.replace(":", "-")

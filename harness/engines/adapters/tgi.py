@@ -1,4 +1,4 @@
-"""Hugging Face's Text Generation Inference, as a server that is already running."""
+"""Recognises a running Text Generation Inference server."""
 
 from harness.engines.adapters.openai import Openai
 from harness.engines.client import Client

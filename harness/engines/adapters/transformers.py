@@ -1,4 +1,4 @@
-"""Hugging Face's `transformers serve`, with continuous batching."""
+"""Starts and recognises `transformers serve`, with continuous batching."""
 
 import json
 import shutil
@@ -39,7 +39,7 @@ class Transformers(Adapter):
 
     @classmethod
     def adapt(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
-        """It answers 422 to every field that OpenAI's API lacks."""
+        """Leave out the fields that OpenAI's API lacks, to which the server answers 422."""
         fields: dict[str, Any] = {"ignore_eos": None, "priority": None}
         if workload.ignore_eos:
             fields["generation_config"] = NO_END_TOKEN
@@ -49,7 +49,7 @@ class Transformers(Adapter):
 
     @classmethod
     def installed(cls) -> bool:
-        """The library is in many environments that lack what its server needs."""
+        """Return whether both the library and its server's dependencies are installed."""
         program = shutil.which(cls.program[0])
         if program is None or package_version(cls.package, program) is None:
             return program is not None
@@ -77,10 +77,8 @@ class Transformers(Adapter):
             flags.offer(
                 "--cb-num-blocks", round_up(self.limits.kv_bytes, block_bytes) // block_bytes
             )
-        program = self.spec.command or self.program
-        verb = () if "serve" in program else ("serve",)
         return Launch(
-            command=(*program, *verb, str(weights), *flags.words),
+            command=(*self.serve_command(), str(weights), *flags.words),
             port=flags.number("--port") or port,
             env=DEFAULT_ENV,
             settings=settings(

@@ -1,4 +1,4 @@
-"""vLLM's OpenAI-compatible server."""
+"""Starts and recognises vLLM's OpenAI-compatible server."""
 
 import json
 import os
@@ -127,7 +127,7 @@ class Vllm(Adapter):
 
     @property
     def api_processes(self) -> int:
-        starts_several = _up_to_model(self.spec.command or self.program)[-1] == "serve"
+        starts_several = _up_to_model(self.command)[-1] == "serve"
         updates_loras = "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in os.environ | self.spec.env
         if not starts_several or updates_loras or self.flags().mention(API_SERVER_FLAGS):
             return 1
@@ -173,7 +173,7 @@ class Vllm(Adapter):
         if limits.profile_dir:
             flags.offer("--profiler-config", _profiler_config(limits.profile_dir))
         return Launch(
-            command=(*_up_to_model(self.spec.command or self.program), str(weights), *flags.words),
+            command=(*_up_to_model(self.command), str(weights), *flags.words),
             port=flags.number("--port") or port,
             env=self._environment(),
             settings=settings(
@@ -192,7 +192,7 @@ class Vllm(Adapter):
 
 
 def _up_to_model(program: tuple[str, ...]) -> tuple[str, ...]:
-    """`vllm serve` takes the model as an argument; api_server and the images take --model."""
+    """Return the words before the model: `vllm serve`, or else a command and --model."""
     if Path(program[-1]).name == "vllm":
         return (*program, "serve")
     return program if program[-1] == "serve" else (*program, "--model")

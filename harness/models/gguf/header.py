@@ -1,4 +1,4 @@
-"""What a GGUF file says about itself. The gguf package's reader takes seconds over a vocabulary."""
+"""Reads a GGUF file's header. The gguf package's reader takes seconds over a vocabulary."""
 
 import os
 import re
@@ -52,7 +52,7 @@ class Header(Struct, frozen=True):
 
     @property
     def file_type(self) -> str:
-        """Such as F16 or Q4_K_M."""
+        """The file's quantisation type, such as F16 or Q4_K_M."""
         from gguf import LlamaFileType
 
         names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
@@ -69,7 +69,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def read_header(path: Path) -> Header:
-    """With the tensors of every shard, if the file is one of several."""
+    """Read the header, including the tensors of every shard if the model is split."""
     first = _read_shard(path)
     shards = [first]
     if SHARD.search(path.name) and isinstance(count := first.metadata.get("split.count"), int):
@@ -77,12 +77,12 @@ def read_header(path: Path) -> Header:
         shards = [_read_shard(path.with_name(name)) for name in names] or shards
     tensors = [tensor for shard in shards for tensor in shard.tensors]
     tied = all(tensor.name != "output.weight" for tensor in tensors)
-    sorted_out = (Tensor(t.name, t.shape, _role(t, tied), bits=t.bits) for t in tensors)
-    return Header(shards[0].metadata, tuple(sorted_out))
+    with_roles = (Tensor(t.name, t.shape, _role(t, tied), bits=t.bits) for t in tensors)
+    return Header(shards[0].metadata, tuple(with_roles))
 
 
 def gguf_config(header: Header, path: Path) -> Config:
-    """Enough to tell what its layers cache. Its weights are in the header itself."""
+    """Build a config with enough fields to size the cache. The header lists the weights."""
     metadata = header.metadata
     raw = {ours: metadata[key] for key, ours in CONFIG_KEYS.items() if key in metadata}
     pattern = metadata.get("attention.sliding_window_pattern")
@@ -108,7 +108,7 @@ def gguf_config(header: Header, path: Path) -> Config:
 
 
 def _layer_types(tensors: tuple[Tensor, ...]) -> Json:
-    """A layer's tensors show what kind it is."""
+    """Infer each layer's kind from the names of its tensors."""
     parts = defaultdict(set)
     for tensor in tensors:
         if found := re.match(r"blk\.(\d+)\.(attn_output|ssm|shortconv)?", tensor.name):
@@ -137,7 +137,7 @@ def _read_shard(path: Path) -> Header:
     try:
         with path.open("rb") as file:
             *_, tensor_count, count = struct.unpack("<4sIQQ", file.read(24))
-            pairs = [(_string(file), _value(file, _whole(file, "I"))) for _ in range(count)]
+            pairs = [(_string(file), _value(file, _integer(file, "I"))) for _ in range(count)]
             tensors = tuple(_tensor(file) for _ in range(tensor_count))
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing. It is one of the model's shards.") from None
@@ -154,11 +154,11 @@ def _damaged(path: Path) -> CheckpointError:
 def _tensor(file: BinaryIO) -> Tensor:
     from gguf import GGML_QUANT_SIZES
 
-    name, dimensions = _string(file), _whole(file, "I")
+    name, dimensions = _string(file), _integer(file, "I")
     if not name or dimensions > MAX_DIMENSIONS:
         raise ValueError(name)
-    shape = tuple(_whole(file, "Q") for _ in range(dimensions))
-    kind, _offset = _whole(file, "I"), _whole(file, "Q")
+    shape = tuple(_integer(file, "Q") for _ in range(dimensions))
+    kind, _offset = _integer(file, "I"), _integer(file, "Q")
     sizes: dict[Any, tuple[int, int]] = GGML_QUANT_SIZES
     if kind not in sizes:  # Of a newer llama.cpp, which may still run the file.
         return Tensor(name, shape)
@@ -171,7 +171,7 @@ def _value(file: BinaryIO, kind: int) -> object:
         return _string(file)
     if kind != ARRAY:
         return struct.unpack(f"<{SCALARS[kind]}", file.read(struct.calcsize(SCALARS[kind])))[0]
-    kind, length = _whole(file, "I"), _whole(file, "Q")
+    kind, length = _integer(file, "I"), _integer(file, "Q")
     if length <= MAX_LAYERS:
         return [_value(file, kind) for _ in range(length)]
     if kind in SCALARS:
@@ -183,11 +183,11 @@ def _value(file: BinaryIO, kind: int) -> object:
 
 
 def _string(file: BinaryIO) -> str:
-    length = _whole(file, "Q")
+    length = _integer(file, "Q")
     if length > MAX_STRING_BYTES:
         raise ValueError(length)
     return file.read(length).decode(errors="replace")
 
 
-def _whole(file: BinaryIO, code: str) -> int:
+def _integer(file: BinaryIO, code: str) -> int:
     return int(struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0])

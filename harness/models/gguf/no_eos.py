@@ -1,6 +1,6 @@
-"""A copy of a GGUF file in which no token ends an answer, for servers without ignore_eos.
+"""Copies a GGUF file so that no token ends an answer, for servers without ignore_eos.
 
-The model then writes its end token and goes on, which is what ignore_eos has other engines do.
+The model then writes its end token and goes on, as other engines do with ignore_eos.
 """
 
 import re
@@ -25,7 +25,7 @@ NEVER_WRITTEN = ("ÿ", "<0xFF>")
 
 
 def disguised(text: str) -> str:
-    """With each end token's name as the copy spells it: as long, and still a special token's."""
+    """Rename each end token in the text as the copy does, keeping its length and brackets."""
     return END_TOKEN.sub(lambda token: re.sub("[a-z]", "x", token[0], count=1), text)
 
 

@@ -1,4 +1,4 @@
-"""Quantised GGUF files, made by llama.cpp's llama-quantize and cached."""
+"""Makes quantised GGUF files with llama.cpp's llama-quantize, and caches them."""
 
 import hashlib
 import shutil
@@ -15,7 +15,7 @@ LOG_LINES = 3
 
 
 def find_quantiser(server: str, path: str | None) -> str:
-    """The one that came with this llama-server, or else one on PATH, or else its bare name."""
+    """Find llama-quantize beside this server, then on PATH, or return its bare name."""
     found = shutil.which(server, path=path)
     beside = found and shutil.which(PROGRAM, path=Path(found).resolve().parent)
     return beside or shutil.which(PROGRAM, path=path) or PROGRAM
@@ -30,7 +30,7 @@ def quantise_refusal(program: str, scheme: str, target: Path) -> str | None:
 
 
 def quantised_path(source: Path, scheme: str) -> Path:
-    """One of our exports is named for its content, but a user's file may change under its name."""
+    """Return the result's cache path, which changes when a user's source file changes."""
     folder = cache_dir() / "gguf"
     if source.parent == folder:
         return folder / f"{source.stem}-{scheme}.gguf"
@@ -41,7 +41,7 @@ def quantised_path(source: Path, scheme: str) -> Path:
 
 
 def quantise(program: str, source: Callable[[], Path], scheme: str, target: Path) -> Path:
-    """`target`, written now if need be. Only then is the source asked for, as it may take long."""
+    """Return `target`, writing it if needed. `source` may be slow, so it is called only then."""
     if target.exists():
         return target
     original = source()

@@ -1,4 +1,4 @@
-"""A byte-level BPE tokenizer, as GGUF metadata."""
+"""Writes a byte-level BPE tokenizer as GGUF metadata."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ SPLIT_PATTERNS = {
 
 
 def read_byte_level_bpe(path: Path) -> dict[str, Any] | None:
-    """The content of tokenizer.json, if it is of the one kind that we export."""
+    """Return the content of tokenizer.json, or None unless it is a byte-level BPE."""
     try:
         raw: dict[str, Any] = json.loads(path.read_bytes())
         is_bpe = raw["model"].get("type", "BPE") == "BPE" and "merges" in raw["model"]
@@ -29,7 +29,7 @@ def read_byte_level_bpe(path: Path) -> dict[str, Any] | None:
 
 
 def partial_tokens(raw: dict[str, Any]) -> list[int]:
-    """The ids whose bytes are not valid UTF-8 by themselves."""
+    """Return the ids whose bytes are not valid UTF-8 by themselves."""
     byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
     added = {token["id"] for token in raw.get("added_tokens", ())}
     partial = []
@@ -84,7 +84,7 @@ def _steps(raw: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _split_name(steps: list[dict[str, Any]]) -> str:
-    """A wrong guess changes no token-id prompt, and preflight compares the tokenizers."""
+    """Guess llama.cpp's name for the pre-tokenizer. Preflight detects a wrong guess."""
     patterns = "".join(step.get("pattern", {}).get("Regex", "") for step in steps)
     for piece, name in SPLIT_PATTERNS.items():
         if piece in patterns:

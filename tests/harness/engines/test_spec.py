@@ -28,7 +28,7 @@ def test_a_spec_is_a_label_and_a_kind_with_flags_or_a_url(text, label, kind, fla
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("vlm", "Did you mean vllm"),
+        ("vlm", "Did you mean 'vllm'"),
         ("ref,vllm", "once for each engine"),
         ("a=", "An engine is a URL or one of .*vllm"),
         ("ref 'unclosed", "No closing quotation"),

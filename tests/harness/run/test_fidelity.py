@@ -122,7 +122,7 @@ def test_the_reference_engine_scores_in_one_pass_what_it_writes_by_ids_or_as_tex
 def test_an_engine_that_cannot_be_judged_says_why_and_keeps_its_cells(tmp_path):
     run = bench(tmp_path, [started_mock("a")], fidelity=True)
     assert run.cells[0].requests_ok and not run.fidelity
-    assert "a has no fidelity: its tokenizer is unknown" in " ".join(run.notes)
+    assert "fidelity of a: its tokenizer is unknown" in " ".join(run.notes)
 
 
 def test_a_gate_that_could_have_no_kl_is_refused_before_it_measures(tmp_path):
