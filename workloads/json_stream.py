@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from workloads import text
 from workloads.text import LineError, check_size
 
 CHUNK_CHARS = 2**18
@@ -41,8 +42,7 @@ class JsonStream:
 
     def peek(self, gap: re.Pattern[str] = SPACE) -> str:
         """Move past `gap` and return the next character, or "" at the end of the file."""
-        length = self._match(gap, 0)  # First, because reading more moves the cursor.
-        self._at += length
+        self._at = self._match_end(gap, 0)
         return self._text[self._at : self._at + 1]
 
     def take(self, character: str) -> bool:
@@ -59,7 +59,7 @@ class JsonStream:
 
     def first_object(self) -> Any:
         """Return the object that starts the array at the cursor, or None. The cursor stays."""
-        offset = self._match(SPACE, 1)
+        offset = self._match_end(SPACE, 1) - self._at
         try:
             return self._decode(offset)[0] if self._text[self._at + offset] == "{" else None
         except (LineError, IndexError):
@@ -69,13 +69,13 @@ class JsonStream:
         """Make the error for invalid JSON at the cursor."""
         return LineError(self.line, f"this record is not valid JSON ({cause}).")
 
-    def _match(self, pattern: re.Pattern[str], offset: int) -> int:
-        """Return how far past the cursor a match ends. `pattern` must also match empty text."""
+    def _match_end(self, pattern: re.Pattern[str], offset: int) -> int:
+        """Match a pattern, which may match nothing, at `offset` past the cursor. Return its end."""
         while True:
             match = pattern.match(self._text, self._at + offset)
             assert match
-            if len(self._text) - match.end() >= _LOOKAHEAD_CHARS or not self._read_more():
-                return match.end() - self._at
+            if len(self._text) - (end := match.end()) >= _LOOKAHEAD_CHARS or not self._read_more():
+                return end
 
     def _decode(self, offset: int) -> tuple[Any, int]:
         """Return the value at `offset` past the cursor, and how far past the cursor it ends."""
@@ -92,7 +92,8 @@ class JsonStream:
             except (RecursionError, ValueError) as error:
                 raise self.fault("it is nested too deep or has a huge number") from error
             if len(self._text) - end >= _LOOKAHEAD_CHARS or not self._read_more():
-                check_size(self._text[self._at : end], self.line)
+                if end - self._at > text.MAX_RECORD_BYTES // 4:  # Spare the many small values.
+                    check_size(self._text[self._at : end], self.line)
                 return value, end - self._at
 
     def _read_more(self) -> bool:

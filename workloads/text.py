@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TextIO
 
 from tokendyno_errors import UsageError
-from tokendyno_errors import suggest as suggest
 from tokendyno_waits import bytes_so_far, waiting
 
 MAX_SETTINGS_CHARS = 4 * 2**20
