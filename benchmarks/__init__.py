@@ -1,1 +1,1 @@
-"""What measures tokendyno itself."""
+"""Benchmarks and simulations that measure tokendyno itself."""

@@ -1,7 +1,7 @@
-"""tokendyno's fidelity beside `llama-perplexity --kl-divergence`, which has every logit.
+"""Compares tokendyno's fidelity with `llama-perplexity --kl-divergence`, which sees every logit.
 
-Both compare the same GGUF files with the unquantised one, on the same text. The reference engine is
-there to show what two correct engines differ by. It needs llama.cpp on PATH.
+Both compare the same GGUF files with the unquantised one, on the same text. The reference engine
+shows how far apart two correct engines are. It needs llama.cpp on PATH.
 """
 
 import argparse
@@ -20,12 +20,12 @@ from harness.plan.tables import Table
 from workloads.generate.corpus import SEPARATOR, passages
 
 REFERENCE = "llamacpp"
-OPENING_CHARACTERS = 400  # Of each passage. The whole text would take a CPU three times as long.
+OPENING_CHARACTERS = 400  # Per passage. The whole text would take three times as long on a CPU.
 CHUNK_TOKENS = 128  # It scores the second half of each chunk.
 
 
 def perplexity(engine: PlannedEngine, model: str, folder: Path, *more: str) -> str:
-    """With this engine's own file and KV types."""
+    """Run llama-perplexity with this engine's weights and KV cache types, and return its log."""
     adapter = adapter_for(engine, Limits(model=model))
     flags = adapter.flags()
     flags.take("--quantization")
@@ -39,7 +39,7 @@ def perplexity(engine: PlannedEngine, model: str, folder: Path, *more: str) -> s
 
 
 def exact_figures(log: str) -> tuple[float, float]:
-    """The mean KL, and the share of the same top token."""
+    """Read the mean KL, and the share of equal top tokens, from llama-perplexity's log."""
     kl, same = re.search(r"Mean +KLD: +(\S+)", log), re.search(r"Same top p: +(\S+)", log)
     if not kl or not same:
         raise SystemExit(f"llama-perplexity gave no figures:\n{log[-2000:]}")

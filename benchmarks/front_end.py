@@ -1,8 +1,8 @@
-"""The CPU that the reference engine's HTTP process spends on a token and on a request.
+"""Measures the CPU time of the reference engine's HTTP process, per token and per request.
 
     python -m benchmarks.front_end [--streams 256] [--tokens 256] [--step-ms 6.4] [--chat]
 
-The server and the scheduler are the real ones. The model is a clock: it gives every stream a
+The server and the scheduler are the real ones. A timer replaces the model, and gives every stream a
 random token each `--step-ms`, so the defaults offer 40,000 tokens a second. The core and the
 readers have processes of their own, and only the HTTP process's CPU is counted.
 """
@@ -78,7 +78,7 @@ def read_streams(port: int, streams: int, tokens: int, chat: bool) -> int:
     prompt = {"messages": messages} if chat else {"prompt": [300] * PROMPT_TOKENS}
     body = json.dumps({**prompt, "max_tokens": tokens, "stream": True})
     request = (
-        f"POST /v1/{'chat/' * chat}completions HTTP/1.1\r\nHost: localhost\r\n"
+        f"POST /v1/{'chat/' if chat else ''}completions HTTP/1.1\r\nHost: localhost\r\n"
         f"Connection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     )
     selector = selectors.DefaultSelector()
@@ -121,10 +121,10 @@ async def measure(end: socket.socket, folder: Path, arguments: argparse.Namespac
             request_cpu_s, _, _ = await round_of(1)
             cpu_s, wall_s, events = await round_of(tokens)
             print(
-                f"{(cpu_s - request_cpu_s) / (streams * (tokens - 1)) * 1e6:5.1f} µs a token  "
-                f"{request_cpu_s / streams * 1e6:4.0f} µs a request  "
+                f"{(cpu_s - request_cpu_s) / (streams * (tokens - 1)) * 1e6:5.1f} µs per token  "
+                f"{request_cpu_s / streams * 1e6:4.0f} µs per request  "
                 f"{streams * tokens / wall_s:7,.0f} tok/s  "
-                f"{streams * tokens / events:.2f} tokens an event  "
+                f"{streams * tokens / events:.2f} tokens per event  "
                 f"{cpu_s / wall_s:4.0%} of a core"
             )
     await runner.cleanup()

@@ -1,4 +1,4 @@
-"""`make gate` for real, many times: on this tree's engine as it is, and with a slowdown put in.
+"""Runs `make gate` many times, on this tree's engine as it is and with an injected slowdown.
 
 Run it as `python -m benchmarks.gate_runs [--runs N] [--slowdown SHARE]` on a quiet machine, with
 the engine's changes committed. Other arguments go to the gate.
@@ -38,7 +38,7 @@ Engine.step = _slowed(Engine.step)
 
 
 def slowed_command(folder: Path, share: float) -> str:
-    """It starts an engine whose every step does `share` less work in a second."""
+    """Return a command that starts a copy of the engine whose throughput is `share` lower."""
     shutil.copytree(ROOT / "engine_ref", folder / "engine_ref")
     with (folder / "engine_ref/core/loop.py").open("a") as loop:
         loop.write(SLOWER.format(share=share))

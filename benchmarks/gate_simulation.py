@@ -1,4 +1,4 @@
-"""How often a live gate is right: its whole decision and pacing, on a simulated machine.
+"""Counts how often a live gate is right, by running its decisions on a simulated machine.
 
 Run it as `python -m benchmarks.gate_simulation [TRIALS]`. It is seeded, and needs no engine.
 """
@@ -23,17 +23,17 @@ MARGIN = 0.05
 PAIRS = 5
 BUDGET_S = 300.0
 UNUSABLE_S = 20.0  # Starting the engines, and writing the report.
-SLICE_S = 0.5  # With what it costs to take one.
+SLICE_S = 0.5  # Including the overhead of a cell.
 
 
 @dataclass(frozen=True)
 class Noise:
-    """Of the logarithm of a slice's speed."""
+    """Noise is given as standard deviations of the logarithm of a slice's speed."""
 
     total: float
     drifting_share: float = 0.0  # Of the variance. The rest is new in each slice.
-    drift_s: float = 1.0  # How long the machine takes to forget its speed.
-    between_starts: float = 0.0  # Beside the total. Each side keeps it, as if it never restarted.
+    drift_s: float = 1.0  # The time constant of the drift.
+    between_starts: float = 0.0  # An extra offset per side, as if the sides never restarted.
 
 
 NOISES = {
@@ -50,23 +50,23 @@ SCENARIOS = {
 
 
 class Machine:
-    def __init__(self, noise: Noise, dice: random.Random) -> None:
-        self._noise, self._dice = noise, dice
-        self._drift = dice.gauss()
-        self._starts = [dice.gauss(0, noise.between_starts) for _ in range(2)]
+    def __init__(self, noise: Noise, rng: random.Random) -> None:
+        self._noise, self._rng = noise, rng
+        self._drift = rng.gauss()
+        self._starts = [rng.gauss(0, noise.between_starts) for _ in range(2)]
         self.spent_s = UNUSABLE_S
 
     def take_slice(self, side: int) -> float:
         noise, kept = self._noise, math.exp(-SLICE_S / self._noise.drift_s)
-        self._drift = kept * self._drift + math.sqrt(1 - kept**2) * self._dice.gauss()
+        self._drift = kept * self._drift + math.sqrt(1 - kept**2) * self._rng.gauss()
         self.spent_s += SLICE_S
         shares = noise.drifting_share, 1 - noise.drifting_share
-        mixed = math.sqrt(shares[0]) * self._drift + math.sqrt(shares[1]) * self._dice.gauss()
+        mixed = math.sqrt(shares[0]) * self._drift + math.sqrt(shares[1]) * self._rng.gauss()
         return math.exp(noise.total * mixed + self._starts[side])
 
 
 def one_gate(slowdowns: Sequence[float], noise: Noise, seed: int) -> tuple[Outcome, float]:
-    """The outcome, and the seconds that it took."""
+    """Simulate one gate, and return its outcome and the seconds that it took."""
     machine = Machine(noise, random.Random(seed))
     speeds = {Point("w", 2**index, None): 1 - share for index, share in enumerate(slowdowns)}
     pacer = Pacer(PAIRS, {point: Effort() for point in speeds})
@@ -103,7 +103,7 @@ def _cell(point: Point, repeat: int, speed: float) -> Cell:
 def shares(
     slowdowns: Sequence[float], noise: Noise, trials: int
 ) -> tuple[dict[Outcome, float], float]:
-    """Each outcome's share of the gates, and their median time."""
+    """Return each outcome's share of the gates, and their median time."""
     gates = [one_gate(slowdowns, noise, seed) for seed in range(trials)]
     counts = Counter(outcome for outcome, _ in gates)
     return {each: counts[each] / trials for each in Outcome}, median(took for _, took in gates)

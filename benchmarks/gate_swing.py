@@ -1,4 +1,4 @@
-"""A live gate on two mock servers whose speed swings by a quarter, as on a shared machine.
+"""Runs a live gate on two mock servers whose speed swings by a quarter, as on a shared machine.
 
 Run it as `python -m benchmarks.gate_swing [--slowdown SHARE]`. Other arguments go to the gate.
 """

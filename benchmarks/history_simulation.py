@@ -1,4 +1,4 @@
-"""How often `tokendyno history` is right, on simulated runs of one engine at one load.
+"""Counts how often `tokendyno history` is right, on simulated runs of one engine at one load.
 
 Run it as `python -m benchmarks.history_simulation [TRIALS]`. It is seeded, and needs no engine.
 """
@@ -18,17 +18,17 @@ POINT = Point("w", 8, None)
 Noise = Callable[[np.random.Generator, int], Sequence[float]]
 
 
-def _lingering(dice: np.random.Generator, count: int, kept: float = 0.3) -> list[float]:
-    values = [dice.normal()]
+def _correlated(rng: np.random.Generator, count: int, kept: float = 0.3) -> list[float]:
+    values = [rng.normal()]
     while len(values) < count:
-        values.append(kept * values[-1] + math.sqrt(1 - kept**2) * dice.normal())
+        values.append(kept * values[-1] + math.sqrt(1 - kept**2) * rng.normal())
     return values
 
 
 NOISES: dict[str, Noise] = {
-    "normal": lambda dice, count: dice.normal(size=count).tolist(),
-    "with outliers": lambda dice, count: (dice.standard_t(3, count) / math.sqrt(3)).tolist(),
-    "correlated": _lingering,
+    "normal": lambda rng, count: rng.normal(size=count).tolist(),
+    "with outliers": lambda rng, count: (rng.standard_t(3, count) / math.sqrt(3)).tolist(),
+    "correlated": _correlated,
 }
 
 

@@ -1,4 +1,4 @@
-"""This machine's noise over short slices, and how much one start of an engine differs from another.
+"""Measures this machine's noise over short slices, and how much two starts of an engine differ.
 
 Run it as `python -m benchmarks.noise ENGINE [--model M] [--starts N] [--repeats R]`. It starts
 the same engine several times side by side, and gives each the same short cell in turn.
@@ -19,7 +19,7 @@ LAGS = (1, 2, 4, 8, 16, 32)
 
 
 def between_starts(logs: Floats) -> tuple[float, float]:
-    """Its standard deviation, and how much of one the noise alone would suggest.
+    """Return the standard deviation between starts, and the one that noise alone would give.
 
     `logs` has a row for each sweep over the starts, and a column for each start. Two sweeps go
     there and back, so their mean holds no steady drift.

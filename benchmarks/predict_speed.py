@@ -1,9 +1,9 @@
-"""The CPU time that `predict` takes for a trace at 100 requests a second, up to an hour of it.
+"""Measures the CPU time that `predict` takes for up to an hour of a trace at 100 requests/s.
 
     python -m benchmarks.predict_speed [--minutes 6,60]
 
-It covers reading the trace, simulating the replicas and working out the figures. The model is of
-the kind that a GPU's server calibrates to, so no engine is needed.
+It covers reading the trace, simulating the replicas and computing the figures. The calibration is
+typical of a server on a GPU, so no engine is needed.
 """
 
 import argparse
@@ -36,9 +36,9 @@ PROBED = Probed(input_tokens=8192, context_tokens=8192, streams=256, kv_tokens=4
 
 
 def write_trace(path: Path, count: int) -> None:
-    dice = np.random.default_rng(0)
-    arrivals_s = dice.exponential(1 / RATE, count).cumsum()
-    lengths = dice.lognormal(np.log(MEDIAN_TOKENS), 0.8, (count, 2)).clip(1, 4096)
+    rng = np.random.default_rng(0)
+    arrivals_s = rng.exponential(1 / RATE, count).cumsum()
+    lengths = rng.lognormal(np.log(MEDIAN_TOKENS), 0.8, (count, 2)).clip(1, 4096)
     header = "timestamp,input_tokens,output_tokens"
     np.savetxt(path, np.c_[arrivals_s, lengths], "%.4f,%d,%d", header=header, comments="")
 

@@ -1,4 +1,4 @@
-"""Prices telemetry: the same load on one running engine, with the sampler and without, in turn.
+"""Measures what telemetry costs, by loading one engine with and without the sampler in turn.
 
 python -m benchmarks.telemetry_cost --engine ref --model synthetic:qwen3-0.6b --concurrency 64
 """
@@ -27,7 +27,7 @@ from workloads.workload import Workload
 async def alternate(
     engine: Engine, workload: Workload, load: Load, pairs: int, scratch: Path
 ) -> dict[bool, list[float]]:
-    """Output tokens a second, by whether the sampler was on."""
+    """Return the output tokens per second of each cell, by whether the sampler was on."""
     target = await preflight(engine, workload, "completions")
     speeds: dict[bool, list[float]] = {True: [], False: []}
     async with Pool() as pool, Sampler(engine.pid, engine.url) as sampler:
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--engine", default="ref", help="An engine, or a URL on this machine.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--concurrency", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=1, help="Requests for each stream.")
+    parser.add_argument("--rounds", type=int, default=1, help="Requests per stream.")
     parser.add_argument("--input-len", type=int, default=32)
     parser.add_argument("--output-len", type=int, default=64)
     parser.add_argument("--pairs", type=int, default=10)

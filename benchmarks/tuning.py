@@ -1,8 +1,8 @@
-"""`tune` in real time on the mock of 500 settings, against random search with the same budget.
+"""Compares `tune` with random search in real time, on the mock server with 500 settings.
 
     python -m benchmarks.tuning [--runs 10] [--budget 3m] [--at-once 10] [--out DIR]
 
-A mock mostly sleeps, so several runs share the machine. Each has a landscape of its own.
+A mock mostly sleeps, so several runs share the machine. Each has a different best setting.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""A server with 500 settings and a known best one, for `benchmarks.tuning`.
+"""Serves a mock with 500 settings and a known best one, for `benchmarks.tuning`.
 
-It is the mock, with its time between tokens worked out from four flags. Some settings run out of
+Four flags decide the time between its tokens. Some settings run out of
 memory, and some hang as they start. `--landscape` moves the best setting and the failures about.
 """
 
@@ -39,7 +39,7 @@ class Landscape:
         return "hangs" if (threads, kernel) == (4, 1 + self.seed % 3) else None
 
     def speed(self, flags: Flags) -> float:
-        """As a share of the best setting's. The best chunk moves with the batch."""
+        """Return a setting's speed as a share of the best. The best chunk depends on the batch."""
         return self._height(flags) / self._peak
 
     def _height(self, flags: Flags) -> float:
