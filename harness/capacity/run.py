@@ -1,11 +1,11 @@
-"""The chooser of `capacity`: it bisects the rate. Every probe is an open-loop cell."""
+"""Runs `capacity`: measures open-loop cells, called probes, at the rates that the search picks."""
 
 import math
 
 from msgspec.structs import replace
 
-from harness.capacity.search import QUEUE_S, bracket, next_rate, queue_shows_s
-from harness.metrics.slo import Slo, check_slo
+from harness.capacity.search import bracket, next_rate
+from harness.metrics.slo import QUEUE_S, Slo, check_slo, least_duration_s
 from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep
@@ -16,16 +16,16 @@ from harness.run.runner import Runner
 
 PILOT_STREAMS = 16
 SOLO_REQUESTS = 8
-LEAST_BUSY = 1 / 8  # Below this share of the time in use, requests hardly ever meet.
+LEAST_BUSY = 1 / 8  # On a server that is busy less of the time, requests hardly ever overlap.
 
 
 def capacity_schedule(plan: Plan) -> Schedule:
-    """One open-loop step, which sizes the engines, and from which the probes are cut."""
+    """Make one open-loop step. It sets the engines' limits, and each probe is made from it."""
     planned, *others = plan.workloads
     if others:
-        raise PlanError("A capacity is for one workload. Pick one of the plan's with --workload.")
+        raise PlanError("Capacity is measured for one workload. Pick one with --workload.")
     if not planned.slo:
-        raise PlanError("A capacity needs limits to meet: --slo ttft.p99=500ms,tpot.p99=50ms.")
+        raise PlanError("Capacity needs limits to meet: --slo ttft.p99=500ms,tpot.p99=50ms.")
     if len(planned.rate) > 1:
         raise PlanError("The search picks its own rates. Give one to start from, or none.")
     load = planned.at(rate=(*planned.rate, 1.0)[0])
@@ -44,7 +44,7 @@ async def bisect_rates(runner: Runner) -> None:
 
 
 def is_answered(results: Results) -> bool:
-    """Overload may spoil a probe. An engine that failed, or had only spoilt ones, has no answer."""
+    """Return whether every engine worked and had a valid cell. Overload may invalidate others."""
     measured = {cell.engine for cell in results.cells if cell.verdict is not Verdict.INVALID}
     return (
         all(each.label in measured for each in results.environment.engines)
@@ -56,7 +56,7 @@ def is_answered(results: Results) -> bool:
 async def find_capacity(
     runner: Runner, engine: PlannedEngine, repeat: int = 0, at_least: float | None = None
 ) -> Capacity:
-    """With `at_least`, it starts at that rate, and looks no lower."""
+    """Find an engine's capacity. With `at_least`, start at that rate and look no lower."""
     (step,) = runner.schedule.steps
     slo = step.slo
     assert slo is not None
@@ -83,7 +83,7 @@ async def find_capacity(
 async def _lowest_worth_trying(
     runner: Runner, engine: PlannedEngine, step: LoadStep, slo: Slo
 ) -> float:
-    """Slow probes take long, so first see whether requests meet the SLO one at a time."""
+    """Return the lowest rate to probe, or infinity if even lone requests miss the SLO."""
     solo = await runner.measure(PlannedCell(engine, _closed(step, 1, SOLO_REQUESTS)))
     if not (check := check_slo(slo, solo)).met:
         verb = "misses" if check.missed else "is not known to meet"
@@ -101,8 +101,8 @@ def _closed(step: LoadStep, streams: int, requests: int) -> LoadStep:
 def _open(step: LoadStep, rate: float, pilot: Cell) -> LoadStep:
     duration_s = step.load.duration_s
     if not step.planned.requests and not step.planned.duration:
-        life_s = (pilot.e2e_ms.mean or 0) / 1000
-        duration_s = round(queue_shows_s(rate, life_s), 1)
+        latency_s = (pilot.e2e_ms.mean or 0) / 1000
+        duration_s = round(least_duration_s(rate, latency_s), 1)
     return LoadStep(
         step.planned, step.workload, replace(step.load, rate=rate, duration_s=duration_s)
     )

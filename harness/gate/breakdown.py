@@ -1,4 +1,4 @@
-"""Where a slower candidate's time went, from the cells and profiles that both sides have."""
+"""Explains where a slower candidate's time went, from both sides' cells and profiles."""
 
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
@@ -9,7 +9,7 @@ from harness.results.telemetry import Telemetry
 
 TOP_KERNELS = 5
 NOTABLE_CHANGE = 0.10
-MOSTLY = 0.75  # Of the time that a request gained.
+MOSTLY = 0.75  # A phase is blamed if it holds this share of a request's extra time.
 
 TTFT, TPOT, E2E, BATCH = "mean TTFT, ms", "mean TPOT, ms", "mean E2E, ms", "batch"
 GPU, CPU, QUEUE = "GPU utilisation, %", "engine CPU, cores", "requests queued"
@@ -17,7 +17,7 @@ GPU, CPU, QUEUE = "GPU utilisation, %", "engine CPU, cores", "requests queued"
 Reading = Callable[[Cell], float | None]
 
 
-def _told(read: Callable[[Telemetry], float | None], scale: float = 1) -> Reading:
+def _from_telemetry(read: Callable[[Telemetry], float | None], scale: float = 1) -> Reading:
     def reading(cell: Cell) -> float | None:
         value = read(cell.telemetry) if cell.telemetry else None
         return None if value is None else value * scale
@@ -29,13 +29,13 @@ READINGS: dict[str, Reading] = {
     TTFT: lambda cell: cell.ttft_ms.mean,
     TPOT: lambda cell: cell.tpot_ms.mean,
     E2E: lambda cell: cell.e2e_ms.mean,
-    BATCH: _told(lambda told: told.server.batch),
-    QUEUE: _told(lambda told: told.server.queue),
-    "preemptions": _told(lambda told: told.server.preemptions),
-    "prefix cache hits, %": _told(lambda told: told.server.cache_hit_share, 100),
-    GPU: _told(lambda told: told.gpu.utilisation, 100),
-    "SM activity, %": _told(lambda told: told.gpu.sm_activity, 100),
-    CPU: _told(lambda told: sum(each.cpu_cores for each in told.processes) or None),
+    BATCH: _from_telemetry(lambda each: each.server.batch),
+    QUEUE: _from_telemetry(lambda each: each.server.queue),
+    "preemptions": _from_telemetry(lambda each: each.server.preemptions),
+    "prefix cache hits, %": _from_telemetry(lambda each: each.server.cache_hit_share, 100),
+    GPU: _from_telemetry(lambda each: each.gpu.utilisation, 100),
+    "SM activity, %": _from_telemetry(lambda each: each.gpu.sm_activity, 100),
+    CPU: _from_telemetry(lambda each: sum(process.cpu_cores for process in each.processes) or None),
 }
 # What a notable fall, and a notable rise, suggests.
 SIGNS = {
@@ -56,7 +56,9 @@ def break_down(baseline: Side, candidate: Side, point: Point) -> Breakdown | Non
     sentences = [*_phases(figures), *_signs(figures)]
     for top in kernels[:1]:
         more_us = top.candidate - top.baseline
-        sentences.append(f"The kernel that grew most is {top.name}, by {more_us:,.1f} µs a token.")
+        sentences.append(
+            f"The kernel that grew most is {top.name}, by {more_us:,.1f} µs per token."
+        )
     if not figures and not kernels:
         return None
     return Breakdown(summary=" ".join(sentences), figures=tuple(figures.values()), kernels=kernels)
@@ -92,7 +94,7 @@ def _signs(figures: dict[str, Figure]) -> Iterator[str]:
 
 
 def _kernel_us(side: Side, point: Point) -> dict[str, float] | None:
-    """For each output token, since two profiles seldom hold the same amount of work."""
+    """Return each kernel's time per output token, since profiles hold unequal amounts of work."""
     for profile in side.results.profiles:
         at = Point(profile.workload, profile.concurrency, profile.rate)
         if (profile.engine, at) == (side.engine, point) and (tokens := profile.output_tokens):

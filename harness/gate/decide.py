@@ -1,4 +1,4 @@
-"""Whether a candidate is slower than a baseline: the gate's whole decision, from results alone."""
+"""Decides whether a candidate is slower than a baseline, from their results alone."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,7 +25,7 @@ from harness.gate.slowdown import (
     rule_on_all,
     samples_of,
 )
-from harness.metrics.catalog import GOODPUT, find_metric, spoiled_by
+from harness.metrics.catalog import GOODPUT, find_metric, metrics_for, spoiled_by
 from harness.metrics.statistics import mean
 from harness.results.engines import Agreement
 from harness.results.fidelity import Fidelity
@@ -34,7 +34,7 @@ from harness.results.run import Cell, Point
 
 ALPHA = 0.05
 PAIRS = 5
-LOOKS = 2  # Sides that cannot alternate may double their repeats once, at half of alpha a look.
+LOOKS = 2  # Sides that cannot alternate may double their repeats once, so alpha is halved.
 
 
 def decide(
@@ -44,11 +44,11 @@ def decide(
     looks: int = 1,
     fidelity: Sequence[Fidelity] = (),
 ) -> Decision:
-    """Judge each (baseline, candidate). The data will be looked at `looks` times in all."""
+    """Judge each (baseline, candidate). `looks` is how often the data is judged in all."""
     found = [(pair, item) for pair in pairs for item in _examine(*pair, rules)]
     ruled = rule_on_all([item for _, item in found], rules.margin, ALPHA / looks)
     checks = [_explained(check, *pair) for (pair, _), check in zip(found, ruled, strict=True)]
-    if rules.max_kl:  # It tells a coarser precision from a fault, which agreement cannot.
+    if rules.max_kl:  # KL replaces the agreement check, which a lower precision would fail.
         measured = {each.engine: each for each in fidelity}
         checks += [
             _limit_kl(new.engine, measured.get(new.engine), rules.max_kl) for _, new in pairs
@@ -65,7 +65,11 @@ def decide(
         if result.agrees is not None
     ]
     notes = [result.message for result in agreement if result.agrees is None]
-    notes += [f"{_far(each)} --max-kl would gate that." for each in fidelity if not rules.max_kl]
+    notes += [
+        f"{_describe_fidelity(each)} --max-kl would gate that."
+        for each in fidelity
+        if not rules.max_kl
+    ]
     notes += [note for pair in pairs for note in _caveats(*pair, rules)]
     return Decision(checks=tuple(checks), margin=rules.margin, notes=tuple(dict.fromkeys(notes)))
 
@@ -106,7 +110,7 @@ def _examine(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[Chec
             yield fault
             continue
         slos = [each for each in unlike if (each.aspect, each.part) == (Aspect.SLO, point.workload)]
-        for metric in rules.metrics_for(old[0]):
+        for metric in metrics_for(old[0], rules.metrics):
             check = replace(blank, subject=metric)
             if metric == GOODPUT and slos:
                 yield replace(check, reason=f"The sides differ in {in_words(slos)}")
@@ -129,7 +133,7 @@ def _differences(baseline: Side, candidate: Side) -> list[Difference]:
 
 
 def _fault(old: list[Cell], new: list[Cell], blank: Check) -> Check | None:
-    """What keeps these cells from a comparison of speed."""
+    """Return the check that replaces a speed comparison if cells are missing or invalid."""
     if not old or not new:
         return replace(blank, reason=f"The {'candidate' if old else 'baseline'} lacks this cell.")
     if reason := _why_invalid(old):
@@ -155,7 +159,7 @@ def _why_invalid(cells: list[Cell]) -> str | None:
 def _floor(cells: list[Cell], floor: float, blank: Check) -> Check:
     check = replace(blank, subject=f"{blank.subject} floor")
     if spoiler := spoiled_by(cells, blank.subject):
-        return replace(check, reason=f"It is spoiled. {spoiler.message}")
+        return replace(check, reason=f"This metric is unreliable. {spoiler.message}")
     if (values := samples_of(cells, blank.subject)) is None:
         return replace(check, reason="It was not measured in some of the cells.")
     found = mean(values)
@@ -170,26 +174,28 @@ def _floor(cells: list[Cell], floor: float, blank: Check) -> Check:
 
 
 def _limit_kl(engine: str, found: Fidelity | None, limit: float) -> Check:
-    """By the figure itself, as for a floor: the text is fixed, so repeats would add nothing."""
+    """Check the measured KL against its limit. The text is fixed, so it needs no repeats."""
     check = Check(subject="fidelity", outcome=Outcome.NOT_COMPARABLE, reason="", engine=engine)
     if found is None or found.kl is None:
         reason = "There is no KL. Both sides must give logprobs, and a stored run needs --fidelity."
-        return replace(check, reason=f"{reason} {_far(found)}" if found else reason)
+        return replace(check, reason=f"{reason} {_describe_fidelity(found)}" if found else reason)
     met = found.kl.value <= limit
-    reason = f"{_far(found)} That is {'within' if met else 'over'} the limit of {limit:g}."
+    reason = (
+        f"{_describe_fidelity(found)} That is {'within' if met else 'over'} the limit of {limit:g}."
+    )
     return replace(check, outcome=Outcome.PASS if met else Outcome.FAIL, reason=reason)
 
 
-def _far(found: Fidelity) -> str:
+def _describe_fidelity(found: Fidelity) -> str:
     same = f"The candidate picks the baseline's token {found.top1_share.value:.1%} of the time"
     if (kl := found.kl) is None:
         return f"{same}."
-    return f"{same}, and its KL is {kl.value:.2g} nats a token ({kl.low:.2g} to {kl.high:.2g})."
+    return f"{same}, and its KL is {kl.value:.2g} nats per token ({kl.low:.2g} to {kl.high:.2g})."
 
 
 def _caveats(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[str]:
     found = _differences(baseline, candidate)
-    tolerated = {Aspect.SETTINGS, *rules.allow_different}  # Settings are what a gate is for.
+    tolerated = {Aspect.SETTINGS, *rules.allow_different}  # A gate exists to compare settings.
     if GOODPUT not in rules.metrics:
         tolerated.add(Aspect.SLO)
     several = len(candidate.results.environment.engines) > 1 and baseline.engine == candidate.engine
@@ -197,8 +203,8 @@ def _caveats(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[str]
     for each in found:
         if each.certain and each.aspect in tolerated:
             yield f"{whose}The sides differ in {each}."
-    if untold := unknown_aspects(found):
-        yield f"{whose}Unknown for one side or both, and so not compared: {', '.join(untold)}."
+    if unknown := unknown_aspects(found):
+        yield f"{whose}Unknown for one side or both, and so not compared: {', '.join(unknown)}."
     if not baseline.alternated_with(candidate):
         yield "The two sides did not run in alternation, so drift of the machine is not cancelled."
     if baseline.sliced_with(candidate):
@@ -215,7 +221,9 @@ def _rounds_left_out(baseline: Side, candidate: Side, rules: GateRules) -> Itera
     for point, old in baseline.cells().items():
         rounds = list(whole_rounds(old, after.get(point, [])).values())
         usable = on_time(rounds)
-        kept = min(map(len, (usable, *(unspoiled(usable, m) for m in rules.metrics_for(old[0])))))
+        kept = min(
+            map(len, (usable, *(unspoiled(usable, m) for m in metrics_for(old[0], rules.metrics))))
+        )
         if kept < len(rounds):
             yield (
                 f"{point}: {len(rounds) - kept} of {len(rounds)} rounds are left out, because the "

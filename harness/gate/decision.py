@@ -1,4 +1,4 @@
-"""What a gate compares, and what it answers."""
+"""Defines the two sides that a gate compares, and the decision that it returns."""
 
 from enum import StrEnum
 
@@ -9,7 +9,7 @@ from harness.results.run import Cell, Point, Results
 
 
 class Outcome(StrEnum):
-    """From best to worst."""
+    """The outcomes are listed from best to worst."""
 
     PASS = "pass"
     INCONCLUSIVE = "inconclusive"
@@ -18,7 +18,7 @@ class Outcome(StrEnum):
 
 
 class Side(Struct, frozen=True):
-    """One engine of one run."""
+    """A side is one engine of one run."""
 
     results: Results
     engine: str
@@ -44,11 +44,11 @@ class Figure(Struct, frozen=True):
 
 
 class Breakdown(Struct, frozen=True, kw_only=True):
-    """Where a slower candidate's time went, at one load."""
+    """A breakdown shows where a slower candidate's time went, at one load."""
 
     summary: str
     figures: tuple[Figure, ...]
-    kernels: tuple[Figure, ...] = ()  # Those that grew most, in µs for each output token.
+    kernels: tuple[Figure, ...] = ()  # The kernels that grew most, in µs per output token.
 
 
 class Check(Struct, frozen=True, kw_only=True):
@@ -60,7 +60,7 @@ class Check(Struct, frozen=True, kw_only=True):
     baseline: Estimate | None = None
     candidate: Estimate | None = None
     slowdown: Estimate | None = None  # A share, with its two one-sided bounds. Below 0: faster.
-    growth: float | None = None  # If inconclusive: how many times the samples would decide it.
+    growth: float | None = None  # If inconclusive, this many times the samples would decide it.
     breakdown: Breakdown | None = None
 
 
@@ -68,14 +68,14 @@ class Decision(Struct, frozen=True, kw_only=True):
     checks: tuple[Check, ...]
     margin: float
     notes: tuple[str, ...] = ()
-    out_of_time: str | None = None  # If the budget ended first: what a decision would have taken.
+    out_of_time: str | None = None  # If the budget ran out, says how long a decision would take.
 
     @property
     def outcome(self) -> Outcome:
         return max((check.outcome for check in self.checks), key=list(Outcome).index)
 
     def undecided(self) -> set[Point]:
-        """Where more samples could change the outcome."""
+        """Return the loads at which more samples could change the outcome."""
         if self.outcome is not Outcome.INCONCLUSIVE:
             return set()
         return {c.point for c in self.checks if c.point and c.outcome is Outcome.INCONCLUSIVE}

@@ -27,12 +27,14 @@ from harness.run.agreement_check import stored_answers
 from harness.run.fidelity_check import stored_continuations
 from tokendyno_errors import SpecError, UsageError, suggest
 
+ROLES = ("baseline", "candidate")
+
 
 @dataclass(frozen=True)
 class StoredRun:
     folder: Path
     results: Results
-    engine: str | None = None  # None: all of them.
+    engine: str | None = None  # None means all of the run's engines.
 
     def __post_init__(self) -> None:
         if self.engine and self.engine not in (labels := _labels(self.results)):
@@ -44,7 +46,7 @@ class StoredRun:
         return [self.engine] if self.engine else _labels(self.results)
 
     def counterpart(self, label: str) -> str:
-        """Its only engine, or else the one of that label."""
+        """Return the run's only engine, or else the engine with this label."""
         if len(self.engines) == 1:
             return self.engines[0]
         if label in self.engines or not self.engines:
@@ -56,13 +58,13 @@ class StoredRun:
 
 
 def open_run(text: str) -> StoredRun:
-    """`RUN` or `RUN:LABEL`, where RUN is a run's folder or its results file."""
+    """Open `RUN` or `RUN:LABEL`, where RUN is a run's folder or its results file."""
     path, engine = _split(text) or (Path(text), None)
     return StoredRun(path if path.is_dir() else path.parent, load_results(path), engine)
 
 
 def names_a_run(text: str) -> bool:
-    """Also for a path with no run at it, so that the message is about that."""
+    """Return whether this is a run or looks like a path, so a missing run is reported as one."""
     first = (*text.split(), "")[0]
     path_like = ("/" in first or first.endswith(".json")) and ":" not in first and "=" not in first
     return path_like or _split(text) is not None
@@ -71,7 +73,7 @@ def names_a_run(text: str) -> bool:
 def judge_runs(
     baseline: StoredRun, candidate: StoredRun, rules: GateRules, looks: int = 1
 ) -> Decision:
-    # Two engines of one run may have taken the load in pairs.
+    # Sides from the same run must share one object, which marks their repeats as paired.
     results = baseline.results if baseline.results == candidate.results else candidate.results
     pairs = [
         (Side(baseline.results, old), Side(results, new))
@@ -95,7 +97,7 @@ def _labels(results: Results) -> list[str]:
 
 
 def _match(baseline: StoredRun, candidate: StoredRun) -> list[tuple[str, str]]:
-    """Whole runs pair up by label, and an engine that one of them lacks counts as missing."""
+    """Pair the two runs' engines by label. An engine that one run lacks is later refused."""
     if candidate.engine:
         return [(baseline.counterpart(candidate.engine), candidate.engine)]
     if baseline.engine:
@@ -109,7 +111,7 @@ def _match(baseline: StoredRun, candidate: StoredRun) -> list[tuple[str, str]]:
 def _fidelity(
     baseline: StoredRun, candidate: StoredRun, pairs: Sequence[tuple[Side, Side]]
 ) -> list[Fidelity]:
-    """Of each candidate against its baseline, which has scored it only if they ran together."""
+    """Return each candidate's fidelity to its baseline, from their run or stored logprobs."""
     before, after = stored_continuations(baseline.folder), stored_continuations(candidate.folder)
     found: list[Fidelity | None] = []
     for old, new in pairs:
@@ -139,13 +141,10 @@ def _agreement(
                 agrees=None,
                 matching_share=None,
                 logprob_gap=None,
-                message="The answers were not compared: one side has none on record.",
+                message="The answers were not compared: one side has no stored answers.",
             )
         ]
     return found
-
-
-ROLES = ("baseline", "candidate")
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ class LiveGate:
 def open_sides(
     texts: tuple[str, str], commands: tuple[str | None, str | None]
 ) -> tuple[StoredRun | str, StoredRun | str]:
-    """Each is a stored run, or else stays the text that names an engine."""
+    """Open each side that names a stored run. A side that names an engine stays as text."""
     old, new = (open_run(text) if names_a_run(text) else text for text in texts)
     for side, command in zip((old, new), commands, strict=True):
         if command and isinstance(side, StoredRun):
@@ -173,7 +172,7 @@ def plan_gate(
     flags: Table,
     rules: GateRules,
 ) -> LiveGate:
-    """Against a stored run, its own plan is the default, so that the work is the same."""
+    """Plan a gate with a live side. A stored side's plan is the default, so the work matches."""
     stored = next((side for side in sides if isinstance(side, StoredRun)), None)
     if stored and not file and (stored.folder / PLAN).exists():
         file, flags = stored.folder / PLAN, {"repeats": PAIRS, "profile": False} | flags
@@ -205,14 +204,14 @@ def plan_gate(
 
 def _fidelity_flags(flags: Table, stored: StoredRun | None, rules: GateRules) -> Table:
     if rules.max_kl and flags.get("fidelity") is False:
-        raise PlanError("--max-kl needs the fidelity that --no-fidelity turns off.")
+        raise PlanError("--max-kl cannot be used with --no-fidelity.")
     if rules.max_kl:
         return {"fidelity": True}
     return {"fidelity": flags.get("fidelity", False)} if stored else {}
 
 
 def _check_stored(stored: StoredRun, live_label: str, rules: GateRules) -> None:
-    """Refuse now what would be refused after the measuring."""
+    """Refuse a stored run that cannot be compared, before any time is spent measuring."""
     label = stored.counterpart(live_label)
     if rules.max_kl and label not in stored_continuations(stored.folder):
         raise PlanError(
@@ -222,7 +221,7 @@ def _check_stored(stored: StoredRun, live_label: str, rules: GateRules) -> None:
 
 
 def _engine(text: str, command: str | None, listed: list[PlannedEngine]) -> Table:
-    """A label in the plan, or a spec. A command of its own takes the program's place."""
+    """Look up a plan's label or parse a spec. `command` replaces the engine's program."""
     try:
         engine = next((each for each in listed if each.label == text), None) or parse_spec(text)
     except SpecError as error:

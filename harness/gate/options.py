@@ -1,4 +1,4 @@
-"""What a gate checks: which metrics, by what margin, and against which floors."""
+"""Defines and parses what a gate checks: its metrics, its margin and its floors."""
 
 import math
 import re
@@ -9,7 +9,6 @@ from msgspec.structs import force_setattr
 
 from harness.conditions import Aspect, parse_aspects
 from harness.metrics.catalog import THROUGHPUT, find_metric, find_speed
-from harness.results.metrics import Metrics
 from tokendyno_errors import UsageError
 
 DEFAULT_METRICS = (THROUGHPUT,)
@@ -20,12 +19,12 @@ class GateRules(Struct, frozen=True, kw_only=True):
     metrics: tuple[str, ...] = DEFAULT_METRICS
     floors: dict[str, float] = field(default_factory=dict)  # The worst that a metric may be.
     allow_different: frozenset[Aspect] = frozenset()
-    max_kl: float | None = None  # From the baseline, in nats a token.
+    max_kl: float | None = None  # From the baseline, in nats per token.
 
     def __post_init__(self) -> None:
         if self.max_kl is not None:
             if not 0 < self.max_kl < math.inf:
-                raise UsageError("The most KL to allow must be above 0, such as 0.02 nats a token.")
+                raise UsageError("--max-kl must be above 0, such as 0.02 nats per token.")
             # A quantised checkpoint has its own name, and the KL shows if it is another model.
             expected = {Aspect.PRECISION, Aspect.MODEL}
             force_setattr(self, "allow_different", self.allow_different | expected)
@@ -40,11 +39,6 @@ class GateRules(Struct, frozen=True, kw_only=True):
         force_setattr(self, "metrics", tuple(names))
         force_setattr(self, "floors", floors)
 
-    def metrics_for(self, cell: Metrics) -> list[str]:
-        """Embeddings have no output, so their input stands in for the default."""
-        names = (cell.headline if name in DEFAULT_METRICS else name for name in self.metrics)
-        return list(dict.fromkeys(names))
-
 
 def parse_rules(
     margin: str,
@@ -53,7 +47,7 @@ def parse_rules(
     allow_different: Sequence[str] = (),
     max_kl: float | None = None,
 ) -> GateRules:
-    """From `5%` or `0.05`, names of metrics, and floors such as `output_tokens_per_s=900`."""
+    """Parse a margin such as `5%` or `0.05`, metric names, and floors such as `ttft.p99=500`."""
     number = _number(margin.strip().removesuffix("%"), f"The margin {margin!r}", "5%")
     limits = {}
     for floor in floors:

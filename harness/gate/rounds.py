@@ -1,4 +1,4 @@
-"""The slices of a live gate as samples. Four make a round: ABBA or BAAB, on the same requests.
+"""Groups a live gate's slices into rounds, each one sample: ABBA or BAAB on the same requests.
 
 A round's two sides have the same mean time, so a steady drift of the machine cancels within it.
 """
@@ -14,8 +14,8 @@ from harness.results.run import Cell, Point
 from harness.verdict.rules.client import FELL_BEHIND
 
 PAIRS_IN_ROUND = 2
-MAX_LEFT_OUT_SHARE = 0.5  # Of the rounds at one load. More are no accident,
-FEW_ROUNDS = 3  # unless they are this few.
+MAX_LEFT_OUT_SHARE = 0.5  # At most this share of a load's rounds may be left out,
+FEW_ROUNDS = 3  # or this many, if that is more.
 
 
 class Round(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Round(Struct, frozen=True):
         return self.baseline + self.candidate
 
     def figures(self, metric: str) -> tuple[float, float] | None:
-        """The baseline's and the candidate's. None if a slice lacks it."""
+        """Return the baseline's and the candidate's figure, or None if a slice lacks it."""
         steadied = find_metric(metric).higher_is_better and metric != "steady_output_tokens_per_s"
         steadied = steadied and all(cell.sustained_tokens_per_s for cell in self.cells)
         values = []
@@ -41,7 +41,7 @@ class Round(Struct, frozen=True):
 
 
 def _centre(values: Sequence[float]) -> float:
-    """One slice's goodput may be zero."""
+    """Return the geometric mean, or the arithmetic mean if a value such as goodput is zero."""
     return geometric_mean(values) if min(values) > 0 else sum(values) / len(values)
 
 
@@ -50,9 +50,9 @@ def repeats_of(number: int) -> range:
 
 
 def turns(point: Point, number: int, seed: int) -> list[tuple[int, int]]:
-    """A round's slices in order, each as its side and its repeat.
+    """Return a round's slices in order, each as its side and its repeat.
 
-    A coin says which side goes first, so that nothing periodic can favour one.
+    The first side is chosen at random, so that periodic noise cannot favour one.
     """
     first = random.Random(f"{seed}/{point}/{number}").randrange(2)
     early, late = repeats_of(number)
@@ -60,7 +60,7 @@ def turns(point: Point, number: int, seed: int) -> list[tuple[int, int]]:
 
 
 def whole_rounds(baseline: Sequence[Cell], candidate: Sequence[Cell]) -> dict[int, Round]:
-    """By number, of the slices of one load."""
+    """Group one load's slices into complete rounds, by round number."""
     old, new = ({cell.repeat: cell for cell in side} for side in (baseline, candidate))
     return {
         number: Round(*(tuple(side[at] for at in repeats_of(number)) for side in (old, new)))
@@ -70,7 +70,7 @@ def whole_rounds(baseline: Sequence[Cell], candidate: Sequence[Cell]) -> dict[in
 
 
 def on_time(rounds: list[Round]) -> list[Round]:
-    """On a busy machine, the client is bound to fall behind in a few of many short slices."""
+    """Leave out rounds in which the client fell behind, as it may on a busy machine."""
 
     def held_up(each: Round) -> bool:
         invalid = {fault.code for cell in each.cells for fault in cell.faults}
@@ -84,6 +84,6 @@ def unspoiled(rounds: list[Round], metric: str) -> list[Round]:
 
 
 def _unless_many(rounds: list[Round], kept: list[Round]) -> list[Round]:
-    """Where too many would be left out, all stay, and their findings stop the comparison."""
+    """Return `kept`, or all rounds if too many are bad, so that their findings are reported."""
     most = max(MAX_LEFT_OUT_SHARE * len(rounds), FEW_ROUNDS)
     return kept if len(rounds) - len(kept) <= most else rounds

@@ -1,4 +1,4 @@
-"""The chooser of `gate`: short slices in alternation until it knows, within its budget."""
+"""Runs a live gate: both sides take short slices of load in turn, until it can decide."""
 
 import asyncio
 import math
@@ -22,13 +22,13 @@ from harness.results.run import Cell, Point
 from harness.run.bench import PROFILE_REPEAT
 from harness.run.runner import Runner
 
-# Kept back from the budget, for stopping the engines and writing the report.
+# Time reserved from the budget, for stopping the engines and writing the report.
 WRAP_UP_S = 5.0
 WRAP_UP_SHARE = 0.02
-# Sides that are still in doubt are started afresh, once they have run for this long,
+# An undecided gate restarts its sides once they have run for this long,
 RESTART_AFTER_S = 30.0
-RESTART_AFTER_STARTS = 4  # and for this many times what starting them takes.
-SLICES = "This is a gate's run: each cell is a short slice of its load, with ramps of its own."
+RESTART_AFTER_STARTS = 4  # and for this many times as long as a start takes.
+SLICES = "This is a gate's run: each cell is a short slice of load, with its own ramp-up."
 
 
 async def decide_live(
@@ -39,7 +39,7 @@ async def decide_live(
         async with asyncio.timeout(gate.left_s if budget.total_s < math.inf else None):
             await (gate.take_slices() if gate.alternates else gate.take_cells())
             await gate.profile_failures()
-    runner.servers.forgo_fidelity()  # If it is still to do, there is no time for it.
+    runner.servers.forgo_fidelity()  # No time is left to measure it.
     return gate.conclude()
 
 
@@ -96,23 +96,23 @@ class Gate:
         self._start_s = self._started_at_s - began_s
 
     def _is_time_to_restart(self, point: Point) -> bool:
-        """One start of an engine may be a little faster than the next, for as long as it lasts."""
+        """Restart the sides now and then, since one start may be a little faster than the next."""
         if all(engine.url for engine in self._schedule.engines):
             return False
         turn_s = max(RESTART_AFTER_S, RESTART_AFTER_STARTS * self._start_s)
-        in_doubt = self._pacer.efforts[point].rounds >= self._pacer.least_rounds
-        return in_doubt and min(self._budget.spent_s - self._started_at_s, self.left_s) > turn_s
+        undecided = self._pacer.efforts[point].rounds >= self._pacer.least_rounds
+        return undecided and min(self._budget.spent_s - self._started_at_s, self.left_s) > turn_s
 
     async def take_cells(self) -> None:
-        """Sides that cannot alternate take whole repeats, and as many again where in doubt."""
+        """Measure whole repeats of sides that cannot alternate, and double them if undecided."""
         schedule, pairs = self._schedule, self._schedule.plan.repeats
-        in_doubt = set(self._steps)
+        undecided = set(self._steps)
         for look in range(LOOKS):
             cells = [
                 self._like_stored(cell)
                 for group in schedule.groups
                 for cell in schedule.cells(group, range(look * pairs, (look + 1) * pairs))
-                if cell.step.point in in_doubt
+                if cell.step.point in undecided
             ]
             self._journal.expect(cells)
             for cell in cells:
@@ -121,11 +121,11 @@ class Gate:
                 await self._runner.measure(cell)
                 self._count(cell.step.point, cell.engine is schedule.engines[-1], began_s)
             await self._runner.servers.judge_fidelity()
-            if not (in_doubt := self._judge().undecided()):
+            if not (undecided := self._judge().undecided()):
                 break
 
     def _like_stored(self, planned: PlannedCell) -> PlannedCell:
-        """A stored side that is itself a gate's run holds slices, so the live one is sent such."""
+        """Cut the live side's load into slices too, if the stored side is a gate's run."""
         step, sides = planned.step, (self._sides.baseline, self._sides.candidate)
         stored = (c for side in sides if isinstance(side, StoredRun) for c in side.results.cells)
         slices = [cell for cell in stored if cell.is_slice and cell.point == step.point]
@@ -135,7 +135,7 @@ class Gate:
         return PlannedCell(planned.engine, cut(step, size or None, planned.repeat), planned.repeat)
 
     async def profile_failures(self) -> None:
-        """Where the plan asks for profiles, they show which kernels grew."""
+        """Profile the slower loads, if the plan asks for profiles, to show which kernels grew."""
         slower = {check.point for check in self._judge().checks if check.breakdown}
         for engine in self._schedule.engines:
             for step in self._schedule.profiled(engine):
@@ -145,18 +145,20 @@ class Gate:
     def conclude(self) -> Decision:
         self._journal.change(planned_cells=None)  # The budget may have cut a plan short.
         efforts = self._pacer.efforts
-        bare = [point for point in efforts if not all(self._cells_at(point))]
-        bare = [point for point in bare if not efforts[point].rounds]
-        decision = with_loads_not_reached(self._judge(), bare, everything=len(bare) == len(efforts))
+        not_reached = [point for point in efforts if not all(self._cells_at(point))]
+        not_reached = [point for point in not_reached if not efforts[point].rounds]
+        decision = with_loads_not_reached(
+            self._judge(), not_reached, everything=len(not_reached) == len(efforts)
+        )
         if self._starts:
-            decision = replace(decision, notes=(self._coverage(), *decision.notes))
+            decision = replace(decision, notes=(self._coverage_note(), *decision.notes))
         if decision.outcome is Outcome.INCONCLUSIVE:
             return replace(
                 decision, out_of_time=time_needed(decision, efforts, self._budget.spent_s)
             )
         return decision
 
-    def _coverage(self) -> str:
+    def _coverage_note(self) -> str:
         rounds = sum(effort.rounds for effort in self._pacer.efforts.values())
         taken = f"{rounds * PAIRS_IN_ROUND} pairs of slices in {in_words(self._budget.spent_s)}"
         starts = "this one start" if self._starts == 1 else f"these {self._starts} starts"
@@ -166,7 +168,7 @@ class Gate:
         )
 
     def _count_stored_rounds(self) -> None:
-        """Of a run that is resumed."""
+        """Count the rounds that a resumed run has already measured."""
         for point, effort in self._pacer.efforts.items():
             for each in whole_rounds(*self._cells_at(point)).values():
                 effort.rounds += 1
@@ -177,7 +179,7 @@ class Gate:
         self._pacer.efforts[point].seconds += self._budget.spent_s - began_s
 
     def _cells_at(self, point: Point) -> Sequence[list[Cell]]:
-        """Those of each live side."""
+        """Return each live side's cells at this load."""
         cells = [cell for cell in self._journal.results.cells if cell.point == point]
         return [[c for c in cells if c.engine == each.label] for each in self._schedule.engines]
 

@@ -1,4 +1,4 @@
-"""Cutting a step into the short slices that a live gate's two sides take in turn."""
+"""Cuts a load into the short slices that a live gate's two sides take in turn."""
 
 import math
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from harness.results.run import Cell
 from harness.thresholds import MIN_SAMPLES
 from workloads.request import Request
 
-SLICE_S = 0.3  # Shorter ones would spend their time on what it costs to take a cell.
-WAVES = 2  # The fewest requests for each stream that leave a steady window.
+SLICE_S = 0.3  # In a shorter slice, the overhead of a cell would take most of the time.
+WAVES = 2  # The fewest requests per stream that leave a steady window.
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 OPEN_LOOP_S = 2.0
 OPEN_LOOP_LATENCIES = 8  # A queue takes a few requests' time to settle.
 
 
 def slice_size(step: LoadStep, rules: GateRules, first: Cell | None) -> int | None:
-    """Requests in a slice, given the first slice once there is one. None: the whole cell."""
+    """Return the requests per slice, or None for the whole cell. `first` refines the size."""
     load, workload = step.load, step.workload
-    # Turns need their sessions, a cache its earlier prompts, and a floor the cell it was set for.
+    # Slicing would break sessions and prefix reuse, and a floor is set for the whole cell.
     linked = workload.conversations < len(workload.requests) or workload.reusable_tokens
     if load.replay or linked or rules.floors:
         return None
@@ -36,7 +36,7 @@ def slice_size(step: LoadStep, rules: GateRules, first: Cell | None) -> int | No
     else:
         streams = load.concurrency or 1
         waves = 1 if streams == 1 else REQUESTS_PER_STREAM if latencies else WAVES
-        # Lone requests of unlike lengths would count alike, and overstate the short ones.
+        # With mixed lengths, one request per slice would give short requests too much weight.
         even = len({(each.input_tokens, each.output_tokens) for each in workload.requests}) == 1
         least = max(least, streams * waves, 1 if even else REQUESTS_PER_STREAM)
         wanted = streams * round(((first and first.requests_per_s) or 0) * SLICE_S / streams)
@@ -45,7 +45,7 @@ def slice_size(step: LoadStep, rules: GateRules, first: Cell | None) -> int | No
 
 
 def cut(step: LoadStep, size: int | None, number: int) -> LoadStep:
-    """The slice of one round. The rounds deal out all the cell's requests, and then go round."""
+    """Return round `number`'s slice. Successive rounds cycle through all the cell's requests."""
     if size is None:
         return LoadStep(step.planned, step.workload, step.load, is_slice=True)
     count = int(min(_requests(step), len(step.workload.requests)))
@@ -58,14 +58,14 @@ def cut(step: LoadStep, size: int | None, number: int) -> LoadStep:
 
 
 def _mixed(requests: Sequence[Request]) -> tuple[Request, ...]:
-    """In an order in which any few in a row span the range of lengths."""
+    """Order the requests so that any few in a row span the range of lengths."""
     by_length = sorted(requests, key=lambda each: (each.output_tokens, each.input_tokens))
     order = sorted(range(len(requests)), key=lambda place: place * GOLDEN_RATIO % 1)
     return tuple(request for _, request in sorted(zip(order, by_length, strict=True)))
 
 
 def _requests(step: LoadStep) -> float:
-    """In the whole cell. A closed loop that runs for a time has no set number."""
+    """Count the whole cell's requests. A closed loop that runs for a set time has no limit."""
     load = step.load
     if load.rate and load.duration_s:
         return max(round(load.rate * load.duration_s), 1)

@@ -1,4 +1,4 @@
-"""One metric at one load: how much slower the candidate is, and whether that passes."""
+"""Tests one metric at one load: how much slower the candidate is, and whether that passes."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from harness.results.run import Cell
 
 MIN_SAMPLES = 3
 GROWTHS = [1.2**step for step in range(1, 39)]  # Up to a thousand times the samples.
-NO_ROUND = "It had no whole round that could be used."
-NOT_MEASURED = "It is zero, or was not measured, in some of the cells."
+NO_ROUND = "This load has no complete round that can be used."
+NOT_MEASURED = "This metric is zero, or was not measured, in some of the cells."
 
 
 class Contrast(Struct, frozen=True):
-    """A check with enough samples for a test. Above 0, the candidate is worse."""
+    """A contrast is a check with enough samples to test. Above 0, the candidate is worse."""
 
     check: Check
     worse: LogRatio
@@ -33,7 +33,7 @@ def samples_of(cells: Sequence[Cell], metric: str) -> list[float] | None:
 
 def compare_cells(old: list[Cell], new: list[Cell], blank: Check, paired: bool) -> Check | Contrast:
     if spoiler := spoiled_by(old + new, blank.subject):
-        return replace(blank, reason=f"It is spoiled. {spoiler.message}")
+        return replace(blank, reason=f"This metric is unreliable. {spoiler.message}")
     before, after = samples_of(old, blank.subject), samples_of(new, blank.subject)
     if before is None or after is None:
         return replace(blank, reason=NOT_MEASURED)
@@ -42,11 +42,11 @@ def compare_cells(old: list[Cell], new: list[Cell], blank: Check, paired: bool) 
 
 
 def compare_rounds(rounds: list[Round], blank: Check) -> Check | Contrast:
-    """A gate has looked at these after every round, so their interval must allow for that."""
+    """Compare rounds with a sequential interval, since the gate looks after every round."""
     if not (rounds := unspoiled(rounds, blank.subject)):
         return replace(blank, outcome=Outcome.INCONCLUSIVE, reason=NO_ROUND)
     if spoiler := spoiled_by((cell for each in rounds for cell in each.cells), blank.subject):
-        return replace(blank, reason=f"It is spoiled. {spoiler.message}")
+        return replace(blank, reason=f"This metric is unreliable. {spoiler.message}")
     pairs = [pair for each in rounds if (pair := each.figures(blank.subject))]
     if len(pairs) < len(rounds):
         return replace(blank, reason=NOT_MEASURED)
@@ -66,7 +66,7 @@ def _compare(
     if min(*before, *after) <= 0:
         return replace(blank, reason=NOT_MEASURED)
     if (fewest := min(len(before), len(after))) < MIN_SAMPLES:
-        reason = f"The gate needs {MIN_SAMPLES} {unit} or more a side, and one side has {fewest}."
+        reason = f"The gate needs {MIN_SAMPLES} {unit} or more per side, and one side has {fewest}."
         growth = MIN_SAMPLES / fewest
         return replace(check, outcome=Outcome.INCONCLUSIVE, reason=reason, growth=growth)
     worse, better = (
@@ -76,7 +76,7 @@ def _compare(
 
 
 def rule_on_all(found: Sequence[Check | Contrast], margin: float, alpha: float) -> list[Check]:
-    """Holm's correction applies to a fail only, since a pass needs every check to pass."""
+    """Decide every check. Holm's correction applies only to fails: a pass needs all to pass."""
     p_values = [each.worse.p_value() for each in found if isinstance(each, Contrast)]
     significant = iter(holm(p_values, alpha))
     return [
@@ -87,7 +87,7 @@ def rule_on_all(found: Sequence[Check | Contrast], margin: float, alpha: float) 
 
 def _rule_on(contrast: Contrast, significant: bool, margin: float, alpha: float) -> Check:
     def slowdown(log: float) -> float:
-        """Throughput lost, or latency gained, as a share of the baseline's."""
+        """Return the throughput lost, or latency gained, as a share of the baseline's."""
         return (
             -math.expm1(-log)
             if find_metric(contrast.check.subject).higher_is_better
@@ -96,7 +96,7 @@ def _rule_on(contrast: Contrast, significant: bool, margin: float, alpha: float)
 
     def would_decide(growth: float) -> bool:
         later = contrast.worse.with_more(growth).reach(alpha)
-        if reach > margin > 2 * later:  # A figure this vague lies near the margin only by chance.
+        if reach > margin > 2 * later:  # The mean is too noisy to trust, so go by the width alone.
             return True
         return later < centre if value > margin else slowdown(centre + later) < margin
 

@@ -1,4 +1,4 @@
-"""Which load a live gate gives its next round, when it stops, and what more it would have taken."""
+"""Decides which load a live gate measures next, when it stops, and how long it still needs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ DEFAULT_BUDGET_S = 300.0
 
 @dataclass
 class Effort:
-    """What one load has had so far."""
+    """Effort counts the rounds and seconds spent on one load so far."""
 
     rounds: int = 0
     seconds: float = 0.0
@@ -29,7 +29,7 @@ class Effort:
 
 @dataclass
 class Pacer:
-    pairs: int  # The fewest that a load takes, unless another has failed for certain.
+    pairs: int  # The least pairs per load, unless another load has certainly failed.
     efforts: dict[Point, Effort]
 
     @property
@@ -37,15 +37,15 @@ class Pacer:
         return max(math.ceil(self.pairs / PAIRS_IN_ROUND), MIN_SAMPLES)
 
     def open_loads(self, decision: Decision | None) -> list[Point]:
-        """Those where another round could change the gate's outcome, the most deserving first."""
+        """Return the loads where another round could change the outcome, least measured first."""
         checks = decision.checks if decision else ()
-        young = {point for point, had in self.efforts.items() if had.rounds < self.least_rounds}
+        too_few = {point for point, each in self.efforts.items() if each.rounds < self.least_rounds}
         margin = decision.margin if decision else 0.0
-        if any(_is_final(check, margin) and check.point not in young for check in checks):
+        if any(_is_final(check, margin) and check.point not in too_few for check in checks):
             return []
         faulty = {check.point for check in checks if check.subject in ("cells", "requests")}
         faulty -= {check.point for check in checks if check.outcome is Outcome.INCONCLUSIVE}
-        if starting := [point for point in self.efforts if point in young - faulty]:
+        if starting := [point for point in self.efforts if point in too_few - faulty]:
             return sorted(starting, key=lambda point: self.efforts[point].rounds)
         if any(_is_final(check, margin) for check in checks):
             return []
@@ -54,36 +54,39 @@ class Pacer:
         return sorted(loads, key=lambda point: self.efforts[point].seconds)
 
     def next_load(self, decision: Decision | None, spent_s: float, left_s: float) -> Point | None:
-        """With no budget, doubt is pursued for five minutes, or to twice the pairs if slower."""
+        """Pick the load for the next round, or None to stop.
+
+        Without a budget, it stops after five minutes, but not before twice the least pairs.
+        """
         for point in self.open_loads(decision):
-            had = self.efforts[point]
-            patient = spent_s < DEFAULT_BUDGET_S or had.rounds * PAIRS_IN_ROUND < 2 * self.pairs
-            if had.round_s < left_s and (patient or left_s < math.inf):
+            effort = self.efforts[point]
+            patient = spent_s < DEFAULT_BUDGET_S or effort.rounds * PAIRS_IN_ROUND < 2 * self.pairs
+            if effort.round_s < left_s and (patient or left_s < math.inf):
                 return point
         return None
 
 
 def _is_final(check: Check, margin: float) -> bool:
-    """A slowdown that may yet lie within the margin fails only once the time is up."""
+    """Return whether a check ends the gate. A slowdown that may be within the margin does not."""
     if check.outcome is Outcome.FAIL and check.slowdown:
         return (check.slowdown.low or 0) > margin
     return check.outcome in (Outcome.FAIL, Outcome.NOT_COMPARABLE)
 
 
 def seconds_to_decide(decision: Decision, efforts: Mapping[Point, Effort]) -> float | None:
-    """How much longer it would take, if the figures stayed as they are. None: there is no telling.
+    """Estimate the extra time that a decision needs at this noise, or None if unknown.
 
-    A load that has had no round is taken to be as slow as the slowest that has.
+    A load with no round yet is assumed to be as slow as the slowest measured one.
     """
-    slowest_s = max((had.round_s for had in efforts.values()), default=0.0)
+    slowest_s = max((effort.round_s for effort in efforts.values()), default=0.0)
     more_s: dict[Point, float] = {}
     for check in decision.checks:
         if check.outcome is not Outcome.INCONCLUSIVE or check.point is None:
             continue
-        had = efforts.get(check.point, Effort())
+        effort = efforts.get(check.point, Effort())
         if not (check.growth if check.slowdown else slowest_s):
             return None
-        needed_s = had.seconds * ((check.growth or 1) - 1) or MIN_SAMPLES * slowest_s
+        needed_s = effort.seconds * ((check.growth or 1) - 1) or MIN_SAMPLES * slowest_s
         more_s[check.point] = max(needed_s, more_s.get(check.point, 0.0))
     return sum(more_s.values()) or None
 
@@ -93,16 +96,18 @@ def time_needed(decision: Decision, efforts: Mapping[Point, Effort], spent_s: fl
     if (more_s := seconds_to_decide(decision, efforts)) is not None:
         whole = in_words(spent_s + more_s)
         return f"{ended}, and at this noise a decision would have taken about {whole}."
-    if measured_s := min((had.seconds for had in efforts.values() if had.rounds), default=0):
+    if measured_s := min((each.seconds for each in efforts.values() if each.rounds), default=0):
         whole = in_words(spent_s + measured_s * GROWTHS[-1])
         return f"{ended}, and at this noise a decision would have taken over {whole}."
     least = in_words(MIN_SAMPLES * spent_s)
-    return f"{ended}, before any load had been compared. Allow a decision {least} or more."
+    return f"{ended}, before any load had been compared. Give it {least} or more."
 
 
-def with_loads_not_reached(decision: Decision, bare: Sequence[Point], everything: bool) -> Decision:
-    """That the time ran out before a side had cells is no fault of that side's."""
-    checks = [check for check in decision.checks if check.point not in bare]
+def with_loads_not_reached(
+    decision: Decision, skipped: Sequence[Point], everything: bool
+) -> Decision:
+    """Mark the loads that the budget did not reach as inconclusive, not as missing."""
+    checks = [check for check in decision.checks if check.point not in skipped]
     if everything:
         checks = [check for check in checks if check.subject not in ("runs", "fidelity")]
     blank = Check(
@@ -111,4 +116,4 @@ def with_loads_not_reached(decision: Decision, bare: Sequence[Point], everything
         reason="The gate ended before both sides had taken this load.",
         engine=checks[0].engine if checks else "",
     )
-    return replace(decision, checks=(*checks, *(replace(blank, point=point) for point in bare)))
+    return replace(decision, checks=(*checks, *(replace(blank, point=point) for point in skipped)))

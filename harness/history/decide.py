@@ -1,4 +1,4 @@
-"""From many runs to a series for each engine, load and metric, with its changes and breaks."""
+"""Builds a series for each engine, load and metric, and finds its changes and breaks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,9 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from harness.conditions import Aspect, Difference, conditions_of, differences
-from harness.gate.options import GateRules
-from harness.history.change_points import find_drift, find_steps
+from harness.history.change_points import find_drift, find_shifts
 from harness.history.series import Break, Change, Drift, History, PastRun, Series, Skipped
-from harness.metrics.catalog import GOODPUT, find_metric, spoiled_by
+from harness.metrics.catalog import GOODPUT, find_metric, metrics_for, spoiled_by
 from harness.metrics.statistics import LogRatio
 from harness.results.engines import Conditions
 from harness.results.findings import Verdict
@@ -22,24 +21,24 @@ from harness.results.run import Cell, Point, Results
 
 METRICS = ("output_tokens_per_s", "ttft_ms.p50", "tpot_ms.p50")
 # The chances of any false alarm in a whole folder. Its series share them.
-STEP_ALPHA = 0.007
+SHIFT_ALPHA = 0.007
 DRIFT_ALPHA = 0.003
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What one run says of one engine at one load."""
+    """A reading holds one run's figures for one engine at one load."""
 
     engine: str
     point: Point
-    conditions: Conditions  # With only this load's requests and SLO, and without the settings,
-    settings: dict[str, str]  # whose changes are what a history is for.
+    conditions: Conditions  # Only this load's requests and SLO, and no engine settings.
+    settings: dict[str, str]  # Kept apart, since a changed setting must not break a series.
     figures: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Digest:
-    """All that a history keeps of a run, since a thousand whole ones would fill the memory."""
+    """A digest is all that history keeps of a run, since whole runs would fill the memory."""
 
     run: PastRun
     readings: list[Reading]
@@ -48,9 +47,9 @@ class Digest:
 
 @dataclass
 class _Track:
-    """The readings of one engine and load that were taken under the same conditions."""
+    """A track holds the readings of one engine and load that share the same conditions."""
 
-    conditions: list[Conditions] = field(default_factory=list)  # Some may tell more than others.
+    conditions: list[Conditions] = field(default_factory=list)  # Some may have unknown parts.
     readings: list[tuple[PastRun, Reading]] = field(default_factory=list)
 
     def unlike(self, reading: Reading) -> list[Difference]:
@@ -66,25 +65,25 @@ class _Track:
             self.conditions.append(reading.conditions)
 
 
-def digest(name: str, results: Results, rules: GateRules) -> Digest:
+def digest(name: str, results: Results, metrics: Sequence[str]) -> Digest:
     run = PastRun(run=name, started=results.environment.started, tags=results.tags)
     usable = [cell for cell in results.cells if cell.verdict is not Verdict.INVALID]
     groups: dict[tuple[str, Point], list[Cell]] = {}
     for cell in usable:
         groups.setdefault((cell.engine, cell.point), []).append(cell)
     conditions = {label: conditions_of(results, label) for label in {key[0] for key in groups}}
-    readings = [_reading(cells, conditions[cells[0].engine], rules) for cells in groups.values()]
+    readings = [_reading(cells, conditions[cells[0].engine], metrics) for cells in groups.values()]
     notes = [f"{name} is incomplete: {results.shortfall}."] if results.shortfall else []
     if invalid := len(results.cells) - len(usable):
         notes.append(
-            f"{name}: {invalid} of its {len(results.cells)} cells are invalid, and unused."
+            f"{name}: {invalid} of its {len(results.cells)} cells are invalid and left out."
         )
     return Digest(run, readings, notes)
 
 
-def _reading(cells: list[Cell], conditions: Conditions, rules: GateRules) -> Reading:
+def _reading(cells: list[Cell], conditions: Conditions, metrics: Sequence[str]) -> Reading:
     point, figures = cells[0].point, {}
-    for metric in rules.metrics_for(cells[0]):
+    for metric in metrics_for(cells[0], metrics):
         read = (find_metric(metric).read(cell) for cell in cells if not spoiled_by([cell], metric))
         if values := [value for value in read if value and 0 < value < math.inf]:
             figures[metric] = fmean(values)
@@ -98,7 +97,7 @@ def _reading(cells: list[Cell], conditions: Conditions, rules: GateRules) -> Rea
 
 
 def trace_history(digests: Sequence[Digest], skipped: Sequence[Skipped] = ()) -> History:
-    """The digests are in the order in which their runs were measured."""
+    """Build the history of these runs, which must be in the order of their measurement."""
     tracks, breaks = _tracks(digests)
     followed = [
         (metric, [(run, reading) for run, reading in track.readings if metric in reading.figures])
@@ -120,7 +119,7 @@ def trace_history(digests: Sequence[Digest], skipped: Sequence[Skipped] = ()) ->
 
 
 def _tracks(digests: Sequence[Digest]) -> tuple[list[_Track], tuple[Break, ...]]:
-    """A run joins the latest track that it is like, so two kinds of machine may alternate."""
+    """Put each reading in the latest track that matches it, so two machines may alternate."""
     latest_first: dict[tuple[str, Point], list[_Track]] = {}
     tracks: list[_Track] = []
     breaks: dict[tuple[str, str], Break] = {}
@@ -150,23 +149,25 @@ def _examine(
     key: dict[str, Any] = {"metric": metric, "engine": first.engine, **asdict(first.point)}
     yield Series(**key, runs=tuple(run.run for run in runs), values=values)
     logs = np.log(values)
-    steps = find_steps(logs, STEP_ALPHA * share)
-    for step in steps:
-        (previous, before), (run, after) = readings[step.index - 1 : step.index + 1]
+    shifts = find_shifts(logs, SHIFT_ALPHA * share)
+    for shift in shifts:
+        (previous, before), (run, after) = readings[shift.index - 1 : shift.index + 1]
         found = differences(*(Conditions(settings=each.settings) for each in (before, after)))
         yield Change(
             **key,
-            **_sized(step.size, metric),
+            **_change_fields(shift.size, metric),
             run=run.run,
             tags=run.tags,
             previous_run=previous.run,
             settings=tuple(_in_words(each) for each in found if each.certain),
         )
-    if drift := find_drift(logs, steps, DRIFT_ALPHA * share):
-        yield Drift(**key, **_sized(drift, metric), first_run=runs[0].run, last_run=runs[-1].run)
+    if drift := find_drift(logs, shifts, DRIFT_ALPHA * share):
+        yield Drift(
+            **key, **_change_fields(drift, metric), first_run=runs[0].run, last_run=runs[-1].run
+        )
 
 
-def _sized(size: LogRatio, metric: str) -> dict[str, Any]:
+def _change_fields(size: LogRatio, metric: str) -> dict[str, Any]:
     reach = size.reach((1 - CONFIDENCE) / 2)
     change = Estimate(*(math.expm1(size.mean + step) for step in (0, -reach, reach)))
     return {"change": change, "worse": (size.mean < 0) == find_metric(metric).higher_is_better}

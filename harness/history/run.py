@@ -5,36 +5,35 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from harness.gate.options import GateRules
 from harness.history.decide import METRICS, Digest, digest, trace_history
 from harness.history.series import History, Skipped
+from harness.metrics.catalog import find_speed
 from harness.results.folder import PLAN, RESULTS, load_results
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
 
 
 def read_history(folder: Path, metrics: Sequence[str] = ()) -> History:
-    names = [name.strip() for listed in metrics for name in listed.split(",")]
-    rules = GateRules(metrics=tuple(names) or METRICS)
+    metrics = [find_speed(name).name for listed in metrics for name in listed.split(",")] or METRICS
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}. Give one that holds runs, such as runs/.")
     with waiting(f"looking for runs under {folder}"):
         paths = list(_run_folders(folder))
-    digests, skipped = _read_runs(folder, paths, rules)
+    digests, skipped = _read_runs(folder, paths, metrics)
     if not digests:
         why = f" {skipped[0].run} was skipped: {skipped[0].reason}" if skipped else ""
         raise UsageError(f"There is no run to read under {folder}.{why}")
     with waiting(f"looking for changes in {len(digests):,} runs"):
         history = trace_history(digests, skipped)
     if not history.series:
-        raise UsageError(f"No run under {folder} has measured {' or '.join(rules.metrics)}.")
+        raise UsageError(f"No run under {folder} has measured {' or '.join(metrics)}.")
     return history
 
 
 def _read_runs(
-    folder: Path, paths: Sequence[Path], rules: GateRules
+    folder: Path, paths: Sequence[Path], metrics: Sequence[str]
 ) -> tuple[list[Digest], list[Skipped]]:
-    """Those that can be used, from the earliest on, and the others."""
+    """Return the usable runs, earliest first, and the skipped ones."""
     dated: list[tuple[datetime, Digest]] = []
     skipped: list[Skipped] = []
     originals: dict[object, str] = {}
@@ -43,7 +42,8 @@ def _read_runs(
             name = path.relative_to(folder).as_posix() if path != folder else folder.resolve().name
             try:
                 results = load_results(path / RESULTS)
-                started, found = _moment(results.environment.started), digest(name, results, rules)
+                started = _moment(results.environment.started)
+                found = digest(name, results, metrics)
             except UsageError as error:
                 skipped.append(Skipped(run=name, reason=str(error)))
                 continue
@@ -59,7 +59,7 @@ def _read_runs(
 
 
 def _run_folders(folder: Path) -> Iterator[Path]:
-    """At any depth, through links, and each once. One that cannot be listed may be a run too."""
+    """Find each run once, at any depth and through links. Unreadable folders may be runs too."""
     seen: set[str] = set()
     unlisted: list[OSError] = []
     for place, inside, files in os.walk(folder, onerror=unlisted.append, followlinks=True):
@@ -77,5 +77,5 @@ def _moment(started: str) -> datetime:
     try:
         moment = datetime.fromisoformat(started)
     except ValueError:
-        raise UsageError(f"It does not say when it was measured: {started!r} is no time.") from None
+        raise UsageError(f"Its start time, {started!r}, is not a valid date and time.") from None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -1,4 +1,4 @@
-"""What `tokendyno history` finds in a folder of runs."""
+"""Defines what `tokendyno history` finds in a folder of runs."""
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ class PastRun(Struct, frozen=True, kw_only=True):
 
 
 class SeriesKey(Struct, frozen=True, kw_only=True):
-    """What a series follows."""
+    """A series follows one metric of one engine at one load."""
 
     metric: str
     engine: str
@@ -27,23 +27,23 @@ class SeriesKey(Struct, frozen=True, kw_only=True):
 
 
 class Series(SeriesKey, frozen=True, kw_only=True):
-    """One figure over the runs that had the same conditions."""
+    """A series holds one metric's values over the runs that had the same conditions."""
 
     runs: tuple[str, ...]
     values: tuple[float, ...]  # Each run's mean over its repeats.
 
 
 class Change(SeriesKey, frozen=True, kw_only=True):
-    run: str  # The first after the change.
+    run: str  # The first run after the change.
     tags: dict[str, str]
     previous_run: str
     change: Estimate  # A share of the level before: -0.15 is 15% less.
     worse: bool
-    settings: tuple[str, ...] = ()  # Those of the engine that differ between the two runs.
+    settings: tuple[str, ...] = ()  # The engine settings that differ between the two runs.
 
 
 class Drift(SeriesKey, frozen=True, kw_only=True):
-    """What a series has gained or lost little by little, apart from its changes."""
+    """Drift is what a series gained or lost gradually, apart from its sudden changes."""
 
     first_run: str
     last_run: str
@@ -52,7 +52,7 @@ class Drift(SeriesKey, frozen=True, kw_only=True):
 
 
 class Break(Struct, frozen=True, kw_only=True):
-    """The first run under new conditions. Figures are not compared across it."""
+    """A break is the first run under new conditions. Figures are not compared across it."""
 
     engine: str
     run: str

@@ -223,6 +223,11 @@ def find_speed(spelling: str) -> Metric:
     return metric
 
 
+def metrics_for(cell: Metrics, names: Iterable[str]) -> list[str]:
+    """Return these metric names for a cell. Embeddings count input in place of output."""
+    return list(dict.fromkeys(cell.headline if name == THROUGHPUT else name for name in names))
+
+
 def _without_unit(name: str) -> str:
     return re.sub(r"_ms\b", "", name)
 

@@ -13,6 +13,9 @@ from harness.results.run import Cell
 from tokendyno_errors import UsageError
 from workloads.time_units import SECONDS_PER_UNIT
 
+# To show a growing queue, an open loop needs this many seconds, requests and mean request times.
+QUEUE_S, QUEUE_REQUESTS, QUEUE_LATENCIES = 15.0, 24, 5
+
 _LIMIT = re.compile(r"([\w.]+)\s*(?:<=|[=<:])\s*(\d+\.?\d*|\.\d+)\s*(\w*)")
 
 
@@ -90,6 +93,11 @@ def check_limit(limit: Limit, cell: Metrics) -> SloCheck:
         reason = f"{name} was {value_ms:,.1f} ms, over {limit.limit_ms:,g} ms"
         return SloCheck(SloStatus.MISSED, reason)
     return SloCheck(SloStatus.MET)
+
+
+def least_duration_s(rate: float, latency_s: float) -> float:
+    """Return how long an open loop must last to show whether the engine keeps up with it."""
+    return max(QUEUE_S, QUEUE_REQUESTS / rate, QUEUE_LATENCIES * latency_s)
 
 
 def good_requests(

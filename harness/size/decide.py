@@ -1,4 +1,4 @@
-"""What the measurements of one replica make of the model's answer. They have the last word."""
+"""Decides how many replicas are needed. Measurements of one replica overrule the simulator."""
 
 import math
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ from harness.results.sizing import Calibration, Comparison, Figures, Routing, Si
 from harness.size.fleets import FleetSearch, figure_ms, tightest
 from harness.size.predict import caveats, saturation
 
-UNTIED = (
-    "To keep the rate, a session's turns did not wait for each other or think. Real turns lie "
-    "further apart, so a cache may keep less of them."
+INDEPENDENT_TURNS = (
+    "To hold the rate, a session's turns were sent without waiting for each other. Real turns are "
+    "further apart, so they may get fewer cache hits."
 )
 MOST_TRIALS = 5
 PESSIMISTIC = 1.25  # A prediction this far above the measurement may have asked for too many.
@@ -25,10 +25,8 @@ def judge(cell: Cell, comparison: Comparison, slo: Slo, replicas: int | None) ->
     check = check_slo(slo, cell)
     meets, reason = None if check.status is SloStatus.UNKNOWN else check.met, check.reason
     if cell.requests_failed and cell.requests_ok and replicas:
-        meets, reason = (
-            False,
-            f"{cell.requests_failed:,} requests failed ({cell.failures[0].cause})",
-        )
+        meets = False
+        reason = f"{cell.requests_failed:,} requests failed ({cell.failures[0].cause})"
     return Trial(replicas=replicas, comparison=comparison, meets_slo=meets, reason=reason)
 
 
@@ -38,8 +36,8 @@ def _breach(figures: Figures, slo: Slo) -> str:
     return f"{name} is {value_ms:,.1f} ms, over {limit.limit_ms:,g} ms"
 
 
-def trusting(idle: Trial, slo: Slo) -> Slo:
-    """The SLO in the model's terms: wider by as much as it overstated an idle server's times."""
+def corrected_slo(idle: Trial, slo: Slo) -> Slo:
+    """Widen each limit by as much as the simulator overstated an idle server's figure."""
     limits = []
     for limit in slo.limits:
         predicted_ms = figure_ms(idle.comparison.predicted, limit) or 0
@@ -49,7 +47,7 @@ def trusting(idle: Trial, slo: Slo) -> Slo:
 
 
 def next_replicas(trials: Sequence[Trial], slo: Slo, least: int) -> int | None:
-    """More after a miss, and fewer where the model proves too gloomy. None when it is settled."""
+    """Pick the fleet to try next, or None: more after a miss, fewer after an easy pass."""
     loaded = [trial for trial in trials if trial.replicas]
     last = loaded[-1]
     if last.meets_slo is None or len(loaded) >= MOST_TRIALS:
@@ -68,14 +66,17 @@ def next_replicas(trials: Sequence[Trial], slo: Slo, least: int) -> int | None:
     return fewer if predicted > PESSIMISTIC * measured and fewer < passed else None
 
 
-def _is_borne_out(trial: Trial, search: FleetSearch, routing: Routing) -> bool:
-    """A short trial may pass by luck. So with fewer replicas than the model asked for, it counts
-    if the model foresaw a miss, or if the model, corrected by it, passes in the long run too."""
+def _holds_over_time(trial: Trial, search: FleetSearch, routing: Routing) -> bool:
+    """Return whether a pass with fewer replicas than predicted is more than a short trial's luck.
+
+    It is if the simulator expected this trial to miss, or if a long simulation passes once it is
+    scaled by measured ÷ predicted.
+    """
     assert trial.replicas is not None
     steady = search.outcome(trial.replicas, routing).fleet.predicted
     figures = trial.comparison.predicted, trial.comparison.measured, steady
-    foreseen, measured, lasting = (tightest(each, search.slo)[1] for each in figures)
-    return foreseen > 1 or lasting * measured <= foreseen
+    predicted, measured, lasting = (tightest(each, search.slo)[1] for each in figures)
+    return predicted > 1 or lasting * measured <= predicted
 
 
 def conclude(
@@ -92,7 +93,7 @@ def conclude(
     lucky = [
         count
         for count, trial in passes.items()
-        if count < (predicted or 0) and not _is_borne_out(trial, search, routing)
+        if count < (predicted or 0) and not _holds_over_time(trial, search, routing)
     ]
     passed = min(passes.keys() - lucky, default=None)
     replicas = passed or (last.replicas if last.meets_slo is None else None)
@@ -106,7 +107,7 @@ def conclude(
         if count < (replicas or math.inf)
     )
     if demand.load.rate and step.workload.conversations < len(step.workload.requests):
-        doubts += (UNTIED,)
+        doubts += (INDEPENDENT_TURNS,)
     sizing = Sizing(
         engine=calibration.engine,
         workload=step.workload.name,
@@ -122,7 +123,7 @@ def conclude(
     )
     if replicas is None:
         return replace(sizing, limit=_why_none(search, last, slo))
-    return _with_margins(sizing, search, replicas)
+    return _with_headroom(sizing, search, replicas)
 
 
 def _why_none(search: FleetSearch, last: Trial, slo: Slo) -> str:
@@ -135,8 +136,8 @@ def _why_none(search: FleetSearch, last: Trial, slo: Slo) -> str:
     return "every fleet that was simulated misses it"
 
 
-def _with_margins(sizing: Sizing, search: FleetSearch, replicas: int) -> Sizing:
-    """A model that was overruled cannot say how much room there is."""
+def _with_headroom(sizing: Sizing, search: FleetSearch, replicas: int) -> Sizing:
+    """Add the simulated fleets, and the headroom if no measurement overruled the simulator."""
     doubts = sizing.caveats + saturation(search.capacity_share(replicas))
     sizing = replace(sizing, fleets=search.curves(replicas), caveats=doubts)
     if replicas == sizing.predicted_replicas:

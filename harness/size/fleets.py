@@ -1,4 +1,4 @@
-"""How many replicas meet an SLO, by simulation, and what one of them would be sent."""
+"""Simulates fleets to find how many replicas meet an SLO, and the load that one would get."""
 
 import math
 from bisect import bisect_left
@@ -17,10 +17,10 @@ from harness.size.simulator.simulation import Simulation
 from harness.verdict.rules.shape import queue_growth
 from workloads.workload import Workload
 
-MOST_SIMULATED = 16  # A larger fleet at a steady rate is stood for by this many, at their share.
-# A simulation is long enough for a queue to settle: in seconds, and in requests' lives.
+MOST_SIMULATED = 16  # At a steady rate, a larger fleet is scaled down to this many replicas.
+# For queues to settle, a simulation lasts this many seconds, and this many mean request times.
 STEADY_S = 60.0
-STEADY_LIVES = 20
+STEADY_LATENCIES = 20
 REQUESTS = (2_000, 12_000)
 IDLE_REQUESTS = 1_000
 MOST_DOUBLINGS = 10
@@ -36,15 +36,15 @@ def figure_ms(figures: Figures, limit: Limit) -> float | None:
 
 
 def tightest(figures: Figures, slo: Slo) -> tuple[Limit, float]:
-    """The limit of which the most is used, and that share. Over 1, it is broken."""
+    """Return the limit that the figures come closest to, and figure ÷ limit. Over 1 misses it."""
     shares = [(limit, (figure_ms(figures, limit) or 0) / limit.limit_ms) for limit in slo.limits]
     return max(shares, key=lambda share: share[1])
 
 
 class Outcome(NamedTuple):
     fleet: Fleet
-    binding: str  # What it breaks, if anything.
-    streams: float  # In flight on one replica.
+    binding: str  # The limit that the fleet misses, or "".
+    streams: float  # The mean number of requests in flight on one replica.
 
 
 class FleetSearch:
@@ -56,11 +56,11 @@ class FleetSearch:
         count = min(len(demand.workload.requests), IDLE_REQUESTS)
         alone = independent(demand.workload.take(count))
         self.idle = figures_of(metrics_of(Simulation(self._server, alone, Load(concurrency=1))))
-        self.life_s = (self.idle.e2e_ms.mean or 0) / 1e3
+        self.latency_s = (self.idle.e2e_ms.mean or 0) / 1e3
 
     @property
     def least(self) -> int:
-        """With fewer, the queues grow for ever."""
+        """The fewest replicas whose queues do not grow without bound."""
         return math.floor(self.demand.rate / self._capacity_per_s) + 1
 
     def capacity_share(self, replicas: int) -> float:
@@ -80,7 +80,7 @@ class FleetSearch:
         return None
 
     def curves(self, replicas: int) -> tuple[Fleet, ...]:
-        """Every routing, around this many replicas and at the fewest that it needs."""
+        """Simulate every routing near this many replicas, and at the fewest that it needs."""
         routings, stride = get_args(Routing), math.ceil(replicas / 10)
         counts = {replicas + stride * place for place in range(-2, 4)}
         counts |= {self.fewest(routing) or replicas for routing in routings}
@@ -88,7 +88,7 @@ class FleetSearch:
         return tuple(self.outcome(count, each).fleet for each in routings for count in wanted)
 
     def headroom(self, replicas: int, routing: Routing) -> tuple[float, str]:
-        """The share by which the load can grow, and what it then runs into."""
+        """Return the share by which the load can grow, and the limit that it then misses."""
         low, high = 1.0, max(1 / self.capacity_share(replicas), 1.0)
         for _ in range(HEADROOM_HALVINGS):
             middle = math.sqrt(low * high)
@@ -126,21 +126,21 @@ class FleetSearch:
     def _simulate(
         self, demand: Demand, replicas: int, routing: Routing, count: int | None = None
     ) -> Simulation:
-        """`count` is the requests for each replica."""
+        """Simulate a fleet, with `count` requests per replica or enough for a steady state."""
         if not demand.load.rate:
             replicas = min(replicas, len(demand.workload.requests))
             return Simulation(self._server, demand.workload, demand.load, replicas, routing)
         simulated = min(replicas, MOST_SIMULATED)
         rate = demand.rate * simulated / replicas
         steady = min(
-            max(rate * max(STEADY_S, STEADY_LIVES * self.life_s), REQUESTS[0]), REQUESTS[1]
+            max(rate * max(STEADY_S, STEADY_LATENCIES * self.latency_s), REQUESTS[0]), REQUESTS[1]
         )
         requests = count * simulated if count else round(steady)
         load = replace(demand.load, rate=rate, requests=requests, duration_s=None)
         return Simulation(self._server, demand.workload, load, simulated, routing)
 
     def share(self, replicas: int, routing: Routing, count: int) -> tuple[Workload, Load]:
-        """What the router sends one replica: about `count` requests, or its part of a peak."""
+        """Return one replica's load: about `count` requests, or its part of a trace's peak."""
         workload, load = self.demand.workload, self.demand.load
         plain = workload.conversations == len(workload.requests) and not workload.reusable_tokens
         if load.rate and (replicas == 1 or (plain and routing == "round-robin")):
@@ -175,7 +175,7 @@ def _scaled(figures: Figures, factor: float) -> Figures:
 
 
 def _explained(binding: str, simulation: Simulation) -> str:
-    """With what the requests ran short of, if one in a hundred did."""
+    """Add to a missed limit what requests waited for, if over 1% of them waited."""
     waits = simulation.waited_for.most_common(1)
     if binding.startswith(("ttft", "e2e", THROUGHPUT)) and waits:
         ((wanted, count),) = waits

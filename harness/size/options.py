@@ -6,8 +6,8 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from harness.capacity.search import QUEUE_S
 from harness.load.spec import Load
+from harness.metrics.slo import QUEUE_S
 from harness.plan.reading import LEVELS, make_plan
 from harness.plan.schedule import Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedWorkload

@@ -9,8 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from harness.budget import parse_budget
-from harness.capacity.search import QUEUE_S, queue_shows_s
-from harness.metrics.slo import Slo
+from harness.metrics.slo import QUEUE_S, Slo, least_duration_s
 from harness.plan.reading import make_plan
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.schema import PlanError, PlannedEngine
@@ -21,7 +20,7 @@ from harness.results.run import Results
 from harness.results.sizing import Calibration, Routing, Sizing, Trial
 from harness.run.runner import Runner
 from harness.size.calibration import calibrate
-from harness.size.decide import conclude, judge, next_replicas, priced, trusting
+from harness.size.decide import conclude, corrected_slo, judge, next_replicas, priced
 from harness.size.demand import capacity_per_s, demands, independent
 from harness.size.fleets import FleetSearch
 from harness.size.options import parse_routing, sizing_schedule
@@ -90,7 +89,7 @@ class Sizer:
         search, predicted = await asyncio.to_thread(self._hardest, slo)
         replicas = predicted
         if replicas is None and (idle := await self._idle(search)).meets_slo:
-            search, replicas = await asyncio.to_thread(self._hardest, trusting(idle, slo))
+            search, replicas = await asyncio.to_thread(self._hardest, corrected_slo(idle, slo))
         while replicas:
             workload, load = search.share(replicas, self.routing, self._count(search, replicas))
             await self._try(LoadStep(self.step.planned, workload, load), replicas)
@@ -112,10 +111,10 @@ class Sizer:
         return max(fewest.items(), key=lambda found: found[1] or math.inf)
 
     def _count(self, search: FleetSearch, replicas: int) -> int:
-        return _trial_requests(self.step, search.demand.rate / replicas, search.life_s)
+        return _trial_requests(self.step, search.demand.rate / replicas, search.latency_s)
 
     async def _idle(self, search: FleetSearch) -> Trial:
-        fitting = round((self.step.planned.duration or QUEUE_S) / 2 / max(search.life_s, 1e-3))
+        fitting = round((self.step.planned.duration or QUEUE_S) / 2 / max(search.latency_s, 1e-3))
         count = min(max(fitting, IDLE_REQUESTS[0]), IDLE_REQUESTS[1])
         name = f"{self.step.workload.name}, idle at {search.demand.rate:.4g} req/s"
         workload = replace(independent(search.demand.workload.take(count)), name=name)
@@ -136,8 +135,8 @@ class Sizer:
         return self._trials[-1]
 
 
-def _trial_requests(step: LoadStep, rate: float, life_s: float) -> int:
-    needed_s = min(queue_shows_s(rate, life_s), LONGEST_TRIAL_S)
+def _trial_requests(step: LoadStep, rate: float, latency_s: float) -> int:
+    needed_s = min(least_duration_s(rate, latency_s), LONGEST_TRIAL_S)
     return step.planned.requests or max(round(rate * (step.planned.duration or needed_s)), 2)
 
 
@@ -160,6 +159,6 @@ async def _check(runner: Runner, engine: PlannedEngine, calibration: Calibration
             await measure(step, capacity)
         if step.load.concurrency:
             rate = float(f"{share * capacity:.3g}")
-            count = _trial_requests(step, rate, life_s=0)
+            count = _trial_requests(step, rate, latency_s=0)
             load = replace(step.load, concurrency=None, rate=rate, requests=count, duration_s=None)
             await measure(LoadStep(step.planned, step.workload, load), capacity)

@@ -1,4 +1,4 @@
-"""What a search makes as large, or as small, as it can."""
+"""Defines the objective of `tune`: the figure that it maximises or minimises."""
 
 from msgspec import Struct
 
@@ -26,7 +26,7 @@ class Objective(Struct, frozen=True):
 
     @property
     def follows_pace(self) -> bool:
-        """Whether a trial that lags far behind the best one has lost already."""
+        """True if a trial that falls far behind the best one can no longer win."""
         return self.slo is None and find_metric(self.name).is_rate
 
     def read(self, cell: Cell) -> float | None:
@@ -42,7 +42,7 @@ class Objective(Struct, frozen=True):
         return None if check.met else f"It is not known to meet the SLO: {check.reason}"
 
     def score(self, value: float, cell: Cell) -> float:
-        """Above zero. Where no request met the SLO, to come closer to it is still better."""
+        """Return a positive score, higher for better. With no goodput, nearer the SLO is better."""
         if not self.higher_is_better:
             return 1 / max(value, 1e-6)
         return value or self._closeness(cell) / (2 * (cell.duration_s or 1))

@@ -96,7 +96,7 @@ def test_every_format_has_the_change_and_keeps_tags_as_text(cli):
     [
         (["nowhere"], "There is no folder nowhere"),
         (["empty"], "There is no run to read under empty"),
-        (["runs", "--metric", "ttft.p99"], "Did you mean ttft_ms.p99"),
+        (["runs", "--metric", "tfft.p99"], "Did you mean 'ttft.p99'"),
         (["runs", "--metric", "goodput_per_s"], "has measured goodput_per_s"),
     ],
 )

@@ -1,4 +1,4 @@
-"""A simulation as the raw records of a cell, so that a measured cell's code gives its figures."""
+"""Turns a simulation into raw records, so that the code for measured cells gives its figures."""
 
 import math
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def figures_of(metrics: Metrics) -> Figures:
 
 
 def records_of(simulation: Simulation, jobs: Sequence[Job]) -> Records:
-    """With a chunk for every token of these jobs."""
+    """Make records of these jobs, with one chunk per token."""
     by_replica: dict[int, list[Job]] = {}
     for job in jobs:
         by_replica.setdefault(job.replica, []).append(job)
@@ -67,7 +67,7 @@ def records_of(simulation: Simulation, jobs: Sequence[Job]) -> Records:
 
 
 def outline_of(simulation: Simulation) -> Records:
-    """Each request's first token, and all of its others in one chunk."""
+    """Make cheap records of all jobs, with one chunk for the first token and one for the rest."""
     rows = _rows(simulation.jobs)
     chunks = np.zeros((len(rows), 2), CHUNK)
     chunks["request"] = rows["request"][:, None]

@@ -162,7 +162,7 @@ def test_a_failure_says_where_the_time_went():
     assert found.summary == (
         "A request takes 40.0 ms longer, mostly before its first token (TTFT), in queueing or "
         "prefill. The batch is smaller. The GPU waits more, which points at the host. "
-        "The kernel that grew most is norm, by 3.0 µs a token."
+        "The kernel that grew most is norm, by 3.0 µs per token."
     )
     assert [astuple(kernel) for kernel in found.kernels] == [("norm", 1, 4)]
 

@@ -10,7 +10,7 @@ from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
 from harness.results.metrics import Distribution
 from harness.results.sizing import Comparison, Figures, Trial
-from harness.size.decide import conclude, next_replicas, trusting
+from harness.size.decide import conclude, corrected_slo, next_replicas
 from harness.size.demand import demands
 from harness.size.fleets import FleetSearch
 from harness.size.predict import predict
@@ -128,7 +128,7 @@ def test_fewer_replicas_that_pass_count_unless_it_was_luck(foreseen_ms, measured
 
 
 def test_a_model_that_overstates_an_idle_server_is_held_to_a_wider_limit():
-    assert str(trusting(trial(None, 120, 60), SLO)) == "ttft.p99=200ms"
+    assert str(corrected_slo(trial(None, 120, 60), SLO)) == "ttft.p99=200ms"
 
 
 @pytest.mark.parametrize(
