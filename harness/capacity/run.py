@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from harness.capacity.search import bracket, next_rate
+from harness.capacity.decide import bracket, next_rate
 from harness.metrics.slo import QUEUE_S, Slo, check_slo, least_duration_s
 from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from harness.capacity.search import PRECISION
+from harness.capacity.decide import PRECISION
 from harness.metrics.catalog import GOODPUT, THROUGHPUT, find_metric, find_speed, spoiled_by
 from harness.metrics.slo import Slo, check_slo
 from harness.results.run import Cell

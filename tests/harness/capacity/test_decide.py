@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.capacity.search import MAX_PROBES, MAX_RATE, bracket, next_rate
+from harness.capacity.decide import MAX_PROBES, MAX_RATE, bracket, next_rate
 from harness.results.run import Probe
 
 
