@@ -1,10 +1,14 @@
 """The engine's settings. Each is a flag of `tokendyno serve` and a keyword of `LLM`."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from engine_ref.errors import ConfigError
+
 Positive = Annotated[int, Meta(ge=1)]
+MAX_DRAFTS = 7  # A decode's tokens share one tile of attention, which bounds their number.
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -31,6 +35,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     policy: Literal["fcfs", "sjf", "priority", "fair"] = "fcfs"
     aging: Annotated[float, Meta(ge=0)] = 0.0  # Tokens (sjf) or levels (priority) per second.
 
+    speculative: Literal["off", "ngram", "draft"] = "off"
+    draft_model: str | None = None  # A folder or a Hub id.
+    speculative_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)] = 3
+    adaptive_drafts: bool = True
+    # Accept drafts by a schedule with this mean, which counts the model's own token.
+    accept_length: Annotated[float, Meta(ge=1, le=MAX_DRAFTS + 1)] | None = None
+
     attention: Literal["auto", "triton", "flash"] = "auto"
     shared_prefix_attention: bool = True
     graphs: bool = True
@@ -47,6 +58,26 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     tensor_parallel: Positive = 1
     pipeline_parallel: Positive = 1
+
+    def __post_init__(self) -> None:
+        if self.speculative == "draft" and not self.draft_model:
+            raise ConfigError("--speculative draft needs a --draft-model.")
+        if self.draft_model and self.speculative != "draft":
+            raise ConfigError("--draft-model needs --speculative draft.")
+        if self.accept_length is not None and self.speculative == "off":
+            raise ConfigError("--accept-length needs --speculative ngram or --speculative draft.")
+        if self.speculative != "off" and self.world_size > 1:
+            raise ConfigError(
+                "--speculative works on one device only. Leave it out, or leave out "
+                "--tensor-parallel and --pipeline-parallel."
+            )
+
+    @property
+    def max_drafts(self) -> int:
+        """The most drafts that one sequence gets in a step."""
+        if self.speculative == "off":
+            return 0
+        return max(self.speculative_tokens, math.ceil(self.accept_length or 1) - 1)
 
     @property
     def world_size(self) -> int:

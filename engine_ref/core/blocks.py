@@ -11,6 +11,7 @@ class BlockPool:
         self.size = size
         self.holders = [0] * size
         self.references = 0  # The sum of `holders`.
+        self.drafted: set[int] = set()  # Full blocks that hold a draft model's KV too.
         self._empty = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
@@ -24,6 +25,7 @@ class BlockPool:
         block = self._empty.pop() if self._empty else next(iter(self._cached))
         if (digest := self._hash_of.pop(block, None)) is not None:
             del self._block_of[digest]
+        self.drafted.discard(block)
         self.hold(block)
         return block
 

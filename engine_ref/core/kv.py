@@ -53,6 +53,16 @@ class PagedKV:
             seq.sent_blocks = min(seq.sent_blocks, index)
         return True
 
+    def extend(self, seq: Sequence, position: int) -> bool:
+        """Add blocks until the table reaches this position: all that it takes, or none."""
+        missing = position // self.block_size + 1 - len(seq.blocks)
+        if missing > self.pool.free:
+            return False
+        if missing > 0:
+            seq.blocks += [self.pool.allocate() for _ in range(missing)]
+            self.publish(seq)
+        return True
+
     def fork(self, parent: Sequence, child: Sequence, computed: int) -> None:
         """Let the child start from the parent's first `computed` positions, without a copy.
 
@@ -67,7 +77,10 @@ class PagedKV:
         child.hashes = parent.hashes[: computed // self.block_size]
 
     def publish(self, seq: Sequence) -> None:
-        """Offer the full blocks whose tokens are known. Their KV is at least planned by now."""
+        """Offer the full blocks whose tokens are known and whose KV is at least planned.
+
+        `computed` counts no draft until it is accepted, so a rejected one is never offered.
+        """
         if not self.prefix_cache:
             return
         full = min(seq.computed, len(seq.tokens)) // self.block_size

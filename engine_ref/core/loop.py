@@ -38,7 +38,10 @@ class Engine:
         if not self._in_flight:
             return []
         step, pending = self._in_flight.popleft()
-        return self._requests.commit(step, pending())
+        result = pending()
+        if self._scheduler.drafts:
+            self._scheduler.drafts.observe(step.plan, result)
+        return self._requests.commit(step, result)
 
     @property
     def busy(self) -> bool:

@@ -59,6 +59,9 @@ class Stats(Struct):
     preemptions: int = 0
     forks: int = 0
     block_copies: int = 0
+    spec_decode_num_drafts: int = 0  # Decodes that had drafts. These three are named as in vLLM.
+    spec_decode_num_draft_tokens: int = 0
+    spec_decode_num_accepted_tokens: int = 0
     # Summed over steps, so that the ratio of two increases is a mean over that time.
     batch_sum: int = 0  # Sequences in the step.
     kv_tokens_sum: int = 0  # Tokens that running sequences have in the cache.

@@ -12,7 +12,10 @@ from msgspec import Struct, field
 
 from engine_ref.core.messages import Scores
 from engine_ref.core.params import SamplingParams
+from engine_ref.core.payoff import StepCost
 from engine_ref.core.stall import PromptCost
+
+MAX_VERIFIED = 1024  # Tokens in a step. Past this it is bound by compute, and drafts seldom pay.
 
 
 class Sampling(Struct, frozen=True, array_like=True):
@@ -42,22 +45,36 @@ class Chunk(Struct, frozen=True, array_like=True):
 
 
 class Plan(Struct, frozen=True):
-    """Carried out in this order: the updates, the copies (all at once), the model, the sampler."""
+    """One step's work, in this order: updates, copies (all at once), drafts, model, sampler."""
 
-    updates: list[RowUpdate]  # At most one for a row.
+    updates: list[RowUpdate]  # Those of one row do not overlap.
     copies: list[tuple[int, int]]  # (source block, target block)
     decode_rows: list[int]
     decode_positions: list[int]
     chunks: list[Chunk]
 
+    # A step that speculates has an entry in each of these two for every decode.
+    drafts: list[int] = field(default_factory=list)  # How many drafts follow the decode's token.
+    # The decode's drafts in earlier steps that are still in flight. Its true position is later
+    # than the planned one by as many as were accepted, which only the device knows.
+    slack: list[int] = field(default_factory=list)
+    catch_up: list[Chunk] = field(default_factory=list)  # For a draft model to read first.
+
+    @property
+    def decode_tokens(self) -> int:
+        return len(self.decode_rows) + sum(self.drafts)
+
 
 class Result(Struct, frozen=True):
-    tokens: list[int]  # One for each decode, then one for each chunk that samples.
-    scores: dict[int, Scores] = field(default_factory=dict)  # By row.
+    # One for each decode and each of its drafts, then one for each chunk that samples.
+    tokens: list[int]
+    scores: dict[int, Scores] = field(default_factory=dict)  # By index in `tokens`.
     # By row: the scores of the prompt tokens that follow each of the chunk's positions.
     prompt_scores: dict[int, list[Scores]] = field(default_factory=dict)
     experts_touched: int = 0
     moe_layers: int = 0
+    # In a step that speculates: how many of each decode's drafts equal the sampler's own tokens.
+    accepted: list[int] = field(default_factory=list)
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -72,7 +89,16 @@ class Capacity(Struct, frozen=True, kw_only=True):
     depth: int  # Steps in flight.
     stages: int = 1  # Of a pipeline, whose first stage has to be told each sampled token.
     prompt_cost: PromptCost | None = None  # As timed on a GPU.
+    max_drafts: int = 0  # For one decode in one step.
+    step_cost: StepCost | None = None  # Without it, every decode gets as many drafts as fit.
+    draft_cost: StepCost | None = None  # Of the draft model, if there is one.
     info: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def max_draws(self) -> int:
+        """The most tokens that one step may sample. Each takes a row of logits."""
+        wanted = min(self.max_num_seqs * (1 + self.max_drafts), self.token_budget, MAX_VERIFIED)
+        return max(wanted, self.max_num_seqs)
 
 
 Pending = Callable[[], Result]  # Waits for the step to end.

@@ -63,14 +63,21 @@ class Requests:
         if result.prompt_scores:
             self._record_prompt_scores(step, result)
         outputs: list[Output] = []
-        for (seq, epoch), token in zip(step.sampled, result.tokens, strict=True):
-            if seq.epoch != epoch:
-                continue
-            self._batch.policy.generated(seq)
-            if seq.is_beam:
-                outputs += self._report_beam(seq, result.scores[seq.row])
-            else:
-                outputs.append(self._append(seq, token, result.scores.get(seq.row)))
+        runs = zip(step.plan.drafts, result.accepted, strict=True)
+        first = 0
+        for seq, epoch in step.sampled:
+            drafts, accepted = next(runs, (0, 0))
+            if drafts and seq.epoch == epoch:
+                seq.settle(drafts, accepted)
+            for draw in range(first, first + 1 + accepted):
+                if seq.epoch != epoch:  # This also cuts a run at the token that ends it.
+                    break
+                self._batch.policy.generated(seq)
+                if seq.is_beam:
+                    outputs += self._report_beam(seq, result.scores[draw])
+                else:
+                    outputs.append(self._append(seq, result.tokens[draw], result.scores.get(draw)))
+            first += 1 + drafts
         self._stats.generated_tokens += len(outputs)
         self._stats.experts_touched_sum += result.experts_touched
         self._stats.moe_layers_sum += result.moe_layers

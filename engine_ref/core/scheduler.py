@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from engine_ref.config import EngineConfig
 from engine_ref.core.batch import RunningBatch
+from engine_ref.core.drafts import DraftPlanner
+from engine_ref.core.fair_preemption import make_way
 from engine_ref.core.plan import Capacity, Chunk, Plan
 from engine_ref.core.sequence import Sequence
-from engine_ref.core.sharing import make_way
 from engine_ref.core.stall import StallBudget
 
 
@@ -31,6 +32,7 @@ class Scheduler:
         self.chunked_prefill = config.chunked_prefill
         self.max_stall_ms = config.max_stall_ms if config.chunked_prefill else 0
         self.static = config.batching == "static"
+        self.drafts = DraftPlanner(batch, config, capacity) if capacity.max_drafts else None
         self._filling = False  # A static batch takes in prompts until it is full, then decodes.
 
     def schedule(self) -> Step | None:
@@ -41,6 +43,9 @@ class Scheduler:
         step = Step(Plan([], [], [], [], []), [], [])
         behind = self._plan_decodes(step)
         self._plan_chunks(step, behind)
+        if self.drafts:
+            decodes = step.sampled[: len(step.plan.decode_rows)]
+            self.drafts.add_drafts(step.plan, [seq for seq, _ in decodes])
         if step.sampled or step.chunked:
             self._count(step.plan)
             return step
@@ -54,8 +59,8 @@ class Scheduler:
         plan, behind = step.plan, deque[Sequence]()
         for seq in self._due(plan):  # Preemption shortens the list from its unvisited end.
             position, length = seq.computed, seq.length
-            if position == length or length == seq.max_length:
-                continue  # A beam between steps, or its last token is in flight.
+            if position == length or length + seq.slack >= seq.max_length:
+                continue  # It is a beam between steps, or its last token may be in flight.
             decodes = position + 1 == length > seq.prompt_len
             if decodes and self._filling:
                 continue
@@ -65,7 +70,7 @@ class Scheduler:
                 behind.append(seq)
                 continue
             if seq.sent_blocks < len(seq.blocks) or seq.sent_tokens < length:
-                plan.updates.append(seq.take_update())
+                plan.updates.append(seq.take_update(self.drafts is not None))
             plan.decode_rows.append(seq.row)
             plan.decode_positions.append(position)
             seq.computed = length
@@ -77,7 +82,9 @@ class Scheduler:
         return self.batch.running
 
     def _make_room(self, seq: Sequence, plan: Plan) -> bool:
-        while not self.batch.kv.reserve(seq, plan.copies):
+        """Preempt until the sequence has a block for each position at which it may be."""
+        kv, farthest = self.batch.kv, seq.computed + seq.slack
+        while not kv.reserve(seq, plan.copies) or (seq.slack and not kv.extend(seq, farthest)):
             if self.batch.preempt_last() is seq:
                 return False
         return True
@@ -109,7 +116,7 @@ class Scheduler:
 
     def _plan_chunk(self, step: Step, seq: Sequence, count: int) -> None:
         samples = seq.computed + count == seq.length
-        step.plan.updates.append(seq.take_update())
+        step.plan.updates.append(seq.take_update(self.drafts is not None))
         step.plan.chunks.append(Chunk(seq.row, seq.computed, count, samples))
         step.chunked.append((seq, seq.epoch))
         seq.computed += count
@@ -128,7 +135,7 @@ class Scheduler:
         stats, kv = self.batch.stats, self.batch.kv
         stats.steps += 1
         stats.batch_sum += len(plan.decode_rows) + len(plan.chunks)
-        stats.computed_tokens += len(plan.decode_rows) + sum(chunk.count for chunk in plan.chunks)
+        stats.computed_tokens += plan.decode_tokens + sum(chunk.count for chunk in plan.chunks)
         stats.block_copies += len(plan.copies)
         stats.kv_tokens_sum += sum([seq.computed for seq in self.batch.running])
         stats.kv_mapped_sum += kv.pool.references * kv.block_size

@@ -27,6 +27,8 @@ class Sequence:
         self.tokens = tokens  # Those whose values the host knows.
         self.length = len(tokens)  # Those, and the ones that steps in flight will sample.
         self.computed = 0  # Positions with KV in the cache, once the steps in flight have run.
+        self.slack = 0  # Drafts in flight. Each one that is accepted adds to both counts above.
+        self.draft_computed = 0  # Positions with KV in a draft model's cache.
         self.preempted_at = 0  # The most that it has computed and then lost.
         self.status = Status.WAITING
         self.epoch = 0  # Changes on leaving the batch, which makes its results in flight stale.
@@ -43,6 +45,8 @@ class Sequence:
 
         self.forks: list[Sequence] = []  # They start from this one's KV once its prompt is in.
         self.is_beam = request.params.beam_width is not None
+        # The host needs the exact position of each step to choose beams or draw `sample_logits`.
+        self.takes_drafts = not (self.is_beam or request.params.sample_logits)
         self.parked = False  # A beam that waits for the rest of its search to take this step.
         self.wants_prompt_scores = index == 0 and request.params.scores_prompt
         self.prompt_scores: list[Scores] = []
@@ -64,11 +68,19 @@ class Sequence:
         self.length += 1
         self.parked = False
 
-    def take_update(self) -> RowUpdate:
-        """What the executor's row lacks. Sampled tokens are there already."""
+    def settle(self, drafts: int, accepted: int) -> None:
+        """Count the accepted drafts of a step that has ended."""
+        self.slack -= drafts
+        self.length += accepted
+        self.computed += accepted
+        self.draft_computed += accepted
+
+    def take_update(self, speculates: bool) -> RowUpdate:
+        """Give what the executor's row lacks. Sampled tokens are there already."""
         first, is_new = self.sent_tokens, self.sent_tokens == 0
-        # Only penalties read tokens whose KV is there, so forks need not each send a long prompt.
-        if is_new and not self.sampling.params.penalises:
+        # Only penalties and drafting read tokens whose KV is there. Otherwise those stay behind,
+        # so that forks need not each send a long prompt.
+        if is_new and not (speculates or self.sampling.params.penalises):
             first = self.computed
         update = RowUpdate(
             self.row,
@@ -87,4 +99,5 @@ class Sequence:
         self.length = len(self.tokens)
         self.preempted_at = max(self.preempted_at, self.computed)
         self.computed = self.sent_tokens = self.sent_blocks = 0
+        self.slack = self.draft_computed = 0
         self.row = -1

@@ -17,6 +17,7 @@ from engine_ref.kernels.fused_decode import fused_decode_attention_kernel
 from engine_ref.kernels.launch import launch_options
 from engine_ref.kernels.prefill import prefill_attention_kernel
 from engine_ref.kernels.tiles import padded
+from engine_ref.kernels.verify import fused_verify_attention_kernel, verify_attention_kernel
 
 
 class TritonAttention:
@@ -38,17 +39,20 @@ class TritonAttention:
         self.prefix_decodes = self.tiles.prefix.rows // group if prefixes else 0
 
     def bind(self, batch: Batch) -> Attend:
-        return _Step(self, batch).attend
+        return _BoundAttention(self, batch).attend
 
     def bind_fused(self, batch: Batch) -> RotateAttend | None:
         fits = batch.is_short and self.tiles.fused_decode.keys == tiles.SPLIT_POSITIONS
-        return _Step(self, batch).rotate_and_attend if fits else None
+        return _BoundAttention(self, batch).rotate_and_attend if fits else None
 
 
-class _Step:
+class _BoundAttention:
     def __init__(self, attention: TritonAttention, batch: Batch) -> None:
         self._attention, self._tiles, self._batch = attention, attention.tiles, batch
         self._tables = batch.rows, batch.positions, batch.block_table, batch.block_table.stride(0)
+        self._vectors = attention.group  # Of queries, in each program of a decode.
+        if batch.width > 1:
+            self._vectors = max(16, padded(batch.width * attention.group))
         # How many of each decode's programs have ended. The last one sets it back to 0.
         self._arrivals: Tensor | None = None
 
@@ -65,6 +69,13 @@ class _Step:
                 *(out, queries, *cache, batch.prefill_items, *self._tables, items),
                 **self._options(self._tiles.prefill, cache, window),
             )
+        if batch.width > 1:
+            verify_attention_kernel[(len(batch.decode_items) * kv_heads,)](
+                *(out, queries, *cache, batch.decode_items, *self._tables),
+                *(batch.query_starts, split),
+                **self._options(self._widened(self._tiles.decode), cache, window),
+            )
+            return out
         if len(batch.prefix_items):
             prefix_parts = tiles.PREFIX_PARTS
             shared = self._results(len(batch.sharers) * prefix_parts * heads, dim)
@@ -89,15 +100,28 @@ class _Step:
     ) -> Tensor:
         (_, _, kv_heads, dim), group = cache.keys.shape, self._attention.group
         out, items = qkv.new_empty(len(qkv), kv_heads * group, dim), self._batch.decode_items
+        gains = [norm and norm.weight for norm in (rotary.query_norm, rotary.key_norm)]
+        eps = rotary.query_norm.eps if rotary.query_norm else 0.0
+        if self._batch.width > 1:
+            fused_verify_attention_kernel[(len(items) * kv_heads,)](
+                *(out, qkv, *cache, items, *self._tables, self._batch.query_starts),
+                *(self._split(cache), rotary.table, *gains, eps),
+                maxnreg=128 if self._vectors == 16 else 255,  # As below, unless it would spill.
+                **self._options(self._widened(self._tiles.fused_decode), cache, window),
+            )
+            return out
         fused_decode_attention_kernel[(len(items) * kv_heads,)](
-            *(out, qkv, *cache, items, *self._tables, self._split(cache), rotary.table),
-            *(norm and norm.weight for norm in (rotary.query_norm, rotary.key_norm)),
-            EPS=rotary.query_norm.eps if rotary.query_norm else 0.0,
+            *(out, qkv, *cache, items, *self._tables, self._split(cache), rotary.table, *gains),
+            EPS=eps,
             GROUP_BLOCK=padded(group),
             maxnreg=128,  # So that two programs fit on a processor.
             **self._options(self._tiles.fused_decode, cache, window),
         )
         return out
+
+    def _widened(self, tile: tiles.Tile) -> tiles.Tile:
+        """Give the tile with room for the queries of a decode and of its drafts."""
+        return tile._replace(rows=self._vectors, warps=max(4, tile.warps))
 
     def _split(self, cache: LayerCache) -> tuple[Tensor, Tensor, Tensor]:
         """Where the parts of a decode meet."""
@@ -105,7 +129,7 @@ class _Step:
         programs = len(self._batch.decode_items) * kv_heads
         if self._arrivals is None:
             self._arrivals = self._batch.rows.new_zeros(programs)
-        return *self._results(programs * self._attention.group, dim), self._arrivals
+        return *self._results(programs * self._vectors, dim), self._arrivals
 
     def _results(self, vectors: int, dim: int) -> tuple[Tensor, Tensor]:
         """Room for results that are still to be merged, and for their log-sums."""

@@ -35,6 +35,9 @@ class Batch:
 
     query_starts: Tensor  # [sequence + 1]: each sequence's first token
     is_short: bool  # It has only a few decodes, each of whose items is a single tile.
+    # The most tokens that a decode may have, drafts included. Above 1, `decode_items` name each
+    # decode by its index in `query_starts`, and may reach past its true position.
+    width: int = 1
 
 
 class LayerCache(NamedTuple):

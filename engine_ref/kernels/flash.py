@@ -73,7 +73,7 @@ class FlashAttention:
                 k=cache.keys,
                 v=cache.values,
                 cu_seqlens_q=batch.query_starts,
-                max_seqlen_q=len(queries) if mixed else 1,
+                max_seqlen_q=len(queries) if mixed else batch.width,
                 max_seqlen_k=table.shape[1] * cache.keys.shape[1],
                 block_table=table,
                 causal=True,

@@ -55,17 +55,17 @@ def fused_decode_attention_kernel(
 
     head, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
     angles = rope_table + position * DIM
-    query_turn = _turn(angles, query_gain, columns, DIM)
-    key_turn = _turn(angles, key_gain, columns, DIM)
+    query_turn = turn(angles, query_gain, columns, DIM)
+    key_turn = turn(angles, key_gain, columns, DIM)
     slot = tl.load(table + position // BLOCK_SIZE).to(tl.int64) * BLOCK_SIZE + position % BLOCK_SIZE
     wait_for_inputs(EARLY)
 
     own = qkv + token * (GROUP + 2) * SLOT
-    query = _load_paired(own + (kv_head * GROUP + head) * DIM, head < GROUP, columns, DIM)
-    key = _load_paired(own + GROUP * SLOT + kv_head * DIM, True, columns, DIM)
+    query = load_paired(own + (kv_head * GROUP + head) * DIM, head < GROUP, columns, DIM)
+    key = load_paired(own + GROUP * SLOT + kv_head * DIM, True, columns, DIM)
     value = tl.load(own + (GROUP + 1) * SLOT + kv_head * DIM + columns, columns < DIM, 0.0)
-    query = _rotated(query, query_turn, query_gain is not None, EPS, DIM)
-    key = stored_as(_rotated(key, key_turn, key_gain is not None, EPS, DIM), keys)
+    query = rotated(query, query_turn, query_gain is not None, EPS, DIM)
+    key = stored_as(rotated(key, key_turn, key_gain is not None, EPS, DIM), keys)
     value = stored_as(value.to(tl.float32), values)
     tl.store(source[0] + slot * SLOT + columns, key, is_newest & (columns < DIM))
     tl.store(source[1] + slot * SLOT + columns, value, is_newest & (columns < DIM))
@@ -81,19 +81,19 @@ def fused_decode_attention_kernel(
 
 
 @jit
-def _turn(angles: Pointer, gain: Pointer, columns: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+def turn(angles: Pointer, gain: Pointer, columns: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
     """What each number of a head, and its partner in the other half, are multiplied by."""
     half = columns % (DIM // 2)
     cos, sin = tl.load(angles + half), tl.load(angles + DIM // 2 + half)
     sin = tl.where(columns < DIM // 2, -sin, sin)
     if gain is not None:
-        gains, partners = _load_paired(gain, True, columns, DIM)
+        gains, partners = load_paired(gain, True, columns, DIM)
         cos, sin = cos * gains, sin * partners
     return cos, sin
 
 
 @jit
-def _load_paired(
+def load_paired(
     vectors: Pointer, real: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
 ) -> tl.tuple:
     inside = (columns < DIM) & real
@@ -102,10 +102,10 @@ def _load_paired(
 
 
 @jit
-def _rotated(
-    paired: tl.tuple, turn: tl.tuple, NORMED: tl.constexpr, EPS: tl.constexpr, DIM: tl.constexpr
+def rotated(
+    paired: tl.tuple, factors: tl.tuple, NORMED: tl.constexpr, EPS: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    rotated = paired[0] * turn[0] + paired[1] * turn[1]
+    vectors = paired[0] * factors[0] + paired[1] * factors[1]
     if NORMED:
-        rotated *= tl.rsqrt(tl.sum(paired[0] * paired[0], 1) / DIM + EPS)[:, None]
-    return rotated
+        vectors *= tl.rsqrt(tl.sum(paired[0] * paired[0], 1) / DIM + EPS)[:, None]
+    return vectors

@@ -41,9 +41,9 @@ class PlainAttention:
 
 def _tiles(batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of (first token, number of tokens): the decodes, then the prefill tiles."""
-    decodes = torch.arange(int(batch.totals[1]), device=batch.rows.device)
+    starts = batch.query_starts[: int(batch.totals[1]) + 1].long()
     prefills = batch.prefill_items[batch.prefill_items[:, 0] >= 0].long()
-    for firsts, counts in ((decodes, torch.ones_like(decodes)), prefills.unbind(1)):
+    for firsts, counts in ((starts[:-1], starts.diff()), prefills.unbind(1)):
         if len(firsts):
             longest = int((batch.positions[firsts] + counts).max())
             size = max(1, MAX_GATHERED_POSITIONS // longest)
@@ -58,9 +58,11 @@ class _Group:
         tokens = firsts[:, None] + torch.minimum(offsets, counts[:, None] - 1)  # [tile, query]
         self.tiles, self.width = tokens.shape
         self.tokens = tokens.flatten()
-        self.is_prefill = bool(firsts[0] >= batch.totals[1])
+        self.is_prefill = bool(firsts[0] >= batch.query_starts[batch.totals[1]])
         self.real = (offsets < counts[:, None]).flatten().nonzero().flatten()
-        self.is_whole_step = self.width == 1 and self.tiles == len(batch.rows)
+        self.is_whole_step = not self.is_prefill and (
+            len(self.real) == len(self.tokens) == len(batch.rows)
+        )
 
         positions = batch.positions[tokens]
         span = torch.arange(int(positions.max()) + 1, device=firsts.device)

@@ -7,24 +7,38 @@ from typing import Generic, TypeVar
 
 import torch
 
+from engine_ref.core.plan import Capacity
 from engine_ref.kernels.tiles import SHORT_DECODES
-from engine_ref.runner.inputs import Shape
+from engine_ref.runner.inputs import SHORT_TOKENS, Shape
 
 MAX_TOKENS = 8192  # Past this, a step is long enough to hide its launches.
+MAX_VERIFYING_TOKENS = 4096  # Longer steps with drafts are too rare to be worth their graphs.
+FEW_DRAWS = 128  # The output head takes no longer for this many tokens than for one.
 Outputs = TypeVar("Outputs")
 
 
-def graph_shapes(max_num_seqs: int, token_budget: int) -> list[Shape]:
-    """Close enough together that padding costs a few per cent at most."""
-    decode = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_num_seqs, 32)]
+def graph_shapes(capacity: Capacity) -> list[Shape]:
+    """List the shapes to capture, close enough together that padding costs a few per cent."""
+    rows, draws, budget = capacity.max_num_seqs, capacity.max_draws, capacity.token_budget
+    decode = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, draws, 32)]
     mixed = [*range(32, 256, 32), *range(256, 1024, 64), *range(1024, 4096, 128)]
     mixed += range(4096, MAX_TOKENS, 256)
-    decode, mixed = _up_to(decode, max_num_seqs), _up_to(mixed, min(token_budget, MAX_TOKENS))
-    return [
-        *(Shape(size, size, False, short=True) for size in decode if size <= SHORT_DECODES),
-        *(Shape(size, size, False) for size in decode),
-        *(Shape(size, min(size, max_num_seqs), True) for size in mixed),
-    ]
+    shapes = {Shape(size, size, False) for size in _up_to(decode, rows)}
+    shapes |= {shape._replace(short=True) for shape in shapes if shape.tokens <= SHORT_DECODES}
+    shapes |= {
+        Shape(size, min(size, rows), True) for size in _up_to(mixed, min(budget, MAX_TOKENS))
+    }
+    if capacity.max_drafts:
+        for size in _up_to(decode, draws):
+            shapes |= {
+                Shape(size, size, False, short, True) for short in (False, size <= SHORT_TOKENS)
+            }
+        for size in _up_to(mixed, min(budget, MAX_VERIFYING_TOKENS)):
+            shapes |= {
+                Shape(size, min(size, draws, most), True, False, True)
+                for most in (FEW_DRAWS, draws)
+            }
+    return sorted(shapes)
 
 
 def _up_to(sizes: list[int], largest: int) -> list[int]:
@@ -34,7 +48,7 @@ def _up_to(sizes: list[int], largest: int) -> list[int]:
 class Graphs(Generic[Outputs]):
     def __init__(self) -> None:
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
-        self._shapes: dict[tuple[bool, bool], list[Shape]] = defaultdict(list)
+        self._shapes: dict[tuple[bool, ...], list[Shape]] = defaultdict(list)  # By kind.
 
     def capture(
         self, shapes: list[Shape], prepare: Callable[[Shape], Callable[[], Outputs]]
@@ -53,14 +67,14 @@ class Graphs(Generic[Outputs]):
                 graph.capture_end()
                 graph.replay()  # The first launch uploads the graph, and is slow.
                 self._graphs[shape] = graph, outputs
-                self._shapes[shape.mixed, shape.short].insert(0, shape)
+                self._shapes[shape[2:]].insert(0, shape)
         torch.cuda.synchronize()
 
     def holding(self, shape: Shape) -> Shape | None:
         """The smallest captured shape that has room for this one."""
-        shapes = self._shapes[shape.mixed, shape.short]
-        index = bisect_left(shapes, (shape.tokens,))
-        return shapes[index] if index < len(shapes) else None
+        shapes = self._shapes[shape[2:]]
+        long_enough = shapes[bisect_left(shapes, (shape.tokens,)) :]
+        return next((each for each in long_enough if each.sequences >= shape.sequences), None)
 
     def replay(self, shape: Shape) -> Outputs:
         graph, outputs = self._graphs[shape]

@@ -23,38 +23,52 @@ from engine_ref.runner.decodes import (
 from engine_ref.runner.state import SETTING_NAMES, SETTINGS, DeviceState
 from engine_ref.runner.transfer import staged
 
+SHORT_TOKENS = 64  # The most in a short step, drafts included.
+
 
 class Shape(NamedTuple):
     """The sizes of a step, padding included. Each CUDA graph has one."""
 
     tokens: int
-    sequences: int
+    sequences: int  # Each draft counts as one, since it is sampled from too.
     mixed: bool  # Besides decodes it may have chunks, and prefixes that are read together.
     short: bool = False  # It has only a few decodes, of few positions.
+    verifies: bool = False  # Its decodes may have drafts, and positions that the device corrects.
 
     @staticmethod
     def of(plan: Plan, has_prefixes: bool = False) -> "Shape":
-        decodes, chunks = len(plan.decode_rows), plan.chunks
+        decodes, chunks = plan.decode_tokens, plan.chunks
         tokens = decodes + sum(chunk.count for chunk in chunks)
         mixed = bool(chunks) or has_prefixes
-        short = not mixed and is_short(plan.decode_positions)
-        return Shape(tokens, decodes + len(chunks), mixed, short)
+        short = not mixed and decodes <= SHORT_TOKENS and is_short(_farthest(plan))
+        return Shape(tokens, decodes + len(chunks), mixed, short, bool(plan.drafts))
+
+
+def _farthest(plan: Plan) -> list[int]:
+    """Give the last position that each decode may turn out to compute."""
+    if not plan.drafts:
+        return plan.decode_positions
+    return list(map(sum, zip(plan.decode_positions, plan.slack, plan.drafts, strict=True)))
 
 
 class Inputs(NamedTuple):
     batch: Batch
     draws: Draws
     draw_tokens: Tensor  # The tokens whose logits are sampled: decodes, then chunks' ends.
+    slack: Tensor  # [decode], as in the plan.
 
 
 class Layout:
     """One shape's sections, as views of an array on the host and of the inbox on the device."""
 
-    def __init__(self, shape: Shape, attention: Attention, inbox: Tensor, state: DeviceState):
-        tokens, sequences, mixed, short = shape
-        decode_items = tiles.SHORT_ITEMS if short else sequences + tiles.DECODE_SPLITS
-        prefill_items = tokens // attention.prefill_tokens + sequences if mixed else 0
-        together = attention.prefix_decodes if mixed else 0
+    def __init__(
+        self, shape: Shape, attention: Attention, inbox: Tensor, state: DeviceState, width: int
+    ) -> None:
+        tokens, sequences, mixed, short, verifies = shape
+        rows = min(sequences, state.spare_row)
+        decode_items = tiles.SHORT_ITEMS if short else rows + tiles.DECODE_SPLITS
+        prefill_items = tokens // attention.prefill_tokens + rows if mixed else 0
+        together = attention.prefix_decodes if mixed and not verifies else 0
         prefix_items = tiles.PREFIX_ITEMS + sequences // together if together else 0
         sections = {  # Each with its dimensions and its padding.
             "rows": ((tokens,), state.spare_row),
@@ -65,6 +79,7 @@ class Layout:
             "sharers": ((sequences,), 0),
             "prefill_items": ((prefill_items, 2), -1),
             "query_starts": ((sequences + 1,), 0),
+            "slack": ((rows if verifies else 0,), 0),
             "draw_rows": ((sequences,), state.spare_row),
             "draw_positions": ((sequences,), 0),
             "draw_tokens": ((sequences,), 0),
@@ -88,23 +103,26 @@ class Layout:
             for name in SETTING_NAMES
         }
         draws = Draws(views.pop("draw_rows"), views.pop("draw_positions"), **settings)
-        draw_tokens = views.pop("draw_tokens")
-        self.inputs = Inputs(
-            Batch(state.token_table, state.block_table, is_short=short, **views), draws, draw_tokens
-        )
+        draw_tokens, slack = views.pop("draw_tokens"), views.pop("slack")
+        tables, width = (state.token_table, state.block_table), width if verifies else 1
+        batch = Batch(*tables, is_short=short, width=width, **views)
+        self.inputs = Inputs(batch, draws, draw_tokens, slack)
 
 
 class Packer:
-    def __init__(self, state: DeviceState, largest: Shape, attention: Attention) -> None:
+    def __init__(
+        self, state: DeviceState, largest: Shape, attention: Attention, width: int = 1
+    ) -> None:
+        """`width` is the most tokens that a decode has, drafts included."""
         self.largest = largest
         self._state, self._attention = state, attention
         lists = 6 * tiles.DECODE_SPLITS + 5 * tiles.PREFIX_ITEMS
         size = 4 * largest.tokens + 24 * largest.sequences + lists + 64
         inbox = torch.zeros(size, dtype=torch.int32, device=state.device)
-        self._layout = lru_cache(512)(lambda shape: Layout(shape, attention, inbox, state))
+        self._layout = lru_cache(512)(lambda shape: Layout(shape, attention, inbox, state, width))
 
     def shared_prefixes(self, plan: Plan) -> list[Prefix]:
-        if len(plan.decode_rows) < 2 or not self._attention.prefix_decodes:
+        if len(plan.decode_rows) < 2 or plan.drafts or not self._attention.prefix_decodes:
             return []
         rows, positions = np.array([plan.decode_rows, plan.decode_positions], np.int32)
         return find_prefixes(self._state.host_block_table, rows, positions, self._state.block_size)
@@ -114,21 +132,34 @@ class Packer:
         layout = self._layout(shape)
         host, decodes = layout.host, len(plan.decode_rows)
         layout.packed[:] = layout.blank
-        host["rows"][:decodes] = plan.decode_rows
-        host["positions"][:decodes] = plan.decode_positions
-        host["draw_rows"][:decodes] = host["rows"][:decodes]
-        host["draw_positions"][:decodes] = host["positions"][:decodes] + 1
-        host["draw_tokens"][:decodes] = host["query_starts"][:decodes] = np.arange(decodes)
         if decodes:
-            self._list_decodes(host["draw_positions"][:decodes], prefixes, host)
+            self._pack_decodes(plan, host)
+            self._list_decodes(np.array(_farthest(plan), np.int32) + 1, prefixes, host)
         tokens = self._pack_chunks(plan, host)
         host["query_starts"][decodes + len(plan.chunks) :] = tokens
         host["totals"][:] = tokens, decodes
         settings = self._state.settings[host["draw_rows"]]
         for name in SETTING_NAMES:
             host[name][:] = settings[name].view(np.int32)
+        if plan.drafts:  # A token drawn where a draft stands must not overwrite it.
+            drafted = np.flatnonzero(np.diff(host["rows"][: plan.decode_tokens]) == 0)
+            host["draw_rows"][drafted] = self._state.spare_row
         layout.inbox.copy_(staged(layout.packed, self._state.device), non_blocking=True)
         return layout.inputs
+
+    def _pack_decodes(self, plan: Plan, host: dict[str, Ints]) -> None:
+        """Lay out each decode's token, followed by its drafts. Each of them gets a draw."""
+        rows, positions = np.array([plan.decode_rows, plan.decode_positions], np.int32)
+        decodes, count = len(rows), plan.decode_tokens
+        firsts = tokens = np.arange(count)
+        if plan.drafts:
+            widths = np.add(plan.drafts, 1)
+            firsts = widths.cumsum() - widths
+            rows, positions = rows.repeat(widths), (positions - firsts).repeat(widths) + tokens
+            host["slack"][:decodes] = plan.slack
+        host["rows"][:count] = host["draw_rows"][:count] = rows
+        host["positions"][:count], host["draw_positions"][:count] = positions, positions + 1
+        host["draw_tokens"][:count], host["query_starts"][:decodes] = tokens, firsts
 
     def _list_decodes(
         self, lengths: Ints, prefixes: Sequence[Prefix], host: dict[str, Ints]
@@ -140,9 +171,9 @@ class Packer:
         list_decodes(starts, lengths, parts, host["decode_items"])
 
     def _pack_chunks(self, plan: Plan, host: dict[str, Ints]) -> int:
-        token = draw = len(plan.decode_rows)
+        token = draw = plan.decode_tokens
         items: list[tuple[int, int, int]] = []
-        for sequence, chunk in enumerate(plan.chunks, token):
+        for sequence, chunk in enumerate(plan.chunks, len(plan.decode_rows)):
             end, size = token + chunk.count, self._attention.prefill_tokens
             host["query_starts"][sequence] = token
             host["rows"][token:end] = chunk.row

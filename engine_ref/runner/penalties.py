@@ -14,11 +14,16 @@ def is_penalised(sampling: Sampling, position: int) -> bool:
 
 
 def penalise(
-    logits: Tensor, samplings: list[Sampling], positions: list[int], history: Tensor
+    logits: Tensor,
+    samplings: list[Sampling],
+    planned: list[int],  # The positions as the host knows them, which may be too early.
+    positions: Tensor,
+    history: Tensor,  # [row, position]
 ) -> Tensor:
-    """In vLLM's order: bias, then penalties. `history` is [row, position]."""
+    """Apply the bias and then the penalties, in vLLM's order."""
     logits = logits.float()
-    _add_bias(logits, samplings, positions)
+    _add_bias(logits, samplings)
+    _ban_early_stops(logits, samplings, planned, positions)
     if any(sampling.params.penalises for sampling in samplings):
         logits = _discourage_repeats(logits, samplings, positions, history)
     return logits
@@ -29,11 +34,23 @@ def _banned(sampling: Sampling, position: int) -> frozenset[int]:
     return sampling.stop_ids if too_soon else frozenset()
 
 
-def _add_bias(logits: Tensor, samplings: list[Sampling], positions: list[int]) -> None:
+def _ban_early_stops(
+    logits: Tensor, samplings: list[Sampling], planned: list[int], positions: Tensor
+) -> None:
+    bans = [
+        (row, token, sampling.prompt_len + sampling.params.min_tokens)
+        for row, (sampling, position) in enumerate(zip(samplings, planned, strict=True))
+        for token in _banned(sampling, position)
+    ]
+    if bans:
+        rows, tokens, until = upload(bans, logits.device, np.int64).unbind(1)
+        logits[rows, tokens] += torch.where(positions[rows] < until, -torch.inf, 0)
+
+
+def _add_bias(logits: Tensor, samplings: list[Sampling]) -> None:
     places, biases = [], []
-    for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
-        banned = dict.fromkeys(_banned(sampling, position), -np.inf)
-        for token, bias in ((sampling.params.logit_bias or {}) | banned).items():
+    for row, sampling in enumerate(samplings):
+        for token, bias in (sampling.params.logit_bias or {}).items():
             places.append((row, token))
             biases.append(bias)
     if places:
@@ -47,16 +64,16 @@ def _columns(rows: list[tuple[float, ...]], device: torch.device) -> tuple[Tenso
 
 
 def _discourage_repeats(
-    logits: Tensor, samplings: list[Sampling], positions: list[int], history: Tensor
+    logits: Tensor, samplings: list[Sampling], positions: Tensor, history: Tensor
 ) -> Tensor:
     settings: list[tuple[float, ...]] = [
-        (each.prompt_len, end, p.repetition_penalty, p.frequency_penalty, p.presence_penalty)
-        for each, end in zip(samplings, positions, strict=True)
+        (each.prompt_len, p.repetition_penalty, p.frequency_penalty, p.presence_penalty)
+        for each in samplings
         for p in [each.params]
     ]
-    prompt_len, length, repetition, frequency, presence = _columns(settings, logits.device)
+    prompt_len, repetition, frequency, presence = _columns(settings, logits.device)
     span, ids = torch.arange(history.shape[1], device=logits.device), history.long()
-    written = span < length
+    written = span < positions[:, None]
     seen = torch.zeros_like(logits).scatter_add_(1, ids, written.float()) > 0
     generated = torch.zeros_like(logits).scatter_add_(
         1, ids, (written & (span >= prompt_len)).float()

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from engine_ref.core.plan import Capacity, Pending, Plan, Result
 from engine_ref.model.decoder import Decoder, Hidden
-from engine_ref.runner.extras import Extras
 from engine_ref.runner.graphs import Graphs
 from engine_ref.runner.inputs import Inputs, Packer, Shape
+from engine_ref.runner.logits_processors import LogitsProcessors
+from engine_ref.runner.speculation import Speculation
 from engine_ref.runner.state import DeviceState
 from engine_ref.runner.transfer import download
 
@@ -23,31 +24,46 @@ class Sampled(NamedTuple):
 
 
 class Runner:
-    """Everything goes on one stream, so each step sees all that earlier steps wrote."""
+    """Runs plans on one stream, so that each step sees all that earlier steps wrote."""
 
     def __init__(self, model: Decoder, state: DeviceState, capacity: Capacity) -> None:
         self.model, self.state = model, state
-        largest = Shape(capacity.token_budget, capacity.max_num_seqs, mixed=True)
-        self.packer = Packer(state, largest, model.ops.attention)
+        largest = Shape(capacity.token_budget, capacity.max_draws, mixed=True)
+        self.packer = Packer(state, largest, model.ops.attention, 1 + capacity.max_drafts)
         self.graphs = Graphs[Sampled]()
-        self.extras = Extras(model, state)
-        # One buffer for all graphs: one each would take gigabytes.
+        self.processors = LogitsProcessors(model, state)
+        self.speculation = Speculation(state)
+        # All graphs share this buffer, since one for each would take gigabytes.
         self.logits = torch.empty(
-            (capacity.max_num_seqs, capacity.vocab_size), dtype=model.dtype, device=state.device
+            (capacity.max_draws, capacity.vocab_size), dtype=model.dtype, device=state.device
         )
 
     @torch.inference_mode()
     def submit(self, plan: Plan) -> Pending:
         self.state.apply(plan)
+        inputs, graph = self.load(plan)
+        self.speculation.draft(plan, inputs.batch)
+        return self.finish(plan, inputs, *self.run(inputs, graph))
+
+    def load(self, plan: Plan, offset: int = 0) -> tuple[Inputs, Shape | None]:
+        """Put a step's inputs on the device, and choose its graph if one fits.
+
+        A decode with slack begins at its row's newest token, or `offset` positions after it.
+        """
         prefixes = self.packer.shared_prefixes(plan)
         shape = Shape.of(plan, bool(prefixes))
         # Scoring a prompt needs every position's hidden state, which graphs do not keep.
-        padded = None if self.extras.scored_chunks(plan) else self.graphs.holding(shape)
-        inputs = self.packer.send(plan, padded or shape, prefixes)
-        if padded:
-            return self.finish(plan, inputs, self.graphs.replay(padded), hidden=None)
+        graph = None if self.processors.scored_chunks(plan) else self.graphs.holding(shape)
+        inputs = self.packer.send(plan, graph or shape, prefixes)
+        self.speculation.place(plan, inputs, offset)
+        return inputs, graph
+
+    def run(self, inputs: Inputs, graph: Shape | None) -> tuple[Sampled, Hidden | None]:
+        """Run the model and the sampler."""
+        if graph:
+            return self.graphs.replay(graph), None
         hidden = self.forward(inputs)
-        return self.finish(plan, inputs, self.sample(inputs, hidden), hidden)
+        return self.sample(inputs, hidden), hidden
 
     def forward(self, inputs: Inputs) -> Hidden:
         return self.model.forward(self.model.embed(inputs.batch), inputs.batch, self.state.kv)
@@ -63,29 +79,34 @@ class Runner:
     def finish(
         self, plan: Plan, inputs: Inputs, sampled: Sampled, hidden: Hidden | None
     ) -> Pending:
-        extras, special = self.extras, self.extras.draws(plan)
-        extras.resample(special, self.logits, inputs.draws, sampled.tokens)
-        scores = extras.score_draws(special, self.logits, sampled.tokens)
+        """Apply what single requests ask for, accept drafts, and start copying the result back."""
+        processors, special = self.processors, self.processors.draws(plan)
+        processors.resample(special, self.logits, inputs.draws, sampled.tokens)
+        scores = processors.score_draws(special, self.logits, sampled.tokens)
         prompts = {
-            chunk.row: extras.score_prompt(first, chunk, hidden)
-            for first, chunk in extras.scored_chunks(plan)
+            chunk.row: processors.score_prompt(first, chunk, hidden)
+            for first, chunk in processors.scored_chunks(plan)
             if hidden
         }
-        wait = download(*(tensor for tensor in sampled if tensor is not None))
-        count = len(plan.decode_rows) + sum(chunk.samples for chunk in plan.chunks)
+        accepted = None
+        if plan.drafts:
+            accepted = self.speculation.accept(plan, inputs.batch, sampled.tokens)
+        wait = download(sampled.tokens, sampled.experts_touched, accepted)
+        count = plan.decode_tokens + sum(chunk.samples for chunk in plan.chunks)
 
         def result() -> Result:
-            tokens, *touched = wait()
+            tokens, touched, kept = wait()
             prompt_scores = {row: pending() for row, pending in prompts.items()}
             layers = self.model.moe_layers
-            return Result(tokens[:count], scores(), prompt_scores, sum(touched), layers)
+            return Result(tokens[:count], scores(), prompt_scores, touched or 0, layers, kept or [])
 
         return result
 
     def idle_step(self, shape: Shape) -> Callable[[], Sampled]:
-        """A step of padding alone, for compiling and capturing."""
+        """Give a step of padding alone, for compiling and capturing."""
         inputs = self.packer.send(EMPTY_PLAN, shape)
         return lambda: self.sample(inputs, self.forward(inputs))
 
     def close(self) -> None:
         self.graphs = Graphs()
+        self.speculation.draft_model = None

@@ -4,7 +4,7 @@ import psutil
 import torch
 
 from engine_ref.config import EngineConfig
-from engine_ref.core.plan import Capacity
+from engine_ref.core.plan import MAX_VERIFIED, Capacity
 from engine_ref.errors import ConfigError
 from engine_ref.model.config import ModelConfig
 
@@ -69,6 +69,7 @@ def size_engine(
         num_blocks=num_blocks,
         depth=max(config.pipeline_parallel, 2 if overlaps else 1),
         stages=config.pipeline_parallel,
+        max_drafts=config.max_drafts,
     )
 
 
@@ -83,4 +84,7 @@ def _working_bytes(config: EngineConfig, model: ModelConfig) -> int:
         tokens = max(tokens, longest_context(config, model))
     experts = model.experts_per_token * (model.expert_size + model.hidden_size)
     per_token = 8 * model.hidden_size + max(3 * model.intermediate_size, experts)
-    return GIB + 8 * tokens * per_token + 40 * config.max_num_seqs * model.vocab_size
+    rows = config.max_num_seqs
+    draws = max(rows, min(rows * (1 + config.max_drafts), MAX_VERIFIED))
+    models = 2 if config.draft_model else 1  # A draft model is assumed to be no larger.
+    return models * (GIB + 8 * tokens * per_token) + 40 * draws * model.vocab_size

@@ -1,5 +1,7 @@
 """What stays on the device between steps: the KV cache, and a row for each running sequence."""
 
+from copy import copy
+
 import numpy as np
 import torch
 
@@ -13,23 +15,23 @@ SETTINGS = np.dtype(
 )
 SETTING_NAMES = SETTINGS.names or ()
 
+BlockShape = tuple[int, int, int, int]  # Layers, positions, KV heads, head dim.
+
 
 class DeviceState:
     def __init__(
         self,
         capacity: Capacity,
-        block_shape: tuple[int, int, int, int],  # Layers, positions, KV heads, head dim.
+        block_shape: BlockShape,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self.device = device
-        layers, block_size, *_ = block_shape
+        block_size = block_shape[1]
         # One spare row and one spare block take whatever a graph's padding writes.
         self.spare_row, spare_block = capacity.max_num_seqs, capacity.num_blocks
-        rows, shape = self.spare_row + 1, (layers, 2, spare_block + 1, *block_shape[1:])
-        self._cache = torch.empty(shape, device=device, dtype=dtype)
-        self._cache[:, :, spare_block] = 0
-        self.kv = [LayerCache(*layer) for layer in self._cache]
+        rows = self.spare_row + 1
+        self._allocate_cache(spare_block, block_shape, dtype)
 
         # Both tables lie in one tensor, so that one scatter updates them.
         self._token_width = -(-(capacity.max_model_len + 1) // 16) * 16
@@ -39,6 +41,8 @@ class DeviceState:
         self._tables = torch.zeros(size, dtype=torch.int32, device=device)
         self.token_table = self._tables[: self._blocks_start].view(rows, -1)
         self.block_table = self._tables[self._blocks_start :].view(rows, -1).fill_(spare_block)
+        # The position of each row's newest token, as of its last step that speculated.
+        self.heads = torch.zeros(rows, dtype=torch.int32, device=device)
 
         # The host's copy, in which it looks for shared prefixes.
         self.host_block_table = np.zeros(self.block_table.shape, np.int32)
@@ -49,7 +53,14 @@ class DeviceState:
         self.settings["temperatures"] = -1
         self._vocab_size = capacity.vocab_size
 
+    def with_own_cache(self, block_shape: BlockShape, dtype: torch.dtype) -> "DeviceState":
+        """Give the state of a second model, which shares these rows and block tables."""
+        twin = copy(self)
+        twin._allocate_cache(self.cache.shape[2] - 1, block_shape, dtype)
+        return twin
+
     def apply(self, plan: Plan) -> None:
+        """Write the plan's updates into the rows, and make its copies of blocks."""
         places: list[int] = []
         values: list[int] = []
         for update in plan.updates:
@@ -69,8 +80,14 @@ class DeviceState:
             self._tables.scatter_(0, where, what.int())
         if plan.copies:
             sources, targets = upload(plan.copies, self.device, np.int64).unbind(1)
-            cache = self._cache.view(torch.uint8)  # torch cannot index FP8.
+            cache = self.cache.view(torch.uint8)  # torch cannot index FP8.
             cache.index_copy_(2, targets, cache.index_select(2, sources))
+
+    def _allocate_cache(self, blocks: int, block_shape: BlockShape, dtype: torch.dtype) -> None:
+        shape = (block_shape[0], 2, blocks + 1, *block_shape[1:])
+        self.cache = torch.empty(shape, device=self.device, dtype=dtype)
+        self.cache[:, :, blocks] = 0  # The spare block.
+        self.kv = [LayerCache(*layer) for layer in self.cache]
 
     def _note_settings(self, row: int, sampling: Sampling) -> None:
         params = sampling.params

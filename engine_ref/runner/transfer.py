@@ -22,14 +22,17 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32)
     return staged(values, device, dtype).to(device, non_blocking=True)
 
 
-def download(*tensors: Tensor) -> Callable[[], list[Any]]:
+def download(first: Tensor, *others: Tensor | None) -> Callable[[], list[Any]]:
     """Start copying now. The function that is returned waits, and gives each tensor as a list."""
-    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-    done = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+    copies = [
+        None if tensor is None else tensor.to("cpu", non_blocking=True, copy=True)
+        for tensor in (first, *others)
+    ]
+    done = torch.cuda.current_stream().record_event() if first.is_cuda else None
 
     def wait() -> list[Any]:
         if done:
             done.synchronize()
-        return [copy.tolist() for copy in copies]
+        return [None if copy is None else copy.tolist() for copy in copies]
 
     return wait

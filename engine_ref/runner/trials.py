@@ -65,17 +65,20 @@ def made_up_step(
     dtype: torch.dtype,
     shape: Shape | None = None,
     prefixes: Sequence[int] = (),
+    width: int = 1,
+    slack: int = 0,
 ) -> tuple[Batch, LayerCache]:
     """A batch whose sequences lie in scattered blocks of a random cache.
 
-    The sequences take turns at sharing one of the `prefixes`, which are numbers of blocks.
+    The sequences take turns at sharing one of the `prefixes`, which are numbers of blocks. A span
+    of up to `width` tokens is a decode with its drafts, and is planned with this `slack`.
     """
     counts = [-(-(start + count) // block_shape[0]) for start, count in spans]
     tables = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
     for row in range(len(tables) if prefixes else 0):
         first = row % len(prefixes)
         tables[row][: prefixes[first]] = tables[first][: prefixes[first]]
-    decodes = {row: start for row, (start, count) in enumerate(spans) if count == 1}
+    decodes = {row: start for row, (start, count) in enumerate(spans) if count <= width}
     plan = Plan(
         [RowUpdate(row, 0, [], 0, table.tolist(), None) for row, table in enumerate(tables)],
         [],
@@ -83,6 +86,9 @@ def made_up_step(
         list(decodes.values()),
         [Chunk(row, *span, True) for row, span in enumerate(spans) if row not in decodes],
     )
+    if width > 1:
+        plan.drafts.extend(spans[row][1] - 1 for row in decodes)
+        plan.slack.extend([slack] * len(decodes))
     capacity = Capacity(
         vocab_size=1,
         eos_ids=(),
@@ -95,7 +101,7 @@ def made_up_step(
     state = DeviceState(capacity, (1, *block_shape), device, dtype)
     state.apply(plan)
     shape = shape or Shape.of(plan, bool(prefixes))
-    packer = Packer(state, shape, attention)
+    packer = Packer(state, shape, attention, width)
     batch = packer.send(plan, shape, packer.shared_prefixes(plan)).batch
     for part in state.kv[0]:
         part.copy_(torch.randn(part.shape, device=device))

@@ -10,6 +10,7 @@ from engine_ref.core.stall import PromptCost
 from engine_ref.kernels.tiles import SMALL_FP8_TOKENS, SMALL_TOKENS
 from engine_ref.model.decoder import Hidden
 from engine_ref.runner.graphs import graph_shapes
+from engine_ref.runner.inputs import Shape
 from engine_ref.runner.runner import Runner
 
 EVERYTHING = SamplingParams(
@@ -24,18 +25,31 @@ EVERYTHING = SamplingParams(
 
 @torch.inference_mode()
 def warm_up(runner: Runner, capacity: Capacity, graphs: bool) -> None:
-    shapes = graph_shapes(capacity.max_num_seqs, capacity.token_budget)
-    # Past the sizes that our own product takes, every step has the same kernels.
-    for shape in {max(shapes), *(each for each in shapes if each.tokens <= SMALL_FP8_TOKENS)}:
-        runner.idle_step(shape)()
-    if graphs:
-        runner.graphs.capture(shapes, runner.idle_step)
-    _run_extras(runner)
+    _prepare(runner, graph_shapes(capacity), graphs)
+    _run_logits_processors(runner)
+    if capacity.max_drafts and capacity.max_draws > 1 and capacity.max_model_len > 8:
+        _run_drafts(runner, capacity)
     if runner.model.weights.head:  # Scoring a prompt gives the head any number of tokens.
         stream = runner.logits.new_zeros(SMALL_TOKENS, runner.model.config.hidden_size)
         for tokens in range(16, SMALL_TOKENS + 1, 16):
             runner.model.logits(Hidden(stream, stream).select(slice(tokens)))
     torch.cuda.empty_cache()
+
+
+@torch.inference_mode()
+def warm_up_draft_model(runner: Runner, capacity: Capacity, graphs: bool) -> None:
+    """A draft model reads prompts in steps of their own, and drafts in steps without chunks."""
+    shapes = [shape for shape in graph_shapes(capacity) if shape.mixed != shape.verifies]
+    _prepare(runner, shapes, graphs)
+
+
+def _prepare(runner: Runner, shapes: list[Shape], graphs: bool) -> None:
+    # Past the sizes that our own product takes, all steps of one kind have the same kernels.
+    largest = {shape[2:]: shape for shape in sorted(shapes)}.values()
+    for shape in {*largest, *(each for each in shapes if each.tokens <= SMALL_FP8_TOKENS)}:
+        runner.idle_step(shape)()
+    if graphs:
+        runner.graphs.capture(shapes, runner.idle_step)
 
 
 def time_prompts(runner: Runner, capacity: Capacity) -> PromptCost:
@@ -54,10 +68,20 @@ def time_prompts(runner: Runner, capacity: Capacity) -> PromptCost:
     return PromptCost(max(near_ms - pair_ms * count**2 / 2, near_ms / 2) / count, pair_ms)
 
 
-def _run_extras(runner: Runner) -> None:
+def _run_logits_processors(runner: Runner) -> None:
     """CUDA loads torch's own kernels on first use. Block 0 and row 0 are still nobody's."""
     update = RowUpdate(0, 0, [0, 0], 0, [0, 0], Sampling(EVERYTHING, 0, 2, frozenset(), 1))
     if runner.packer.largest.tokens >= 2:
         runner.submit(Plan([update], [(0, 0)], [], [], [Chunk(0, 0, 2, True)]))()
     plain = RowUpdate(0, 0, [0], 0, [0], Sampling(SamplingParams(), 0, 1, frozenset(), None))
     runner.submit(Plan([plain], [], [0], [0], []))()
+
+
+def _run_drafts(runner: Runner, capacity: Capacity) -> None:
+    """Compile the kernels that run around the graphs. The second step has slack."""
+    spare_blocks = [capacity.num_blocks] * 8
+    update = RowUpdate(
+        0, 0, [0, 0], 0, spare_blocks, Sampling(SamplingParams(), 0, 1, frozenset(), None)
+    )
+    runner.submit(Plan([update], [], [0], [1], [], drafts=[1], slack=[0]))()
+    runner.submit(Plan([], [], [0], [2], [], drafts=[1], slack=[1]))()

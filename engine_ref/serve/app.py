@@ -153,11 +153,12 @@ class Api:
         return _json(identity | self._ready().info)
 
     async def metrics(self, _: web.Request) -> web.Response:
-        self._loaded()
+        speculates = self._loaded().info.get("speculative", "off") != "off"
         answer = await self.core.ask("stats")
         assert answer.stats
         text = _exposition(
             answer.stats,
+            speculates,
             profiling=answer.profiling,
             open_sequences=self.open_sequences,
             rejected=self.rejected,
@@ -191,9 +192,11 @@ def _check_key(http: web.Request, key: str) -> None:
         raise HttpError(401, "Send the server's API key as 'Authorization: Bearer KEY'.")
 
 
-def _exposition(stats: Stats, **front_end: int) -> str:
+def _exposition(stats: Stats, speculates: bool, **front_end: int) -> str:
     lines = []
     for field, value in (asdict(stats) | front_end).items():
+        if field.startswith("spec_decode") and not speculates:
+            continue
         gauge = field in GAUGES
         name, kind = (f"ref:{field}", "gauge") if gauge else (f"ref:{field}_total", "counter")
         lines.append(f"# TYPE {name} {kind}\n{name} {value:d}\n")

@@ -53,6 +53,8 @@ class LLM:
     """`model` is a folder or a Hub id, and `settings` are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
+        if isinstance(settings.get("draft_model"), Path):
+            settings["draft_model"] = str(settings["draft_model"])
         try:
             config = msgspec.convert({"model": str(model), **settings}, EngineConfig)
         except msgspec.ValidationError as error:

@@ -46,6 +46,16 @@ ENGINE_HELP = {
         "gpu_memory_utilization": "The share of free GPU memory to take.",
         "prefix_cache": "Reuse the blocks of prompts that begin alike.",
     },
+    "Speculative decoding": {
+        "speculative": "Check several draft tokens in each step. ngram takes them from earlier in "
+        "the request, and draft from --draft-model. The output stays the same.",
+        "draft_model": "A small model with the same vocabulary: a Hub id, a folder or "
+        "synthetic:NAME.",
+        "speculative_tokens": "Most drafts per sequence in a step, from 1 to 7.",
+        "adaptive_drafts": "Use fewer drafts, or none, while they do not pay.",
+        "accept_length": "For benchmarks on random weights: accept drafts whatever they are, so "
+        "that a step gives this many tokens on average. The output is then not the model's.",
+    },
     "Optimisations, each with an off switch": {
         "attention": "Our Triton kernels, or FlashAttention. auto takes the faster that is there.",
         "shared_prefix_attention": "Read a prefix once for all the streams that share it.",
@@ -61,6 +71,11 @@ ENGINE_HELP = {
         "small_matmul": "Our own matrix product for small batches (Hopper and later).",
         "early_launch": "Start a kernel while the one before it ends (Hopper and later).",
     },
+}
+# The type and the placeholder of each flag that is unset by default and is not a whole number.
+OPTIONAL_FLAGS: dict[str, tuple[Any, str]] = {
+    "draft_model": (str | None, "MODEL"),
+    "accept_length": (float | None, "L"),
 }
 SERVER = ServerOptions(name="")
 
@@ -111,13 +126,11 @@ def serve(
       tokendyno serve synthetic:qwen3-0.6b --port 8001 --policy fair --no-graphs
     """
     from engine_ref.serve.launch import serve as launch
-    from harness.models.resolve import resolve
 
     config = _engine_config(model, settings)
-    found = resolve(model, weights=not config.random_weights)
-    if found.gguf:
-        raise ConfigError(f"The reference engine does not run GGUF files, such as {model}.")
-    read_config(found.folder)  # To refuse a model before anything starts.
+    folders = {"model": _folder(model, config)}
+    if config.draft_model:
+        folders["draft_model"] = _folder(config.draft_model, config)
     options = ServerOptions(
         name=served_model_name or model,
         version=__version__,
@@ -128,7 +141,17 @@ def serve(
         drain_timeout_s=drain_timeout,
         profile_dir=profile_dir,
     )
-    launch(msgspec.structs.replace(config, model=str(found.folder)), options)
+    launch(msgspec.structs.replace(config, **folders), options)
+
+
+def _folder(model: str, config: EngineConfig) -> str:
+    from harness.models.resolve import resolve
+
+    found = resolve(model, weights=not config.random_weights)
+    if found.gguf:
+        raise ConfigError(f"The reference engine does not run GGUF files, such as {model}.")
+    read_config(found.folder)  # This refuses a model before anything starts.
+    return str(found.folder)
 
 
 def _engine_config(model: str, settings: dict[str, Any]) -> EngineConfig:
@@ -153,9 +176,12 @@ def _choices(annotation: Any) -> tuple[str, ...]:
 
 
 def _parameter(field: msgspec.structs.FieldInfo, heading: str, text: str) -> inspect.Parameter:
-    kind = int | None if field.default is None else type(field.default)
-    metavar = None if kind is bool else "|".join(_choices(field.type)) or "N"
-    option = typer.Option(help=text, metavar=metavar, rich_help_panel=heading)
+    kind, metavar = type(field.default), "|".join(_choices(field.type)) or "N"
+    if field.default is None:
+        kind, metavar = OPTIONAL_FLAGS.get(field.name, (int | None, "N"))
+    elif kind is bool:
+        metavar = ""
+    option = typer.Option(help=text, metavar=metavar or None, rich_help_panel=heading)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

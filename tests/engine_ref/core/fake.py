@@ -5,6 +5,7 @@ the block table. One wrong block id, position or copy changes every later token.
 """
 
 import math
+import random
 import zlib
 
 from engine_ref.config import EngineConfig
@@ -34,31 +35,44 @@ def context_of(tokens):
 
 
 class FakeExecutor:
-    def __init__(self, block_size, budget, stages=1):
-        self.block_size, self.budget, self.stages = block_size, budget, stages
+    """Each of its drafts is right with the chance `accuracy`, if those before it were."""
+
+    def __init__(self, block_size, capacity, has_draft_model=False, accuracy=0.6):
+        self.block_size, self.budget, self.stages = (
+            block_size,
+            capacity.token_budget,
+            capacity.stages,
+        )
+        self.max_draws, self.accuracy, self.random = capacity.max_draws, accuracy, random.Random(0)
+        self.heads = {}  # Each row's true position after its last step that speculated.
+        self.draft_blocks = {} if has_draft_model else None
         self.blocks, self.tokens, self.tables, self.sampling = {}, {}, {}, {}
         self.plans = []
         self.pool = None
 
     def submit(self, plan):
         self.plans.append(plan)
-        spans = [
-            (*pair, 1, True) for pair in zip(plan.decode_rows, plan.decode_positions, strict=True)
-        ]
+        self.update(plan)
+        spans = self.draft(plan)
         spans += [(chunk.row, chunk.start, chunk.count, chunk.samples) for chunk in plan.chunks]
         assert sum(span[2] for span in spans) <= self.budget
         assert all(span[2] for span in spans), "a token is sampled with no logits"
         assert len({span[0] for span in spans}) == len(spans)
-        self.update(plan)
-        self.write(spans)
-        result = self.sample(spans)
+        assert plan.decode_tokens + len(plan.chunks) <= self.max_draws
+        self.write(spans, len(plan.decode_rows))
+        result = self.sample(spans, plan)
         return lambda: result
 
     def close(self):
         pass
 
     def update(self, plan):
-        assert len({update.row for update in plan.updates}) == len(plan.updates)
+        places = [
+            (update.row, index)
+            for update in plan.updates
+            for index, _ in enumerate(update.blocks, update.first_block)
+        ]
+        assert len(set(places)) == len(places)
         for update in plan.updates:
             if update.sampling:
                 self.sampling[update.row] = update.sampling
@@ -68,9 +82,37 @@ class FakeExecutor:
         copied = {target: dict(self.blocks.get(source, {})) for source, target in plan.copies}
         self.blocks.update(copied)
 
-    def write(self, spans):
+    def draft(self, plan):
+        """Put drafts in the rows, and give each decode's span at its true position."""
+        assert sum(chunk.count for chunk in plan.catch_up) <= self.budget
+        for chunk in plan.catch_up:
+            self.feed_draft_model(chunk.row, chunk.start, chunk.start + chunk.count)
+        spans, none = [], [0] * len(plan.decode_rows)
+        columns = plan.decode_rows, plan.decode_positions, plan.drafts or none, plan.slack or none
+        for row, planned, drafts, slack in zip(*columns, strict=True):
+            start, tokens = self.heads[row] if slack else planned, self.tokens[row]
+            assert planned <= start <= planned + slack
+            for end in range(start + 1, start + 1 + drafts):
+                self.feed_draft_model(row, start - 1, end)
+                right = next_token([(tokens[at], at) for at in range(end)], self.sampling[row].seed)
+                is_right = self.random.random() < self.accuracy
+                tokens[end] = right if is_right else (right + 1) % VOCAB
+            spans.append((row, start, 1 + drafts, True))
+        return spans
+
+    def feed_draft_model(self, row, start, end):
+        """Write its KV from `start` to `end`, and check all that it would attend to."""
+        if self.draft_blocks is None:
+            return
+        size, table, tokens = self.block_size, self.tables[row], self.tokens[row]
+        for at in range(start, end):
+            self.draft_blocks[table[at // size], at % size] = (tokens[at], at)
+        seen = [self.draft_blocks[table[at // size], at % size] for at in range(end)]
+        assert seen == [(tokens[at], at) for at in range(end)]
+
+    def write(self, spans, decodes):
         writers = {}
-        for row, start, count, samples in spans:
+        for index, (row, start, count, samples) in enumerate(spans):
             sampling = self.sampling[row]
             for position in range(start, start + count):
                 block = self.tables[row][position // self.block_size]
@@ -79,6 +121,9 @@ class FakeExecutor:
                 if count == 1 and samples and position >= sampling.prompt_len:
                     fills = (position + 1) % self.block_size == 0
                     assert fills or self.pool.holders[block] == 1, "a shared block was written"
+                if index < decodes and position > start:
+                    assert self.pool.holders[block] == 1, "a draft went into a shared block"
+                    assert block not in self.pool._hash_of, "a draft went into the prefix cache"
                 entry = (self.tokens[row][position], position)
                 self.blocks.setdefault(block, {})[position % self.block_size] = entry
 
@@ -86,23 +131,38 @@ class FakeExecutor:
         size, table = self.block_size, self.tables[row]
         return [self.blocks[table[position // size]][position % size] for position in range(length)]
 
-    def sample(self, spans):
+    def sample(self, spans, plan):
         result = Result([])
-        for row, start, count, samples in spans:
+        for index, (row, start, count, samples) in enumerate(spans):
             sampling, context = self.sampling[row], self.read(row, start + count)
             if sampling.params.scores_prompt:
                 scored = range(start + 1, min(start + count + 1, sampling.prompt_len))
                 result.prompt_scores[row] = [Scores(digest(context[:n]), [], []) for n in scored]
             if samples and sampling.params.penalises:
                 assert context == [(self.tokens[row][at], at) for at in range(start + count)]
-            if samples:
-                token = next_token(context, sampling.seed)
-                # A pipeline's first stage does not see what the last one sampled.
-                self.tokens[row][start + count] = token if self.stages == 1 else None
-                result.tokens.append(token)
-                if sampling.top:
-                    result.scores[row] = Scores(0, ranked_tokens(context)[: sampling.top], [])
+            if not samples:
+                continue
+            drafts = plan.drafts[index] if index < len(plan.drafts) else 0
+            first = start + count - drafts
+            run = [
+                self.draw(context[:end], sampling, result)
+                for end in range(first, first + drafts + 1)
+            ]
+            wrong = (at for at in range(drafts) if run[at] != self.tokens[row][first + at])
+            accepted = next(wrong, drafts)
+            # A pipeline's first stage does not see what the last one sampled.
+            self.tokens[row][first + accepted] = run[accepted] if self.stages == 1 else None
+            if index < len(plan.drafts):
+                self.heads[row] = first + accepted
+                result.accepted.append(accepted)
         return result
+
+    def draw(self, context, sampling, result):
+        if sampling.top:
+            top = ranked_tokens(context)[: sampling.top]
+            result.scores[len(result.tokens)] = Scores(digest(context), top, [])
+        result.tokens.append(next_token(context, sampling.seed))
+        return result.tokens[-1]
 
 
 class FakeClock:
@@ -114,7 +174,18 @@ class FakeClock:
 
 
 def fake_engine(
-    *, num_blocks=64, rows=8, budget=64, depth=2, context=None, clock=None, cost=None, **settings
+    *,
+    num_blocks=64,
+    rows=8,
+    budget=64,
+    depth=2,
+    context=None,
+    clock=None,
+    cost=None,
+    step_cost=None,
+    draft_cost=None,
+    accuracy=0.6,
+    **settings,
 ):
     config = EngineConfig(model="fake", **{"block_size": 4} | settings)
     context = context or num_blocks * config.block_size
@@ -129,8 +200,11 @@ def fake_engine(
         depth=max(depth, config.pipeline_parallel),
         stages=config.pipeline_parallel,
         prompt_cost=cost,
+        max_drafts=config.max_drafts,
+        step_cost=step_cost,
+        draft_cost=draft_cost,
     )
-    executor = FakeExecutor(config.block_size, budget, capacity.stages)
+    executor = FakeExecutor(config.block_size, capacity, config.speculative == "draft", accuracy)
     engine = Engine(config, executor, capacity, clock or FakeClock())
     executor.pool = engine._batch.kv.pool
     return engine, executor

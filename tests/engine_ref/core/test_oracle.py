@@ -7,6 +7,7 @@ import pytest
 
 from engine_ref.core.messages import Request
 from engine_ref.core.params import SamplingParams
+from engine_ref.core.payoff import StepCost
 from engine_ref.core.requests import completion_seed
 from tests.engine_ref.core.fake import (
     EOS,
@@ -20,7 +21,7 @@ from tests.engine_ref.core.fake import (
 )
 
 CONTEXT = 36
-EXTRAS = [{}, {"presence_penalty": 1}, {"beam_width": 3}, {"prompt_logprobs": 0}]
+EXTRAS = [{}, {"presence_penalty": 1}, {"beam_width": 3}, {"prompt_logprobs": 0}, {"logprobs": 1}]
 
 
 def sampled_alone(request, index):
@@ -99,17 +100,39 @@ def draw_engine(rng):
     }
 
 
+def draw_speculation(rng):
+    # At these costs drafts pay for some batches and not for others, so steps of both kinds mix.
+    cost = StepCost([1, 4, 16], [1.0, rng.choice([1.0, 2.0]), 6.0], 0.001)
+    settings = {
+        "pipeline_parallel": 1,
+        "speculative": "ngram",
+        "speculative_tokens": rng.randint(1, 7),
+        "accuracy": rng.choice([0, 0.3, 0.7, 1]),
+        "step_cost": rng.choice([None, cost]),
+    }
+    if rng.random() < 0.5:
+        draft_cost = StepCost([1, 16], [0.02, 0.1], 0)
+        settings |= {"speculative": "draft", "draft_model": "fake", "draft_cost": draft_cost}
+    return settings
+
+
 @pytest.fixture(autouse=True)
 def even_short_sequences_are_displaced(monkeypatch):
-    monkeypatch.setattr("engine_ref.core.sharing.NEARLY_DONE", 1)
+    monkeypatch.setattr("engine_ref.core.fair_preemption.NEARLY_DONE", 1)
 
 
-def test_output_equals_the_sequential_oracle():
+@pytest.mark.parametrize("speculates", [False, True], ids=["plain", "with random drafts"])
+def test_output_equals_the_sequential_oracle(speculates):
+    drafted = accepted = 0
     for seed in range(700):
         print("seed", seed)  # The last one shown is the one that failed.
         rng = random.Random(seed)
         work = [draw_arrival(rng) for _ in range(rng.choice([1, 2, 2, 3, 3, 4, 6, 12]))]
-        run_against_the_oracle(draw_engine(rng), work, resets_at=rng.randint(0, 40))
+        options = draw_engine(rng) | (draw_speculation(rng) if speculates else {})
+        stats = run_against_the_oracle(options, work, resets_at=rng.randint(0, 40))
+        drafted += stats.spec_decode_num_draft_tokens
+        accepted += stats.spec_decode_num_accepted_tokens
+    assert (drafted - accepted > 1000 and accepted > 1000) == speculates
 
 
 def run_against_the_oracle(options, work, resets_at):
@@ -138,6 +161,7 @@ def run_against_the_oracle(options, work, resets_at):
             aborted = aborts and (aborts[1] in (None, index) or request.params.beam_width)
             check_stream(request, streams[request.id, index], expected, aborted)
     assert engine.stats().blocks_used == engine.stats().running == engine.stats().waiting == 0
+    return engine.stats()
 
 
 def check_stream(request, stream, expected, aborted):
@@ -145,6 +169,10 @@ def check_stream(request, stream, expected, aborted):
     assert tokens == (expected[: len(tokens)] if aborted else expected)
     ends = [output.finish_reason is not None for output in stream]
     assert ends == [position == len(expected) - 1 for position in range(len(stream))]
+    if request.params.logprobs:
+        context = context_of(request.prompt + tokens)
+        lengths = range(len(request.prompt), len(context))
+        assert [each.scores.logprob for each in stream] == [digest(context[:n]) for n in lengths]
     if stream and stream[0].index == 0 and request.params.scores_prompt:
         context = context_of(request.prompt)
         scored = [scores.logprob for scores in stream[0].prompt_scores]

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine_ref.config import EngineConfig
-from engine_ref.kernels import fp8
+from engine_ref.kernels import drafts, fp8
 from engine_ref.kernels.attention import TritonAttention
 from engine_ref.kernels.batch import Draws, Experts, Linear, Norm, Rotary
 from engine_ref.kernels.ops import triton_ops
@@ -44,6 +44,13 @@ def launch_everything(shared_bytes, dtype, early, narrow):
         ops.bind_attention(batch)(empty(len(hidden), 6144), rotary, cache, 0)
         norm, gate_up, down = Norm(empty(1024), 1e-6), linear(4096, 1024), linear(1024, 2048)
         ops.norm_mlp(hidden, hidden, norm, gate_up, down)
+    for spans in ([(9, 4)], [(9, 4), (5000, 2)]):
+        block_shape, cpu = (16, 8, 128), torch.device("cpu")
+        batch, cache = made_up_step(spans, block_shape, attention, cpu, kv_dtype, width=4)
+        ops.bind_attention(batch)(empty(len(batch.rows), 6144), rotary, cache, 0)
+    drafts.place(batch, 2, batch.rows, batch.rows, batch.rows, 0)
+    drafts.look_up(batch, 2)
+    drafts.accept(batch, 2, batch.rows, batch.rows, -1)
     ops.silu_mul(hidden)
     ints, floats = batch.rows, torch.empty(8)
     ops.sample(empty(8, 32000), Draws(*[ints] * 3, floats, ints, floats, floats), batch.token_table)

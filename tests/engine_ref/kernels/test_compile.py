@@ -26,6 +26,7 @@ def test_every_kernel_compiles_and_fits_the_card(capability, shared_kib, precisi
     shared = json.loads(done.stdout)
     source = "".join(path.read_text() for path in (ROOT / "engine_ref/kernels").glob("*.py"))
     kernels = set(re.findall(r"@jit.*\ndef (\w+_kernel)", source))
-    too_large = {"fused_decode_attention_kernel"} if shared_kib < 227 else set()
+    fused = {"fused_decode_attention_kernel", "fused_verify_attention_kernel"}
+    too_large = fused if shared_kib < 227 else set()
     assert set(shared) == kernels - too_large
     assert max(shared.values()) <= shared_kib << 10

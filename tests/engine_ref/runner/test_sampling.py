@@ -110,7 +110,8 @@ def test_presence_and_frequency_count_only_generated_tokens():
     history = torch.tensor(
         [[0, 1, 1, 2, 3]]
     )  # A prompt of one token, and a stale entry at the end.
-    shaped = penalise(torch.zeros(1, 4), [Sampling(params, 0, 1, frozenset(), None)], [4], history)
+    samplings = [Sampling(params, 0, 1, frozenset(), None)]
+    shaped = penalise(torch.zeros(1, 4), samplings, [4], torch.tensor([4]), history)
     assert shaped[0].tolist() == [0, -1, -0.75, 0]
 
 

@@ -144,9 +144,10 @@ class ScriptedModel:
         for row, position in ends:
             sampling = self.sampling[row]
             token = self.script[(position + 1 - sampling.prompt_len) % len(self.script)]
-            result.tokens.append(token)
             if sampling.params.scores_output:
-                result.scores[row] = Scores(-0.5, [(token, -0.5), (RIVAL, -1.5)], [])
+                top = [(token, -0.5), (RIVAL, -1.5)]
+                result.scores[len(result.tokens)] = Scores(-0.5, top, [])
+            result.tokens.append(token)
 
         def wait():
             if gate := self.gate:

@@ -202,3 +202,19 @@ def test_an_unknown_setting_is_named(tiny):
 def test_reading_a_models_config_imports_nothing_heavy():
     code = "import sys, engine_ref.model.config; print({'torch', 'tokenizers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_a_stop_string_cuts_inside_a_run_of_accepted_drafts(llm, tiny):
+    params = {"seed": 0, "max_tokens": 12, "logprobs": 0}
+    tokens = llm.generate(PROMPT, SamplingParams(**params))[0].outputs[0].token_ids
+    stopping = SamplingParams(stop=llm.tokenizer.decode(tokens[2:4]), **params)
+    settings = {"dtype": "float32", "device": "cpu", "kv_cache_bytes": 1 << 20}
+    drafts = {"speculative_tokens": 7, "adaptive_drafts": False}
+    with LLM(tiny, speculative="draft", draft_model=tiny, **drafts, **settings) as speculating:
+        [ours], [plain] = (
+            each.generate(PROMPT, stopping)[0].outputs for each in (speculating, llm)
+        )
+        assert speculating.engine.stats().spec_decode_num_accepted_tokens == 7
+        assert speculating.engine.stats().blocks_used == 0
+    assert (ours.text, ours.token_ids, ours.finish_reason) == (plain.text, tokens[:4], "stop")
+    assert len(ours.logprobs) == 4

@@ -1,6 +1,7 @@
-"""What some requests want beyond the sampler. It runs outside the graphs, for their rows only."""
+"""Penalties and scores, which run after a step's graph for the rows that ask for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,10 +16,15 @@ from engine_ref.runner.transfer import upload
 
 PROMPT_POSITIONS_AT_ONCE = 128  # Each takes a whole row of logits.
 
-Draw = tuple[int, int, int]  # Its index among the step's draws, its row and its position.
+
+class Draw(NamedTuple):
+    number: int  # Its index among the step's draws.
+    row: int
+    position: int
+    slack: int  # Its true position may be later by this much.
 
 
-class Extras:
+class LogitsProcessors:
     def __init__(self, model: Decoder, state: DeviceState) -> None:
         self._model, self._state = model, state
         self._rows: set[int] = set()  # Rows whose owner, or last owner, wants more.
@@ -32,46 +38,44 @@ class Extras:
                 self._rows.discard(update.row)
         if not self._rows:
             return []
-        ends = list(zip(plan.decode_rows, plan.decode_positions, strict=True))
-        ends += [
-            (chunk.row, chunk.start + chunk.count - 1) for chunk in plan.chunks if chunk.samples
+        return [
+            Draw(index, *draw) for index, draw in enumerate(_draws(plan)) if draw[0] in self._rows
         ]
-        return [(index, row, end + 1) for index, (row, end) in enumerate(ends) if row in self._rows]
 
     def resample(self, chosen: list[Draw], logits: Tensor, draws: Draws, tokens: Tensor) -> None:
         """Draw again from penalised logits, with the same noise, over the graph's own choice."""
         state = self._state
-        chosen = [draw for draw in chosen if is_penalised(state.sampling[draw[1]], draw[2])]
+        chosen = [draw for draw in chosen if is_penalised(state.sampling[draw.row], draw.position)]
         if not chosen:
             return
-        indices, rows, positions = map(list, zip(*chosen, strict=True))
-        picked = upload(indices, state.device)
+        indices, rows, positions, slack = map(list, zip(*chosen, strict=True))
+        picked, picked_rows = upload([indices, rows], state.device)
         subset = Draws(*(column[picked] for column in draws))
-        history = state.token_table[subset.rows, : max(positions)]
+        history = state.token_table[picked_rows, : max(positions) + max(slack)]
         samplings = [state.sampling[row] for row in rows]
-        penalised = penalise(logits[picked], samplings, positions, history)
+        penalised = penalise(logits[picked], samplings, positions, subset.positions, history)
         tokens[picked] = self._model.ops.sample(penalised, subset, state.token_table)
 
     def score_draws(
         self, chosen: list[Draw], logits: Tensor, tokens: Tensor
     ) -> Callable[[], dict[int, Scores]]:
-        indices, rows, wanted = [], [], []
-        for index, row, position in chosen:
+        """Score the draws that ask for it. The scores come by each draw's index."""
+        indices, wanted = [], []
+        for index, row, position, _ in chosen:
             sampling = self._state.sampling[row]
             if sampling.top is not None or sampling.params.sample_logits:
                 indices.append(index)
-                rows.append(row)
                 count = sampling.params.sample_logits
                 wanted.append(Wanted(sampling.top or 0, count, sampling.seed, position))
-        if not rows:
+        if not indices:
             return dict
         picked = upload(indices, self._state.device)
         scores = score(logits[picked], tokens[picked], wanted)
-        return lambda: dict(zip(rows, scores(), strict=True))
+        return lambda: dict(zip(indices, scores(), strict=True))
 
     def scored_chunks(self, plan: Plan) -> list[tuple[int, Chunk]]:
         """The chunks whose prompt is to be scored, each with its first token in the step."""
-        token, found = len(plan.decode_rows), []
+        token, found = plan.decode_tokens, []
         for chunk in plan.chunks:
             if self._state.sampling[chunk.row].params.scores_prompt:
                 found.append((token, chunk))
@@ -91,6 +95,16 @@ class Extras:
             wanted = [Wanted(top, draws, sampling.seed, position) for position in positions]
             parts.append(score(logits, tokens, wanted))
         return lambda: [scores for part in parts for scores in part()]
+
+
+def _draws(plan: Plan) -> Iterator[tuple[int, int, int]]:
+    """Give the row, the position and the slack of each token that the step samples."""
+    none = [0] * len(plan.decode_rows)
+    decodes = plan.decode_rows, plan.decode_positions, plan.drafts or none, plan.slack or none
+    for row, position, drafts, slack in zip(*decodes, strict=True):
+        for place in range(1 + drafts):
+            yield row, position + 1 + place, slack
+    yield from ((chunk.row, chunk.start + chunk.count, 0) for chunk in plan.chunks if chunk.samples)
 
 
 def _wants_more(sampling: Sampling) -> bool:
