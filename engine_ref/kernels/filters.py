@@ -14,7 +14,6 @@ from engine_ref.kernels.noise import first_largest, gumbel
 
 GROUP = tl.constexpr(128)  # Neighbouring tokens, which are read or skipped together.
 AT_ONCE = tl.constexpr(64)  # Groups.
-NO_RANK = tl.constexpr(-(1 << 62))  # Below every token's. Its negative is above them.
 LOWEST_LOGIT = tl.constexpr(-3e38)  # Above a banned token's.
 
 
@@ -40,7 +39,7 @@ def draw_filtered(
 
     floor = _rank(least, VOCAB - 1)
     if top_k > 0:
-        floor = _top_k_floor(row, floor, _rank(highest, 0), top_k, VOCAB)
+        floor = _top_k_floor(row, least, highest, top_k, VOCAB)
     token, total = _draw(row, floor, key, highest, temperature, VOCAB)
     rejected = top_p < 1
     while rejected:
@@ -88,19 +87,50 @@ def _reached_by(count: tl.tensor, maxima: tl.tensor, low: tl.tensor, high: tl.te
 def _top_k_floor(
     row: tl.tuple, low: tl.tensor, high: tl.tensor, top_k: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    """The k-th rank, or `low` if fewer reach that. Both ends jump to ranks that really occur."""
+    """Find the k-th rank among the logits from `low` to `high`, or the last if there are fewer.
+
+    Bisection finds the k-th logit, with both ends jumping to logits that really occur.
+    """
+    higher = 0  # Tokens above `high`.
     while low < high:
-        middle = high - (high - low) // 2
-        count = 0
-        above, below = tl.full([], -NO_RANK, tl.int64), tl.full([], NO_RANK, tl.int64)
-        for first in range(0, row[2], AT_ONCE):
-            ranks = _read(row, first, VOCAB)[2]
-            count += tl.sum((ranks >= middle).to(tl.int32))
-            above = tl.minimum(above, tl.min(tl.where(ranks >= middle, ranks, -NO_RANK)))
-            below = tl.maximum(below, tl.max(tl.where(ranks < middle, ranks, NO_RANK)))
+        middle = low / 2 + high / 2
+        count, above, below = _split_at(row, tl.where(middle > low, middle, high), VOCAB)
         low = tl.where(count >= top_k, above, low)
-        high = tl.where(count > top_k, high, tl.where(count == top_k, above, below))
-    return low
+        high = tl.where(count > top_k, high, below)
+        higher = tl.where(count > top_k, higher, count)
+    last = VOCAB - 1
+    if low == high:
+        last = _last_tie(row, low, top_k - higher, VOCAB)
+    return _rank(low, last)
+
+
+@jit
+def _split_at(row: tl.tuple, level: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
+    """Count the logits from `level` up, and give the nearest logit on each side of it."""
+    counts = tl.zeros([AT_ONCE, GROUP], tl.int32)
+    above = tl.full([AT_ONCE, GROUP], float("inf"), tl.float32)
+    below = -above
+    for first in range(0, row[2], AT_ONCE):
+        values = _read(row, first, VOCAB)[1]
+        counts += values >= level
+        above = tl.where(values >= level, tl.minimum(above, values), above)
+        below = tl.where(values >= level, below, tl.maximum(below, values))
+    return tl.sum(counts), tl.min(above), tl.max(below)
+
+
+@jit
+def _last_tie(row: tl.tuple, logit: tl.tensor, room: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    """Give the highest id that stays, when only the first `room` tokens of this logit do."""
+    last, first = VOCAB - 1, 0
+    while (first < row[2]) & (room > 0):
+        ids, values, _ = _read(row, first, VOCAB)
+        ties = (values == logit).to(tl.int32)
+        count = tl.sum(ties)
+        if count >= room:
+            places = tl.reshape(tl.cumsum(tl.ravel(ties), 0), [AT_ONCE, GROUP])
+            last = tl.min(tl.where(places >= room, ids, VOCAB - 1))
+        first, room = first + AT_ONCE, room - count
+    return last
 
 
 @jit
