@@ -1,4 +1,4 @@
-"""API keys: read from the environment, sent in a header, and kept out of all that is stored.
+"""Reads API keys from the environment, and keeps them out of everything that is stored.
 
 Settings that hold one are refused. Text from a server or a log is cleaned as it comes in, before
 anything cuts it. Every file of results and every error passes `without_keys` on its way out.
@@ -16,8 +16,8 @@ from pathlib import Path
 from tokendyno_errors import UsageError
 
 REDACTED = "[redacted]"
-MIN_SECRET_CHARACTERS = 6  # Hiding anything shorter would riddle ordinary text.
-TELLING_CHARACTERS = 12  # So much of a key does not turn up by chance.
+MIN_SECRET_CHARACTERS = 6  # Hiding anything shorter would damage ordinary text.
+UNIQUE_CHARACTERS = 12  # This many characters of a key do not appear by chance.
 
 SECRET_NAME = re.compile(
     r"(^|[-_])(auth(orization|entication)?|cookie|credentials?|jwt|(api|access)?key|token|secret"
@@ -48,13 +48,13 @@ def api_key(variable: str | None) -> str:
 
 
 def is_secret_header(name: str, value: str) -> bool:
-    """Gateways name theirs as they please, so the value has a say too."""
+    """Judge a header by its name and its value, since gateways use any name for a key."""
     random = RANDOM_RUN.search(value) and not PUBLIC_HEADER.search(name)
     return bool(SECRET_NAME.search(name) or KEY_SHAPE.search(value) or random)
 
 
 def secret_in(text: str) -> str | None:
-    """What to call the secret in a command or a body, if it holds one. Never the secret itself."""
+    """Describe the secret in a command or a body, if there is one, without quoting it."""
     names = [name for name in ASSIGNMENT.findall(text) if SECRET_NAME.search(name)]
     names += SECRET_OPTION.findall(text)
     names += [name for name, key in _keys_in(os.environ).items() if key in text]
@@ -64,21 +64,21 @@ def secret_in(text: str) -> str | None:
 
 
 def secrets_of(headers: Mapping[str, str], env: Mapping[str, str] | None = None) -> list[str]:
-    """All that a server was told and might repeat in an error or a log."""
+    """Return the secrets that a server was given, and might repeat in an error or a log."""
     sent = {word for value in headers.values() for word in _words(value)}
     inherited = {value.strip() for name, value in (env or {}).items() if SECRET_NAME.search(name)}
     return _longest_first({*sent, *inherited, *_keys_in(os.environ).values()})
 
 
 def redacted(text: str, secrets: Iterable[str]) -> str:
-    """For errors and logs, which may break off in the middle of a secret."""
+    """Hide secrets in an error or a log, including one that the end of the text cuts off."""
     for secret in secrets:
         text = _pattern(secret, whole=False).sub(REDACTED, text)
     return text
 
 
 def without_keys(text: str, headers: Mapping[str, str] | None = None) -> str:
-    """For text that must stay usable: only whole keys go, and no plain word such as `ollama`."""
+    """Hide whole keys in text that must stay usable. Plain words such as `ollama` stay."""
     values = (value for name, value in (headers or {}).items() if is_secret_header(name, value))
     sent = {word for value in values for word in (value, *_words(value)) if not _is_plain(word)}
     for key in _longest_first({*sent, *_keys_in(os.environ).values()}):
@@ -87,7 +87,7 @@ def without_keys(text: str, headers: Mapping[str, str] | None = None) -> str:
 
 
 def redact_file(path: Path, secrets: Iterable[str]) -> None:
-    """Overwrite each secret with stars where it lies, so that a log may be of any size."""
+    """Overwrite each secret with stars in place, so that a log may be of any size."""
     if not path.stat().st_size:
         return
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
@@ -98,7 +98,7 @@ def redact_file(path: Path, secrets: Iterable[str]) -> None:
 
 
 def main() -> None:
-    """Cleans the log of an engine whose harness was killed. The secrets come as a JSON list."""
+    """Clean the log of an engine whose harness was killed. The secrets come as a JSON list."""
     redact_file(Path(sys.argv[1]), json.load(sys.stdin))
 
 
@@ -107,7 +107,7 @@ def _keys_in(env: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in named.items()
-        if len(value) >= TELLING_CHARACTERS and not os.path.exists(value)
+        if len(value) >= UNIQUE_CHARACTERS and not os.path.exists(value)
     }
 
 
@@ -116,27 +116,27 @@ def _words(header_value: str) -> list[str]:
 
 
 def _is_plain(word: str) -> bool:
-    return len(word) < TELLING_CHARACTERS and (word.isalpha() or word.isdigit())
+    return len(word) < UNIQUE_CHARACTERS and (word.isalpha() or word.isdigit())
 
 
 def _longest_first(secrets: Iterable[str]) -> list[str]:
-    """One may hold another."""
+    """Sort the secrets longest first, because one may contain another."""
     long_enough = (secret for secret in secrets if len(secret) >= MIN_SECRET_CHARACTERS)
     return sorted(long_enough, key=len, reverse=True)
 
 
 @lru_cache(maxsize=256)
 def _pattern(secret: str, whole: bool) -> re.Pattern[str]:
-    """Unless `whole`, also its telling start, and any start at which the text ends."""
+    """Match a secret. Unless `whole`, also match a long prefix, or one that ends the text."""
     parts = [_spellings(character) for character in secret]
     if not whole:
-        parts[3:TELLING_CHARACTERS] = [rf"(?:{part}|\\*\Z)" for part in parts[3:TELLING_CHARACTERS]]
-        parts[TELLING_CHARACTERS:] = [f"{part}?" for part in parts[TELLING_CHARACTERS:]]
+        parts[3:UNIQUE_CHARACTERS] = [rf"(?:{part}|\\*\Z)" for part in parts[3:UNIQUE_CHARACTERS]]
+        parts[UNIQUE_CHARACTERS:] = [f"{part}?" for part in parts[UNIQUE_CHARACTERS:]]
     return re.compile("".join(parts))
 
 
 def _spellings(character: str) -> str:
-    """As JSON, a repr, a URL or HTML may write it, JSON inside JSON included."""
+    """Match a character as JSON, nested JSON, a repr, a URL or HTML may escape it."""
     if character.isascii() and character.isalnum():
         return character
     code = ord(character)

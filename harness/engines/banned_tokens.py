@@ -1,4 +1,4 @@
-"""Tokens that requests must ban, because a server's build goes wrong when it picks one."""
+"""Finds the tokens that requests must ban because a llama.cpp build mishandles them."""
 
 from harness.engines.probe import CERTAIN, SHORT_QUESTION, end_token_ids, probe, probe_ignore_eos
 from harness.engines.running import RunningServer
@@ -8,15 +8,15 @@ from workloads.workload import Workload
 
 
 async def tokens_to_ban(engine: RunningServer, workload: Workload, target: Target) -> list[int]:
-    """Found by probing. The engine's record says why each kind of them is banned."""
+    """Probe the server for tokens to ban, and note each reason in its record."""
     banned = await _fatal_partial_tokens(engine, target)
     if workload.ignore_eos and target.sends_ignore_eos:
-        banned += await _unheeded_end_tokens(engine, target)
+        banned += await _end_tokens_to_ban(engine, target)
     return sorted(set(banned))
 
 
-async def _unheeded_end_tokens(engine: RunningServer, target: Target) -> list[int]:
-    """Some builds forget the ban that ignore_eos stands for."""
+async def _end_tokens_to_ban(engine: RunningServer, target: Target) -> list[int]:
+    """Return the end tokens if this build stops at them despite ignore_eos."""
     end_ids = end_token_ids(engine, target)
     if not end_ids or not (await probe_ignore_eos(engine, target)).stopped:
         return []
@@ -25,7 +25,7 @@ async def _unheeded_end_tokens(engine: RunningServer, target: Target) -> list[in
 
 
 async def _fatal_partial_tokens(engine: RunningServer, target: Target) -> list[int]:
-    """Some builds fail a request on half a character. Our own GGUF files have none."""
+    """Return the tokens that hold part of a character, if they fail a request."""
     raw = read_byte_level_bpe(target.tokenizer) if target.tokenizer else None
     partial = partial_tokens(raw) if raw else []
     if not partial:

@@ -61,7 +61,7 @@ class Engine(RunningServer):
 
 
 def command_line(spec: EngineSpec, limits: Limits) -> tuple[str, ...]:
-    """What `start` would run, but for its port. No weights are fetched or written."""
+    """Return the command that `start` would run, with an example port. Nothing is fetched."""
     if spec.url or spec.kind in broken_plugins():
         return ()
     adapter = adapter_for(spec, limits)
@@ -69,7 +69,7 @@ def command_line(spec: EngineSpec, limits: Limits) -> tuple[str, ...]:
 
 
 async def fetch_weights(spec: EngineSpec, limits: Limits) -> None:
-    """Beforehand, so that `start` takes only what every start takes. It will name any fault."""
+    """Fetch the weights ahead of a timed start. `start` reports any error."""
 
     def fetch() -> None:
         if not (adapter := adapter_for(spec, limits)).refusal():
@@ -82,7 +82,7 @@ async def fetch_weights(spec: EngineSpec, limits: Limits) -> None:
 async def start(
     spec: EngineSpec, limits: Limits, log_path: Path, extra_env: Mapping[str, str] | None = None
 ) -> Engine:
-    """Start the engine, or attach to it. After a failure or a cancellation nothing of it runs."""
+    """Start the engine or attach to it. A failure or a cancellation leaves nothing running."""
     engine = Engine(spec, limits)
     try:
         await (_attach(engine) if spec.url else _launch(engine, log_path, extra_env or {}))
@@ -99,7 +99,7 @@ async def start(
 
 async def _attach(engine: Engine) -> None:
     with waiting(f"asking {engine.spec.label} what it serves"):  # Ollama loads its model first.
-        await _get_to_know(engine)
+        await _identify(engine)
     spec, limits = engine.spec, engine.limits
     try:
         engine.model = await _in_background(lambda: model_of(spec, limits))
@@ -134,7 +134,7 @@ async def _launch(engine: Engine, log_path: Path, extra_env: Mapping[str, str]) 
         kv_bytes_per_token=adapter.kv_bytes_per_token if loaded else None,
     )
     if listening(launch.port):
-        raise NotUp(f"Port {launch.port} is in use, so {spec.label} cannot have it.")
+        raise NotUp(f"Port {launch.port} is in use, so {spec.label} cannot listen on it.")
     began_ns = time.monotonic_ns()
     env = {**NVML_ORDER, **os.environ, **launch.env, **extra_env, **expand(spec.env)}
     secrets = secrets_of(engine.client.request_headers(), env)
@@ -144,8 +144,8 @@ async def _launch(engine: Engine, log_path: Path, extra_env: Mapping[str, str]) 
     with waiting(f"{spec.label} is importing and loading the model"):
         await adapter.load(engine.client, weights)
     ready_s = _seconds_since(began_ns)
-    await _get_to_know(engine, adapter.api_key_env)
-    with waiting(f"{spec.label} is on its first token, for which it may compile kernels"):
+    await _identify(engine, adapter.api_key_env)
+    with waiting(f"{spec.label} is generating its first token, and may compile kernels"):
         first_token_s = _seconds_since(began_ns) if await engine.complete_one() else None
     engine.record = replace(
         engine.record,
@@ -181,7 +181,7 @@ async def _wait_until_ready(engine: Engine, process: ServerProcess) -> None:
         ) from None
 
 
-async def _get_to_know(engine: Engine, own_key_env: str | None = None) -> None:
+async def _identify(engine: Engine, own_key_env: str | None = None) -> None:
     engine.client, cards = await connect(engine.client, own_key_env)
     engine.models = tuple(str(card["id"]) for card in cards if "id" in card)
     card = next((card for card in cards if card.get("id") == engine.served_name), {})
@@ -199,7 +199,7 @@ async def _get_to_know(engine: Engine, own_key_env: str | None = None) -> None:
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:
-    """As asyncio.to_thread, but Ctrl-C does not wait for a download or an export to end."""
+    """Run work like asyncio.to_thread, but let Ctrl-C exit without waiting for it."""
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Ask an engine for a few greedy continuations, with the logprobs behind each choice."""
+"""Asks an engine for a few greedy continuations, with the logprobs behind each choice."""
 
 import asyncio
 from collections.abc import Callable
@@ -35,7 +35,7 @@ PROMPTS = (
 
 
 async def sample_answers(engine: Engine) -> Answers:
-    """It never raises: an engine that gives no answers is one that cannot be judged."""
+    """Collect the engine's answers. A failed request gives None, and never raises."""
     body: dict[str, Any] = {
         "model": engine.served_name,
         "max_tokens": ANSWER_TOKENS,
@@ -83,7 +83,7 @@ async def _ask_in_chat(engine: Engine, prompt: str) -> Answer | None:
 
 
 class Codec:
-    """Prompts go as ids where they can, so that no engine adds a BOS token that another omits."""
+    """Encodes prompts as token ids, so that no engine adds a BOS token that another omits."""
 
     def __init__(self, engine: Engine) -> None:
         assert engine.model and engine.model.tokenizer

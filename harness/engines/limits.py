@@ -1,4 +1,4 @@
-"""The limits that a plan sets for every engine, in no engine's own words."""
+"""Defines the limits that a plan sets for every engine, independent of any engine's flags."""
 
 from pathlib import Path
 
@@ -22,10 +22,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     embeddings: bool = False  # Some requests are for embeddings.
     slots: int = 16  # The most requests in flight.
     kv_tokens: int | None = None  # The most tokens in flight. None: every slot's whole context.
-    shared_tokens: int = 0  # How many fewer that is, where requests share their prefixes.
+    shared_tokens: int = 0  # How many of those are saved when requests share prefixes.
     kv_bytes: int | None = None  # None: each engine sizes its own KV cache.
     prefix_cache: bool = True
-    cache_tokens: int = 0  # The distinct tokens of a workload that comes back to earlier prompts.
+    cache_tokens: int = 0  # The distinct tokens of a workload that reuses earlier prompts.
     own_text: bool = False  # No nonce varies the prompts, so each cell needs an empty cache.
     ignore_eos: bool = False  # Every workload wants its answers at their full length.
     uneven: bool = False  # Answers of different lengths run side by side.
@@ -33,8 +33,8 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 def settle(limits: Limits, model: Model, on_gpu: bool) -> Limits:
-    """Leave nothing for engines to decide differently. Settling twice changes nothing."""
-    context = round_up(limits.context + limits.chat * CHAT_TEMPLATE_TOKENS, CONTEXT_STEP)
+    """Fix the dtype and the context, so that no engine picks its own. It is idempotent."""
+    context = round_up(limits.context + (CHAT_TEMPLATE_TOKENS if limits.chat else 0), CONTEXT_STEP)
     return replace(
         limits,
         dtype=choose_dtype(limits.dtype, model.dtype, on_gpu),

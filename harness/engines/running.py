@@ -54,14 +54,14 @@ class RunningServer:
 
     @property
     def served_name(self) -> str:
-        """Of several, the one that the user named; of one, that one."""
+        """The model name to send: the server's only model, or else the one that the user named."""
         if len(self.models) == 1 or not self.asked_name:
             return (*self.models, "default")[0]
         return listed_as(self.asked_name, self.models) or self.asked_name
 
     @property
     def patience_s(self) -> float:
-        """For a small request. A server that has just started may still be compiling kernels."""
+        """The timeout of a small request. A new server may still be compiling kernels."""
         return 240.0 if self.process else 30.0
 
     @property
@@ -72,7 +72,7 @@ class RunningServer:
         return self.process is None or self.process.ending() is None
 
     async def responsive(self) -> bool:
-        """False for a server that has died or hangs, also if its first process lives on."""
+        """Return False if the server has died or hangs, even if its first process still runs."""
         status = (await self.client.get("/health")).status
         return self.alive() and status is not None and status < 500
 
@@ -106,7 +106,7 @@ class RunningServer:
 
 
 def listed_as(name: str, listed: Sequence[str]) -> str | None:
-    """A server may list a model with a default tag, under a prefix, or in another case."""
+    """Find a name in the server's list, ignoring a default tag, a prefix and letter case."""
 
     def bare(name: str) -> str:
         return name.lower().removesuffix(":latest").removeprefix("models/")

@@ -1,4 +1,4 @@
-"""llama.cpp's llama-server."""
+"""Starts and recognises llama.cpp's llama-server."""
 
 import re
 from functools import cached_property
@@ -52,7 +52,7 @@ class Token(Struct):
 
 
 class NativePredictor(PrefixPredictor):
-    """/completion names tokens by id."""
+    """Uses /completion, which names tokens by id."""
 
     async def encode(self, text: str) -> list[int] | None:
         if ids := await super().encode(text):
@@ -171,7 +171,7 @@ class Llamacpp(GgufAdapter):
 
     @classmethod
     async def work_around(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
-        """Builds such as b7700 forget ignore_eos, and others fail on half a character."""
+        """Ban tokens for builds that ignore ignore_eos (b7700) or fail on invalid UTF-8."""
         # A route that drops ignore_eos drops logit_bias too.
         if "logit_bias" in target.body or not target.protocol.has_ignore_eos:
             return target
@@ -185,7 +185,7 @@ class Llamacpp(GgufAdapter):
 
     @classmethod
     async def reset_cache(cls, engine: RunningServer) -> bool:
-        """A slot's cache is its last prompt."""
+        """Overwrite each slot's cached prompt with a short one. The host cache stays."""
         slots = range(engine.identity.slots or 0)
         replaced = all([await engine.complete_one(id_slot=slot) for slot in slots])
         host_cache = Flags(engine.record.command, cls.aliases).value("--cache-ram")
@@ -235,7 +235,7 @@ class Llamacpp(GgufAdapter):
         if usage and "--no-kv-unified" not in usage:
             flags.drop("--no-kv-unified")  # Such a build splits its cache unless told otherwise.
         return Launch(
-            command=(*(self.spec.command or self.program), *flags.words),
+            command=(*self.command, *flags.words),
             port=flags.number("--port") or port,
             env=unless_set(DEFAULT_ENV),
             settings=self._settings(flags),
@@ -276,7 +276,7 @@ class Llamacpp(GgufAdapter):
         return tuple(notes)
 
     def _uses_gpu(self, log: str) -> bool:
-        """What is logged depends on the build and its verbosity, so silence proves nothing."""
+        """Check the log for a GPU. Not every build logs one, so fall back on --list-devices."""
         if NO_GPU_FOUND.search(log):
             return False
         if GPU_NAMED.search(log):
@@ -321,11 +321,11 @@ class Llamacpp(GgufAdapter):
 
     @cached_property
     def _usage(self) -> str:
-        """This build's --help, because its flags change by the month. Empty if it gives none."""
+        """This build's --help, or "" if it gives none. The flags differ between builds."""
         return self._output("--help")
 
     def _output(self, flag: str) -> str:
-        return output_of(*(self.spec.command or self.program), flag, env=expand(self.spec.env))
+        return output_of(*self.command, flag, env=expand(self.spec.env))
 
     def _settings(self, flags: Flags) -> dict[str, str]:
         used_bytes = (flags.number("--ctx-size") or 0) * (self.kv_bytes_per_token or 0)
@@ -359,8 +359,10 @@ class Llamacpp(GgufAdapter):
 
     @property
     def _host_cache_mib(self) -> int:
-        """Beyond each slot's last prompt, its prefix cache is in host memory. It stops to fill
-        that, and cannot be told to empty it, so it gets one only where that pays."""
+        """The size of the prompt cache in host memory, or 0 where it would do harm.
+
+        Filling that cache stalls the server, and it cannot be emptied between cells.
+        """
         if not self.cache_tokens or self.limits.own_text:
             return 0
         # It stores each prompt whole, shared prefix and all, so it may outgrow the others' pools.

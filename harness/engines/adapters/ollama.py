@@ -1,4 +1,4 @@
-"""Ollama, on our GGUF export and in a store of its own."""
+"""Starts Ollama on our GGUF export with a separate model store, and recognises a running one."""
 
 import asyncio
 import hashlib
@@ -36,7 +36,7 @@ MAX_QUEUE = 1 << 16  # Past this it answers 503, where the other engines queue.
 
 
 class RawPredictor(PrefixPredictor):
-    """Only its own route gives logprobs. That takes text, so each prefix is spelt out in turn."""
+    """Uses /api/generate, the only route with logprobs. It takes each prefix as text."""
 
     async def send(self, body: Json) -> Choice | None:
         native = {
@@ -53,7 +53,7 @@ class RawPredictor(PrefixPredictor):
         return parse({"text": response.get("response"), "logprobs": logprobs}, Choice)
 
     async def after(self, prefix: Tokens, slot: int) -> Prediction | None:
-        """None where no text is read as just these tokens."""
+        """Predict the next token, or return None if no text encodes to exactly this prefix."""
         if self.tokenizer is None:
             return None
         text = self.tokenizer.decode(list(prefix), skip_special_tokens=True)
@@ -102,7 +102,7 @@ class Ollama(GgufAdapter):
 
     @classmethod
     async def reset_cache(cls, engine: RunningServer) -> bool:
-        """Only unloading the model does that."""
+        """Empty the prefix cache by reloading the model, which is the only way."""
         unload = {"model": engine.served_name, "keep_alive": 0}
         unloaded = await engine.client.post("/api/generate", unload, LOAD_TIMEOUT_S)
         for _ in range(100):
@@ -159,12 +159,10 @@ class Ollama(GgufAdapter):
         if self.on_gpu or self.kv_types[0] != "f16":  # A quantised cache needs it.
             defaults["OLLAMA_FLASH_ATTENTION"] = 1
         variables |= {name: value for name, value in defaults.items() if name not in own}
-        program = self.spec.command or self.program
-        verb = () if "serve" in program else ("serve",)
         used_bytes = slots * self.slot_tokens * (self.kv_bytes_per_token or 0)
         return Launch(
             # It has no flags, so its settings go on the command line, which the results keep.
-            command=("env", *(f"{k}={v}" for k, v in variables.items()), *program, *verb),
+            command=("env", *(f"{k}={v}" for k, v in variables.items()), *self.serve_command()),
             port=port,
             served_name=f"{_name(weights)}:{RAW_TAG}",
             settings=settings(
@@ -188,14 +186,16 @@ class Ollama(GgufAdapter):
         async def create(tag: str, **fields: str) -> None:
             body = {"model": f"{_name(weights)}:{tag}", "files": {"model.gguf": f"sha256:{digest}"}}
             asked = body | fields | {"parameters": parameters, "stream": False}
-            await _must(client, "/api/create", asked)
+            await _post_or_fail(client, "/api/create", asked)
 
         await create(CHAT_TAG)  # It picks a template of its own, by the file's.
         if self.limits.ignore_eos:
-            shown = await _must(client, "/api/show", {"model": f"{_name(weights)}:{CHAT_TAG}"})
+            shown = await _post_or_fail(
+                client, "/api/show", {"model": f"{_name(weights)}:{CHAT_TAG}"}
+            )
             await create(CHAT_TAG, template=disguised(str(shown.get("template", NO_TEMPLATE))))
         await create(RAW_TAG, template=NO_TEMPLATE)
-        await _must(client, "/api/generate", {"model": f"{_name(weights)}:{RAW_TAG}"})
+        await _post_or_fail(client, "/api/generate", {"model": f"{_name(weights)}:{RAW_TAG}"})
 
     def handicaps(self, log: str) -> tuple[str, ...]:
         notes = []
@@ -216,12 +216,12 @@ class Ollama(GgufAdapter):
 
     @property
     def _store(self) -> Path:
-        """Of links and manifests only. Two engines that start together must not share one."""
+        """This engine's own folder of links and manifests, so that parallel starts do not clash."""
         key = f"{self.spec.label} {self.weights_path()} {self.limits.ignore_eos}"
         return cache_dir() / "ollama" / f"{zlib.crc32(key.encode()):08x}"
 
     def _link_into_store(self, weights: Path) -> str:
-        """`ollama create` would copy the file. Returns its digest."""
+        """Link the file into the store, to avoid a copy, and return its digest."""
         with weights.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         blob = self._store / "models" / "blobs" / f"sha256-{digest}"
@@ -233,18 +233,18 @@ class Ollama(GgufAdapter):
 
 
 def _name(weights: Path) -> str:
-    """One that Ollama allows: of few characters, and at most 80."""
+    """Return a model name that Ollama accepts: at most 80 letters, digits and dashes."""
     return "m-" + re.sub(r"[^a-z0-9]+", "-", weights.stem.lower())[-70:]
 
 
 async def _load(client: Client, name: str) -> Json:
-    """Its entry among the loaded models. A request without a prompt only loads it."""
+    """Load a model with an empty request, and return its entry in /api/ps."""
     await client.post("/api/generate", {"model": name}, LOAD_TIMEOUT_S)
     loaded = as_objects((await client.get("/api/ps")).json.get("models"))
     return next((model for model in loaded if model.get("name") == name), {})
 
 
-async def _must(client: Client, route: str, body: Json) -> Json:
+async def _post_or_fail(client: Client, route: str, body: Json) -> Json:
     response = await client.post(route, body, LOAD_TIMEOUT_S)
     if not response.ok:
         raise NotUp(f"Ollama did not take the model: {route} gave {response}.")
