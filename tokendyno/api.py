@@ -37,7 +37,7 @@ def run(
     resume: bool = False,
     **settings: Any,
 ) -> Run:
-    """As `tokendyno bench`, but silent. `settings` are keys of a plan, and override its file."""
+    """Run `tokendyno bench` silently. `settings` are keys of a plan, and override its file."""
     from harness.plan.reading import make_plan
     from harness.plan.schedule import make_schedule
     from harness.run.bench import enumerate_cells
@@ -58,7 +58,7 @@ def tune(
     resume: bool = False,
     **settings: Any,
 ) -> Run:
-    """As `tokendyno tune`, but silent. Its answers are in `results.tuning`."""
+    """Run `tokendyno tune` silently. Its answers are in `results.tuning`."""
     from harness.budget import Budget
     from harness.run.destination import folder_and_plan
     from harness.tune.run import plan_tuner
@@ -82,7 +82,7 @@ def size(
     resume: bool = False,
     **settings: Any,
 ) -> Run:
-    """As `tokendyno size`, but silent. Its answers are in `results.sizing`."""
+    """Run `tokendyno size` silently. Its answers are in `results.sizing`."""
     from harness.run.destination import folder_and_plan
     from harness.size.run import plan_sizing
 
@@ -93,7 +93,7 @@ def size(
 def predict(
     run: Run | Location, *, replicas: int = 1, routing: str = "round-robin", **settings: Any
 ) -> "list[Prediction]":
-    """As `tokendyno predict`. `settings` are keys of a plan, and override the run's own."""
+    """Run `tokendyno predict`. `settings` are keys of a plan, and override the run's own."""
     from harness.size.predict import predictions
 
     return predictions(
@@ -120,7 +120,7 @@ def compare(
     allow_different: str | Sequence[str] = (),
     max_kl: float | None = None,
 ) -> "Decision":
-    """As `tokendyno gate` on stored runs. `engines` picks one label from each."""
+    """Run `tokendyno gate` on stored runs. `engines` picks one label from each."""
     from harness.gate.inputs import StoredRun, judge_runs
 
     if engines and (isinstance(engines, str) or len(engines) != 2):
@@ -151,10 +151,11 @@ def gate(
     resume: bool = False,
     **settings: Any,
 ) -> "Decision":
-    """As `tokendyno gate` with a live side, but silent. `commands` start the two sides."""
+    """Run `tokendyno gate` silently, with a live side. `commands` start the two sides."""
     from harness.budget import Budget
     from harness.gate.inputs import open_sides, plan_gate
     from harness.gate.run import decide_live
+    from harness.results.run import Command
     from harness.run import runner
     from harness.run.destination import folder_and_plan
     from harness.run.journal import Setup
@@ -167,11 +168,11 @@ def gate(
     folder, file = folder_and_plan(_path(out), _path(plan), settings, resume)
     live = plan_gate(sides, commands, file, settings, rules)
     choose = partial(decide_live, sides=live, rules=rules, budget=clock)
-    return runner.run(live.schedule, choose, Setup(folder, resume=resume))[1]
+    return runner.run(live.schedule, choose, Setup(folder, resume=resume, made_by=Command.GATE))[1]
 
 
 def history(folder: Location, *, metrics: Sequence[str] = ()) -> "History":
-    """As `tokendyno history`: the changes, drift and breaks in the runs under a folder."""
+    """Find the changes, drift and breaks in the runs under a folder."""
     from harness.history.run import read_history
 
     return read_history(Path(folder), [metrics] if isinstance(metrics, str) else metrics)
@@ -180,7 +181,7 @@ def history(folder: Location, *, metrics: Sequence[str] = ()) -> "History":
 def report(
     run: Run | Location, *others: Run | Location, format: str = "markdown", summary: bool = False
 ) -> str:
-    """As `tokendyno report`, or with more runs `tokendyno compare`, as text."""
+    """Return the text of `tokendyno report`, or with more runs that of `tokendyno compare`."""
     from reports import formats
     from reports.views.compare import comparison_document, merged, run_names
     from reports.views.report import run_document
@@ -202,12 +203,14 @@ def report(
 def _measure(
     name: str, schedule: "Schedule", choose: "Chooser[None]", folder: Path, resume: bool
 ) -> Run:
+    from harness.results.run import Command
     from harness.run import runner
     from harness.run.journal import Setup
     from reports.files import write_report
 
+    made_by = Command("bench" if name == "run" else name)
     try:
-        results, _ = runner.run(schedule, choose, Setup(folder, resume=resume))
+        results, _ = runner.run(schedule, choose, Setup(folder, resume=resume, made_by=made_by))
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"tokendyno.{name}(out={str(folder)!r}, resume=True) measures the rest.")
         raise
@@ -245,7 +248,7 @@ def _rules(
 
 def _check_max_kl(max_kl: object) -> None:
     if not isinstance(max_kl, Real | None):
-        raise UsageError("max_kl must be a number of nats a token, such as 0.02.")
+        raise UsageError("max_kl must be a number of nats per token, such as 0.02.")
 
 
 def _path(location: Location | None) -> Path | None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from harness.keys import without_keys
-from harness.results.migrations import completed_from_plan
+from harness.results.migrations import completed_from_plan, with_command
 from harness.results.run import FORMAT, Results
 from tokendyno_errors import WRITE_FAILURES, UsageError, WriteError
 
@@ -27,7 +27,7 @@ class ResultsError(UsageError):
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """A failed write seldom says where it was."""
+    """Turn a failed write into a message that names the folder and says what to do."""
     try:
         yield
     except OSError as error:
@@ -37,7 +37,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader, or a kill at any moment, finds the old file or the new one. Neither has a key."""
+    """Replace a file in one step, so that it is never half written. API keys are removed."""
     data = os.fsencode(without_keys(os.fsdecode(data)))
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -72,6 +72,8 @@ def load_results(path: Path | str) -> Results:
         results = msgspec.convert(document, Results)
     except msgspec.ValidationError as error:
         raise ResultsError(f"{file} is damaged: {error}.") from error
+    if "made_by" not in document:
+        results = with_command(results)
     earlier = "complete" not in document and file.name == RESULTS
     return completed_from_plan(results, file.with_name(PLAN)) if earlier else results
 
@@ -112,14 +114,14 @@ def _refuse_vllm_result(file: Path) -> None:
 
 
 def engine_files(folder: Path, suffix: str, kind: type[Stored]) -> Iterator[Stored]:
-    """What each engine left under this suffix. A damaged file counts as a missing one."""
+    """Read each engine's file with this suffix, skipping any that is damaged."""
     for path in sorted(folder.glob(f"engines/*{suffix}")):
         with suppress(OSError, msgspec.DecodeError):
             yield msgspec.json.decode(path.read_bytes(), type=kind)
 
 
 def _advice(missing: Path) -> str:
-    """People give runs/ itself."""
+    """Suggest the latest run when given its parent folder."""
     inside = missing.parent.glob(f"*/{RESULTS}") if missing.name == RESULTS else ()
     if latest := max(inside, key=os.path.getmtime, default=None):
         return f"Give one of the runs in it, such as the latest: {latest.parent}"

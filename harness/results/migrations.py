@@ -1,4 +1,4 @@
-"""Results that record neither their SLOs nor whether the run ended: its plan still tells both."""
+"""Fills in the keys that results from earlier releases lack."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.results.run import Results
+from harness.results.run import Command, Results
 
 
 class _Engine(Struct):
@@ -23,7 +23,7 @@ class _Workload(Struct):
 
 
 class _Plan(Struct):
-    """Of a plan as a run stores it, only what needs no model and no workload file."""
+    """The parts of a stored plan that can be read without a model or a workload file."""
 
     repeats: int
     engines: tuple[_Engine, ...]
@@ -40,8 +40,26 @@ class _Plan(Struct):
         )
 
 
+def with_command(results: Results) -> Results:
+    """Fill in `made_by` from the answers that a run holds, or else from its command line."""
+    typed = set(results.environment.command[1:2])
+    signs = {
+        Command.TUNE: results.tuning,
+        Command.SIZE: results.calibration,
+        Command.CAPACITY: results.capacity,
+        Command.GATE: any(cell.is_slice for cell in results.cells),
+        Command.PROFILE: results.profiles and not results.cells,
+    }
+    shown = [command for command, sign in signs.items() if sign]
+    named = [command for command in Command if command in typed]
+    return replace(results, made_by=(*shown, *named, Command.BENCH)[0])
+
+
 def completed_from_plan(results: Results, plan_file: Path) -> Results:
-    """Without a plan that can be read, the SLOs stay unknown and the run is taken to have ended."""
+    """Fill in the SLOs, and whether the run ended, from its plan.
+
+    If the plan cannot be read, the SLOs stay unknown and the run is taken to have ended.
+    """
     try:
         plan = msgspec.toml.decode(plan_file.read_bytes(), type=_Plan)
     except (OSError, ValueError, msgspec.MsgspecError):
@@ -49,9 +67,8 @@ def completed_from_plan(results: Results, plan_file: Path) -> Results:
     if len(plan.workloads) == len(results.workloads):
         pairs = zip(results.workloads, plan.workloads, strict=True)
         results = replace(results, workloads=tuple(replace(w, slo=p.slo) for w, p in pairs))
-    command = results.environment.command[1:2]
-    if command == ("capacity",):
+    if results.made_by is Command.CAPACITY:
         return replace(results, complete=len(results.capacity) == len(plan.engines))
-    if command != ("profile",) and len(results.cells) < plan.cells:
+    if results.made_by is not Command.PROFILE and len(results.cells) < plan.cells:
         return replace(results, complete=False, planned_cells=plan.cells)
     return results

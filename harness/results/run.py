@@ -1,4 +1,6 @@
-"""The whole of results.json."""
+"""The top-level types of results.json: a run, its environment and its cells."""
+
+from enum import StrEnum
 
 from msgspec import Struct, field
 
@@ -12,6 +14,17 @@ from harness.results.telemetry import Ceiling, Telemetry, Timeline
 from harness.results.tuning import Tuning
 
 FORMAT = 1
+
+
+class Command(StrEnum):
+    """The commands that measure, and so make a run."""
+
+    BENCH = "bench"
+    PROFILE = "profile"
+    CAPACITY = "capacity"
+    TUNE = "tune"
+    SIZE = "size"
+    GATE = "gate"
 
 
 class Point(Struct, frozen=True):
@@ -31,7 +44,7 @@ class Point(Struct, frozen=True):
 
 
 class Cell(Metrics, frozen=True, kw_only=True):
-    """One engine, one workload, one load level, one repeat."""
+    """One measurement: one engine on one workload, at one load level, in one repeat."""
 
     engine: str
     workload: str
@@ -56,7 +69,7 @@ class Cell(Metrics, frozen=True, kw_only=True):
 
     @property
     def key(self) -> tuple[str, Point, int]:
-        """No two cells of a run have the same."""
+        """What identifies this cell within its run."""
         return self.engine, self.point, self.repeat
 
     @property
@@ -104,6 +117,7 @@ class Environment(Struct, frozen=True, kw_only=True):
 
 class Results(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
+    made_by: Command = Command.BENCH
     complete: bool = True  # False from a run's start until it ends by itself.
     planned_cells: int | None = None  # None for a search, which cannot know.
     tags: dict[str, str] = field(default_factory=dict)
@@ -122,7 +136,7 @@ class Results(Struct, frozen=True, kw_only=True):
 
     @property
     def has_faulty_engine(self) -> bool:
-        """One that did not start, did not last, or answers wrongly."""
+        """Whether any engine failed to start, died during the run, or gave wrong answers."""
         failed = any(engine.error for engine in self.environment.engines)
         return failed or any(check.agrees is False for check in self.agreement)
 

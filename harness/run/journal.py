@@ -1,4 +1,4 @@
-"""A run folder while it is being written. results.json is whole after every change."""
+"""Writes the run folder as a run goes on. results.json is complete after every change."""
 
 import itertools
 import json
@@ -27,7 +27,7 @@ from harness.results.folder import (
     write_atomically,
     writing_to,
 )
-from harness.results.run import Cell, Results, WorkloadRecord
+from harness.results.run import Cell, Command, Results, WorkloadRecord
 from harness.run.cells import is_finished
 from harness.run.destination import locked, refuse_to_overwrite
 from harness.run.resume import carry_over, refuse, refuse_to_mix
@@ -40,15 +40,18 @@ REPORTS = ("report.md", "report.html")
 
 @dataclass(frozen=True)
 class Setup:
-    """How one invocation goes, which no plan says."""
+    """The settings of one invocation that are not part of its plan."""
 
     folder: Path
     watcher: Watcher = lambda progress: None
-    command: tuple[str, ...] = ()  # For the record.
+    command: tuple[str, ...] = ()  # The command line, as it is stored in the results.
     resume: bool = False
+    made_by: Command = Command.BENCH
 
 
 class Journal:
+    """Holds a run's results, saves each change to them, and reports progress."""
+
     def __init__(self, schedule: Schedule, setup: Setup, results: Results) -> None:
         self.folder = setup.folder
         self.results = results
@@ -59,7 +62,10 @@ class Journal:
         self._begun = False
 
     def change(self, **fields: Any) -> None:
-        """A resumed run may yet be refused, so its files stay as they are until it has news."""
+        """Change fields of the results, and save them.
+
+        A resumed run may still be refused, so it writes nothing until it has a new cell.
+        """
         results = self.results = replace(self.results, **fields)
         has_news = len(results.cells) > self._kept or results.complete
         if self._begun or has_news or not self._kept:
@@ -68,7 +74,10 @@ class Journal:
                 self._begin()
 
     def _begin(self) -> None:
-        """After the results: a folder with a plan and none is taken for the user's own."""
+        """Write the plan and the workloads.
+
+        The results must be written first: a folder with only a plan is taken to be the user's own.
+        """
         plan, steps = self._schedule.plan, self._schedule.steps
         write_atomically(self.folder / PLAN, plan_text(plan, self.folder).encode(errors="replace"))
         for workload in {step.workload.hash: step.workload for step in steps}.values():
@@ -78,7 +87,7 @@ class Journal:
         self._begun = True
 
     def expect(self, cells: Iterable[PlannedCell]) -> None:
-        """A chooser that knows its next cells says so. Progress and any shortfall count them."""
+        """Count these cells as planned, for the progress display and for an incomplete run."""
         stored = {cell.key: cell for cell in self.results.cells}
         for planned in cells:
             self._expected.add(planned.key)
@@ -102,7 +111,7 @@ class Journal:
 
     @contextmanager
     def watched_by(self, watcher: Watcher) -> Iterator[None]:
-        """For a chooser that follows a cell as it runs."""
+        """Send progress to one more watcher for the length of the block."""
         self._watchers.append(watcher)
         try:
             yield
@@ -118,7 +127,7 @@ class Journal:
 
     @contextmanager
     def aside(self, what: str) -> Iterator[None]:
-        """For work that the figures can do without. If it fails, the results say so."""
+        """Run optional work. If it fails, add a note to the results and carry on."""
         try:
             with writing_to(self.folder):
                 yield
@@ -130,14 +139,14 @@ class Journal:
             self.note(f"{what} failed, which is a bug in tokendyno: {error!r}")
 
     def add_engines(self, engines: Iterable[PlannedEngine]) -> None:
-        """A chooser may bring engines that the plan does not list."""
+        """Add records for engines that the results lack, such as those that a search makes."""
         environment = self.results.environment
         known = {record.label for record in environment.engines}
         if new := [_unstarted(engine) for engine in engines if engine.label not in known]:
             self.change(environment=replace(environment, engines=(*environment.engines, *new)))
 
     def add_workload(self, step: LoadStep) -> None:
-        """Or loads of its own design, of which several may have one name."""
+        """Freeze and record a workload that the plan may lack. Several may share one name."""
         if not step.cut_from and not frozen_file(self.folder, step.workload.hash).exists():
             _freeze(step.workload, self.folder)
         if all(record.name != step.workload.name for record in self.results.workloads):
@@ -152,7 +161,7 @@ class Journal:
         self._record_conditions(record.label)
 
     def check_engine(self, record: EngineRecord) -> None:
-        """An engine that has cells already must come back under the same conditions."""
+        """Refuse an engine that has stored cells and now starts under other conditions."""
         if self._has_measured(record.label):
             refuse_to_mix(self.folder, self.results, self._with(record), record.label)
 
@@ -185,7 +194,7 @@ class Journal:
         return self.folder / "engines" / f"{self.name_of(label)}{suffix}"
 
     def cell_folder(self, planned: PlannedCell) -> Path:
-        """A name that no finished cell has, however alike their labels are."""
+        """Return a folder for a cell's raw records that no finished cell uses."""
         label, point, repeat = planned.key
         name = f"{self.name_of(label)}_{slug(str(point))}_r{repeat}"
         taken = {cell.folder for cell in self.results.cells}
@@ -230,6 +239,7 @@ def open_journal(schedule: Schedule, setup: Setup) -> Iterator[Journal]:
     largest = sorted(schedule.steps, key=lambda step: len(step.workload.requests))
     workloads = {step.workload.name: step for step in (*schedule.steps, *largest)}
     results = Results(
+        made_by=setup.made_by,
         complete=False,
         tags=schedule.plan.tags,
         environment=replace(environment, engines=engines, alternated=len(schedule.groups) == 1),

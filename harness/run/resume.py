@@ -1,4 +1,4 @@
-"""What a resumed run keeps. Cells that were measured under other conditions are never mixed in."""
+"""Decides what a resumed run keeps, and refuses to mix cells from different conditions."""
 
 import tomllib
 from pathlib import Path
@@ -12,8 +12,9 @@ from harness.plan.schedule import Schedule
 from harness.plan.tables import Table, read_table
 from harness.plan.writing import plan_text
 from harness.results.folder import PLAN, load_results
-from harness.results.run import Cell, Point, Results
-from harness.run.cells import is_spoiled, with_cost
+from harness.results.run import Cell, Command, Point, Results
+from harness.run.cells import is_spoiled
+from harness.telemetry.summary import cost_per_million_tokens
 from tokendyno_errors import ResumeError
 
 # What a plan asks of every engine. A change shows here before any of them has been started.
@@ -21,9 +22,10 @@ SHARED_KEYS = ("model", "dtype", "seed", "slots", "kv_cache_gb", "prefix_cache")
 
 
 def carry_over(folder: Path, schedule: Schedule, fresh: Results) -> Results:
+    """Merge the folder's usable cells into the empty results of a resumed run."""
     old = load_results(folder)
     price = schedule.plan.gpu_price
-    kept = tuple(with_cost(cell, price) for cell in old.cells if not is_spoiled(cell))
+    kept = tuple(_repriced(cell, price) for cell in old.cells if not is_spoiled(cell))
     if not kept:
         return replace(fresh, tags=old.tags | fresh.tags)
     change = _changed_plan(folder, schedule, kept)
@@ -35,16 +37,22 @@ def carry_over(folder: Path, schedule: Schedule, fresh: Results) -> Results:
     return resumed
 
 
+def _repriced(cell: Cell, gpu_price: float | None) -> Cell:
+    cost = cost_per_million_tokens(gpu_price, cell.telemetry, cell.output_tokens_per_s)
+    return replace(cell, cost_per_million_tokens=cost)
+
+
 def refuse_to_mix(folder: Path, before: Results, now: Results, label: str) -> None:
+    """Refuse to resume if an engine's conditions differ from those of its stored cells."""
     started = any(each.label == label and each.command for each in now.environment.engines)
     for found in differences(conditions_of(before, label), conditions_of(now, label)):
-        if found.certain and not (started and _is_our_doing(found)):
+        if found.certain and not (started and _follows_from_the_plan(found)):
             change = f"{found.name} was {found.before} for {label}, and is now {found.after}"
             refuse(folder, f"the {change}")
 
 
-def _is_our_doing(found: Difference) -> bool:
-    """The limits that we give an engine grow with the loads, and ours has our own version."""
+def _follows_from_the_plan(found: Difference) -> bool:
+    """Return whether tokendyno itself changed a setting, as it does to fit a larger load."""
     upgraded = found.part == "version" and found.after != __version__
     return found.aspect is Aspect.SETTINGS and not upgraded
 
@@ -54,7 +62,7 @@ def refuse(folder: Path, change: str) -> NoReturn:
 
 
 def _merged(old: Results, fresh: Results, missing: set[tuple[Point, int]]) -> Results:
-    # The break may fall inside one pair. An engine that has more to catch up on runs apart.
+    # One unfinished pair still counts as alternation. With more, an engine catches up alone.
     paired = len(missing & {(cell.point, cell.repeat) for cell in old.cells}) <= 1
     measured = {cell.engine for cell in old.cells}
     engines = {record.label: record for record in fresh.environment.engines}
@@ -71,14 +79,18 @@ def _merged(old: Results, fresh: Results, missing: set[tuple[Point, int]]) -> Re
     )
     workloads = {record.name: record for record in (*old.workloads, *fresh.workloads)}
     note = f"The run was resumed at {fresh.environment.started}, with {len(old.cells)} cells done."
+    notes = [*old.notes, *fresh.notes, *([note] if missing else [])]
+    # Adding cells or profiles to a search does not make it another kind of run.
+    only_adds = fresh.made_by in (Command.BENCH, Command.PROFILE)
     return replace(
         old,
+        made_by=old.made_by if only_adds and old.made_by is not Command.PROFILE else fresh.made_by,
         complete=False,
         planned_cells=None,
         tags=old.tags | fresh.tags,
         environment=environment,
         workloads=tuple(workloads.values()),
-        notes=tuple(dict.fromkeys((*old.notes, *fresh.notes, *[note] * bool(missing)))),
+        notes=tuple(dict.fromkeys(notes)),
     )
 
 
@@ -97,7 +109,7 @@ def _changed_plan(folder: Path, schedule: Schedule, kept: tuple[Cell, ...]) -> s
 
 
 def _changed_body(old: Results, fresh: Results) -> str | None:
-    """At a new load no stored cell would show it, and nor would a calibration."""
+    """Describe a change to a workload's body, which no stored cell would reveal at a new load."""
     used = {cell.workload for cell in old.cells}
     was = {each.name: each.body for each in old.workloads if each.name in used or old.calibration}
     changed = (each.name for each in fresh.workloads if was.get(each.name) not in (None, each.body))
@@ -114,7 +126,7 @@ def _started_as(engine: Table) -> Table:
 
 
 def _missing(kept: tuple[Cell, ...], schedule: Schedule) -> set[tuple[Point, int]]:
-    """The loads and repeats that some engine still has to run."""
+    """Return the loads and repeats that some engine still has to run."""
     done = {cell.key for cell in kept}
     planned = schedule.cells(schedule.engines, range(schedule.plan.repeats))
     return {cell.key[1:] for cell in planned if cell.key not in done}

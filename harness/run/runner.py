@@ -1,4 +1,4 @@
-"""The runner, which measures one cell at a time. A command is a chooser: it says which is next."""
+"""The runner measures one cell at a time. Each command has a chooser that picks the cells."""
 
 import shutil
 import tempfile
@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from harness.conditions import ran_here
 from harness.engines.spec import check_specs
 from harness.load.pool import Pool
 from harness.load.records import Records
 from harness.load.run import run_load
-from harness.metrics.compute import measure
-from harness.metrics.timing import sustained_rate
-from harness.models.ceilings import ceiling
+from harness.models.synthetic import PREFIX
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.precision import BYTES_PER_VALUE
 from harness.profiling.capture import capture, refuse_running_servers
@@ -26,17 +24,15 @@ from harness.protocols.outcome import Outcome
 from harness.results.findings import Verdict
 from harness.results.folder import writing_to
 from harness.results.run import Cell, Results
-from harness.results.telemetry import Ceiling, DeviceRates
+from harness.results.telemetry import DeviceRates
 from harness.run import cells
+from harness.run.assess import Circumstances, assess
 from harness.run.interrupts import run_to_end
 from harness.run.journal import Journal, Setup, open_journal
 from harness.run.server import Server, Watchdog
 from harness.run.servers import Servers
 from harness.telemetry.rates import device_rates
 from harness.telemetry.rows import write_samples
-from harness.verdict.diagnosis import diagnose
-from harness.verdict.judge import judge
-from harness.verdict.rules.work import uncleared_cache
 from tokendyno_errors import UsageError, WriteError
 
 Answer = TypeVar("Answer")
@@ -76,7 +72,7 @@ async def open_runner(schedule: Schedule, setup: Setup) -> AsyncIterator["Runner
 
 @contextmanager
 def _scratch_folder(folder: Path) -> Iterator[Path]:
-    """Empty at first, and gone at the end unless it has been moved."""
+    """Provide an empty folder, and delete it afterwards unless it has been moved."""
     shutil.rmtree(folder, ignore_errors=True)
     try:
         with writing_to(folder.parent):
@@ -88,6 +84,8 @@ def _scratch_folder(folder: Path) -> Iterator[Path]:
 
 @dataclass
 class Runner:
+    """Measures the cells that a chooser asks for, and records them in the run folder."""
+
     schedule: Schedule
     journal: Journal
     servers: Servers
@@ -96,7 +94,7 @@ class Runner:
     rates: DeviceRates | None = None
 
     async def measure(self, planned: PlannedCell) -> Cell:
-        """Its engine is started if need be, and neither that nor its load need be in the plan.
+        """Measure one cell, starting its engine if needed. The cell need not be in the plan.
 
         A cell that the run folder has is not measured again, so a chooser resumes by asking for
         the same cells in the same order.
@@ -113,7 +111,7 @@ class Runner:
         except WriteError:
             raise
         except Exception as error:
-            cell = cells.with_fault(cell, cells.NOT_MEASURED, self._excuse(error))
+            cell = cells.with_fault(cell, cells.NOT_MEASURED, self._explain_failure(error))
         if obstacle := server.obstacle(planned.step):
             cell = cells.with_fault(cell, cells.ENGINE_FAILED, obstacle)
         if server.engine and server.engine.record.error:
@@ -125,7 +123,7 @@ class Runner:
         return cell
 
     async def _warm_up(self, server: Server, planned: PlannedCell) -> None:
-        """Once for each shape of load, unless the plan gives a count for every cell."""
+        """Warm up once per shape of load, or before every cell if the plan gives a count."""
         step = planned.step
         asked, shape = step.planned.warmup, replace(step.point, rate=None)
         if server.obstacle(step) or asked == 0 or (asked is None and shape in server.warm):
@@ -135,9 +133,10 @@ class Runner:
             await self._send(server, planned, folder, timed=False)
 
     async def _timed(self, server: Server, planned: PlannedCell) -> Cell:
-        step, engine, sampler = planned.step, server.up, server.sampler
+        """Send the cell's load while sampling telemetry, store the raw records and assess them."""
+        step, sampler = planned.step, server.sampler
         varied = not step.workload.has_own_text or server.target(step).cache_salt
-        cold = varied or await engine.reset_cache()
+        cold = bool(varied) or await server.up.reset_cache()
         folder = self.journal.cell_folder(planned)
         with _scratch_folder(folder.with_name(f".{folder.name}.partial")) as draft:
             if sampler:
@@ -151,30 +150,33 @@ class Runner:
                 write_samples(samples, draft)
             shutil.rmtree(folder, ignore_errors=True)  # Left by a cell that was spoiled.
             draft.rename(folder)
-
-        metrics = measure(records, step.slo)
-        cell = replace(cells.blank(planned), **asdict(metrics))
-        cell = replace(cell, folder=str(folder.relative_to(self.journal.folder)))
-        cell = cells.with_findings(cell, judge(records, metrics))
-        if cell.is_slice and metrics.steady_output_tokens_per_s:
-            cell = replace(cell, sustained_tokens_per_s=sustained_rate(records))
-        if not cold and (doubt := uncleared_cache(metrics, self._sent_before(planned))):
-            cell = cells.with_findings(cell, [doubt])
-        with self.journal.aside("Telemetry"):
-            if samples:
-                cell = cells.with_telemetry(cell, samples)
-        cell = cells.with_speculation(cell, engine, step.workload)
-        cell = cells.with_cost(cell, self.schedule.plan.gpu_price)
-        with self.journal.aside("The ceiling"):
-            cell = replace(cell, ceiling=self._ceiling(server, cell, records))
-        with self.journal.aside("The diagnosis"):
-            return replace(cell, diagnosis=diagnose(cell, engine.record, engine.adapter.advice))
+        blank = replace(cells.blank(planned), folder=str(folder.relative_to(self.journal.folder)))
+        cell, failures = assess(blank, records, samples, self._circumstances(server, planned, cold))
+        for failure in failures:
+            self.journal.note(failure)
         return cell
+
+    def _circumstances(self, server: Server, planned: PlannedCell, cold: bool) -> Circumstances:
+        engine, workload = server.up, planned.step.workload
+        synthetic = engine.random_weights or (engine.record.model or "").startswith(PREFIX)
+        return Circumstances(
+            slo=planned.step.slo,
+            gpu_price=self.schedule.plan.gpu_price,
+            engine=engine.record,
+            advice=engine.adapter.advice,
+            model=engine.loaded,
+            device_rates=self._rates_for(server),
+            cache_was_cold=cold,
+            sent_before=self._sent_before(planned),
+            speculates=engine.speculates and not workload.embeds,
+            random_prompts=not workload.has_own_text,
+            random_weights=synthetic,
+        )
 
     async def _send(
         self, server: Server, planned: PlannedCell, folder: Path, timed: bool
     ) -> Records | None:
-        """The cell's load or its warm-up. None if the engine went down, and it was broken off."""
+        """Send the cell's load or its warm-up. Return None if the engine went down meanwhile."""
         step = planned.step
         workload, load = (step.workload, step.load) if timed else step.warmup()
         nonce = self._nonce(planned, f"{'repeat' if timed else 'warm-up'} {planned.repeat}")
@@ -198,7 +200,7 @@ class Runner:
         return records
 
     def _sent_before(self, planned: PlannedCell) -> bool:
-        """Whether this run has already sent the workload to that server, under any label."""
+        """Return whether this run has already sent the workload to that server, by any label."""
         engine, workload = planned.engine, planned.step.workload.name
         twins = [other.label for other in self.schedule.engines if other.url == engine.url]
         labels = twins if engine.url else [engine.label]
@@ -206,32 +208,35 @@ class Runner:
         return any(cell.engine in labels and cell.workload == workload for cell in earlier)
 
     def _nonce(self, planned: PlannedCell, occasion: str) -> str:
-        """Alike for all engines, unless two are one server, whose cache would favour the second."""
+        """Return the text that makes a cell's prompts unique.
+
+        It is the same for all engines, unless two are one server, whose cache would favour the
+        second.
+        """
         engine = planned.engine
         twins = engine.url and sum(other.url == engine.url for other in self.schedule.engines) > 1
         parts = self.journal.results.environment.nonce, str(planned.step.point), occasion
         return "/".join((*parts, engine.label) if twins else parts)
 
-    def _ceiling(self, server: Server, cell: Cell, records: Records) -> Ceiling | None:
-        """Only on the device whose rates we measured, in a dtype as wide as theirs."""
+    def _rates_for(self, server: Server) -> DeviceRates | None:
+        """Return the device's measured rates, if the engine ran on it in a dtype of that width."""
         results = self.journal.results
         loaded, dtype = server.up.loaded, results.environment.dtype
-        if not (loaded and self.rates and dtype and ran_here(results, cell.engine)):
+        if not (loaded and dtype and ran_here(results, server.spec.label)):
             return None
-        if BYTES_PER_VALUE[loaded.precision.dtype] != BYTES_PER_VALUE[dtype]:
-            return None
-        return ceiling(loaded, records, self.rates, cell.telemetry)
+        same_width = BYTES_PER_VALUE[loaded.precision.dtype] == BYTES_PER_VALUE[dtype]
+        return self.rates if same_width else None
 
-    def _excuse(self, error: Exception) -> str:
-        """Why a cell has no figures. A mistake stops the run while there is nothing to lose."""
+    def _explain_failure(self, error: Exception) -> str:
+        """Say why a cell has no figures. A user's mistake stops the run if no cell is done yet."""
         if not isinstance(error, UsageError):
-            return f"Measuring failed, by a bug in tokendyno: {error!r}"
+            return f"Measuring failed, which is a bug in tokendyno: {error!r}"
         if not any(map(cells.is_finished, self.journal.results.cells)):
             raise error
         return str(error)
 
     async def profile(self, planned: PlannedCell) -> None:
-        """Apart from the timed cells: a profiler slows what it watches."""
+        """Profile one engine at one load, apart from the timed cells since profilers are slow."""
         journal, step = self.journal, planned.step
         server = await self.servers.ready_for(planned)
         with journal.aside(f"Profiling {planned.engine.label}"):

@@ -30,6 +30,7 @@ from tokendyno.exits import ExitCode
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 FORMAT_1 = HERE / "format-1"
+CAPACITY = {"engine": "ref", "rate": 1, "failed_rate": 2, "slo": "ttft.p99=1s", "probes": []}
 HEAVY = {"aiohttp", "matplotlib", "numpy", "psutil", "rich", "scipy", "torch"}
 
 
@@ -137,6 +138,24 @@ def test_a_published_run_of_the_first_format_still_reports_gates_and_reruns(cli)
     assert "synthetic:tiny" in cli("report", "run", "--format", "markdown").out
     assert cli("gate", "--baseline", "run", "--candidate", "run").code == 0
     assert "--batching static" in cli("bench", "run/plan.toml", "--dry-run").out
+
+
+@pytest.mark.parametrize(
+    ("stored", "change", "command"),
+    [
+        ("format-1", {}, "bench"),
+        ("calibration-1", {}, "size"),
+        ("format-1", {"capacity": [CAPACITY]}, "capacity"),
+        ("format-1", {"environment": {"started": "", "command": ["tokendyno", "gate"]}}, "gate"),
+        ("format-1", {"environment": {"started": "", "command": ["tokendyno", "tune"]}}, "tune"),
+        ("format-1", {"made_by": "profile"}, "profile"),
+    ],
+)
+def test_a_stored_run_says_which_command_made_it(tmp_path, stored, change, command):
+    document = msgspec.json.decode((HERE / stored / "results.json").read_bytes())
+    assert "made_by" not in document
+    (tmp_path / "results.json").write_bytes(msgspec.json.encode(document | change))
+    assert tokendyno.load(tmp_path).results.made_by == command
 
 
 def test_the_same_plan_still_sends_the_same_requests():

@@ -37,6 +37,7 @@ def bench(
     """
     from harness.plan.preview import preview
     from harness.plan.schedule import make_schedule
+    from harness.results.run import Command
     from harness.run.bench import enumerate_cells, is_sound
     from reports.render.terminal import show
     from reports.views.dry_run import preview_document
@@ -47,6 +48,6 @@ def bench(
     if dry_run:
         show(preview_document(preview(schedule)))
         return
-    results, _ = run_watched(schedule, enumerate_cells, options)
+    results, _ = run_watched(Command.BENCH, schedule, enumerate_cells, options)
     show_run(options)
     raise typer.Exit(ExitCode.GOOD if is_sound(results) else ExitCode.INVALID)

@@ -20,10 +20,11 @@ def capacity(options: RunOptions) -> None:
       tokendyno capacity --engine http://127.0.0.1:8000 --slo e2e.p90=5s --rate 20 --duration 60
     """
     from harness.capacity.run import bisect_rates, capacity_schedule, is_answered
+    from harness.results.run import Command
     from tokendyno.commands.running import run_watched, show_run
 
     options = options.located()
     schedule = capacity_schedule(options.plan())
-    results, _ = run_watched(schedule, bisect_rates, options)
+    results, _ = run_watched(Command.CAPACITY, schedule, bisect_rates, options)
     show_run(options)
     raise typer.Exit(ExitCode.GOOD if is_answered(results) else ExitCode.INVALID)

@@ -126,12 +126,13 @@ def _decide(
         return judge_runs(old, new, rules), options.out, [old.folder, new.folder]
 
     from harness.gate.run import decide_live
+    from harness.results.run import Command
     from tokendyno.commands.running import run_watched, save_report
 
     options = options.located()
     live = plan_gate((old, new), commands, options.plan_file, options.flags(), rules)
     choose = partial(decide_live, sides=live, rules=rules, budget=budget)
-    _, decision = run_watched(live.schedule, choose, options)
+    _, decision = run_watched(Command.GATE, live.schedule, choose, options)
     if budget.left_s > REPORT_S:  # Otherwise `tokendyno report` draws it later.
         save_report(options.folder)
     return decision, options.folder, [options.folder]

@@ -31,6 +31,7 @@ def profile(
     """
     from harness.plan.schedule import make_schedule
     from harness.profiling.capture import default_streams, refuse_running_servers
+    from harness.results.run import Command
     from harness.run.bench import enumerate_cells
     from tokendyno.commands.running import run_watched, show_run
 
@@ -40,7 +41,9 @@ def profile(
     plan = options.plan(profile=True, profile_window=profile_window, fidelity=False)
     schedule = make_schedule(plan)
     refuse_running_servers(schedule.engines)
-    results, _ = run_watched(schedule, partial(enumerate_cells, timed=False), options)
+    results, _ = run_watched(
+        Command.PROFILE, schedule, partial(enumerate_cells, timed=False), options
+    )
     show_run(options)
     wanted = len(list(schedule.cells(schedule.engines, range(1))))
     raise typer.Exit(ExitCode.GOOD if len(results.profiles) == wanted else ExitCode.INVALID)

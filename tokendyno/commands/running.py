@@ -8,7 +8,7 @@ import typer
 
 from harness.plan.schedule import Schedule
 from harness.results.folder import RESULTS, load_results
-from harness.results.run import Results
+from harness.results.run import Command, Results
 from harness.run.journal import Setup
 from harness.run.runner import Answer, Chooser, run
 from reports.files import write_report
@@ -22,16 +22,17 @@ from tokendyno_errors import WriteError
 
 
 def run_watched(
-    schedule: Schedule, choose: Chooser[Answer], options: RunOptions
+    made_by: Command, schedule: Schedule, choose: Chooser[Answer], options: RunOptions
 ) -> tuple[Results, Answer]:
+    """Run a chooser with a live progress display. After Ctrl-C, say how to resume."""
     folder, command = options.folder, ("tokendyno", *sys.argv[1:])
     try:
         with live_view() as watcher:
-            return run(schedule, choose, Setup(folder, watcher, command, options.resume))
+            return run(schedule, choose, Setup(folder, watcher, command, options.resume, made_by))
     except WriteError as error:
         raise WriteError(f"{error} {_how_to_resume(folder)}") from error
     except KeyboardInterrupt:
-        _say("Stopped, and so are the engines.")
+        _say("The run was interrupted, and its engines have been stopped.")
         if (folder / RESULTS).exists() and (cells := load_results(folder).cells):
             where = shlex.quote(str(folder))
             _say(f"`tokendyno report {where}` shows the {counted(len(cells), 'finished cell')}.")

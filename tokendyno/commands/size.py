@@ -39,11 +39,12 @@ def size(
       tokendyno size --engine http://127.0.0.1:8000 --workload trace.csv --slo e2e.p90=8s
       tokendyno size --engine ref --workload shared-prefix --concurrency 8,64 --check
     """
+    from harness.results.run import Command
     from harness.size.run import is_answered, plan_sizing
     from tokendyno.commands.running import run_watched, show_run
 
     options = options.located()
     schedule, chooser = plan_sizing(options.plan_file, options.flags(), budget, routing, check)
-    results, _ = run_watched(schedule, chooser, options)
+    results, _ = run_watched(Command.SIZE, schedule, chooser, options)
     show_run(options)
     raise typer.Exit(ExitCode.GOOD if is_answered(results) else ExitCode.INVALID)

@@ -46,6 +46,7 @@ def tune(
     clock = Budget.of(budget)
 
     from harness.results.folder import RESULTS, load_results
+    from harness.results.run import Command
     from harness.tune.run import has_answer, plan_tuner
     from tokendyno.commands.running import run_watched, show_run
 
@@ -54,7 +55,7 @@ def tune(
     resumed = folder if options.resume else None
     tuner = plan_tuner(options.plan_file, options.flags(), resumed, clock, objective, max_kl)
     try:
-        results, _ = run_watched(tuner.schedule, tuner.choose, options)
+        results, _ = run_watched(Command.TUNE, tuner.schedule, tuner.choose, options)
     except typer.Exit:  # It was interrupted, and the best so far is worth having.
         if (folder / RESULTS).exists() and any(t.trials for t in load_results(folder).tuning):
             show_run(options)

@@ -7,7 +7,6 @@ from harness.conditions import conditions_of, differences
 from harness.mock.behaviour import Behaviour
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.folder import load_results, save_results
-from harness.run import cells
 from harness.run.resume import refuse_to_mix
 from reports.render import markdown
 from reports.views.report import run_document
@@ -65,7 +64,7 @@ def test_cells_that_we_spoiled_are_measured_again_and_the_engines_own_faults_sta
     ]
     first = bench(tmp_path, engines[:1], warmup=0, repeats=len(faults))
     marked = [
-        cells.with_findings(each, [Finding(code=code, severity=severity, message="")])
+        replace(each, findings=(Finding(code=code, severity=severity, message=""),))
         for each, (code, severity) in zip(first.cells, faults, strict=True)
     ]
     # The client's own machine is no condition of a running server.

@@ -6,13 +6,14 @@ They are of vLLM 0.26.0 on synthetic:qwen3-0.6b, and of llama.cpp b7700 in the b
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from harness.engines.registry import adapter_of
 from harness.results.engines import EngineRecord
 from harness.results.findings import Verdict
 from harness.results.run import Cell
-from harness.run.cells import with_telemetry
 from harness.telemetry.rows import read_samples
+from harness.telemetry.summary import summarise
 from harness.verdict.diagnosis import diagnose
 
 RECORDED = Path(__file__).parent / "recorded"
@@ -31,7 +32,7 @@ def recorded(label, streams, in_flight):
         achieved_concurrency=in_flight,
         duration_s=(samples.end_ns - samples.start_ns) / 1e9,
     )
-    cell = with_telemetry(cell, samples)
+    cell = replace(cell, telemetry=summarise(samples, None))
     engine = EngineRecord(label=kind, kind=kind, settings={"slots": str(streams)})
     return cell, diagnose(cell, engine, adapter_of(engine.kind).advice)
 
