@@ -1,4 +1,4 @@
-"""One request of a workload: how long it is, when it comes and what it shares with others."""
+"""Defines a workload's request: its lengths, its arrival time and the prefix that it shares."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     priority: int | None = None
     # The index of the earlier request that must end before this one starts.
     after: int | None = None
-    think_ms: int = 0  # How long it then waits. A float of 0 would be encoded, and change hashes.
+    think_ms: int = 0  # The wait after that. It is an int because 0.0 would change hashes.
     session: int | None = None  # Where a file names sessions: `after` is worked out from this.
     # 0 is the main agent. Sub-agents that follow one another in a session run side by side, and
     # the main agent's next turn waits for them all.
@@ -38,12 +38,12 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     body: Body | None = None
     images: tuple[tuple[int, int], ...] = ()  # The width and height of each picture to make up.
     inputs: tuple[int, ...] = ()  # To embed: the length of each. They add up to input_tokens.
-    # How often the workload had run out before this request. Laps share no prefix.
+    # How many times the workload has started over before this request. Laps share no prefix.
     lap: int = 0
 
     @property
     def total_tokens(self) -> int:
-        """The context that it needs. Inputs to embed each have their own."""
+        """The context that the request needs. For embeddings, this is the longest input."""
         return max(self.inputs) if self.inputs else self.input_tokens + self.output_tokens
 
     @property
@@ -56,5 +56,5 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return self.text
 
     def sized_blocks(self) -> Iterator[tuple[int, int]]:
-        """Each opening block's id, with its tokens."""
+        """Pair each prefix block's id with its size in tokens."""
         return zip(self.blocks, self.block_tokens, strict=True)

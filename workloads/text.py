@@ -4,11 +4,13 @@ import gzip
 import io
 import json
 import os
+import re
+import tomllib
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from tokendyno_errors import UsageError
 from tokendyno_waits import bytes_so_far, waiting
@@ -70,14 +72,20 @@ def read_head(path: Path, encoding: str | None = None) -> str:
     return head
 
 
-def read_text(path: Path) -> str:
-    """Read the whole of a settings file, such as a plan."""
-    read_head(path)
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read a settings file, such as a plan or a mix."""
+    read_head(path)  # It refuses what is not a text file.
     with open_text(path) as file:
         text = file.read(MAX_SETTINGS_CHARS + 1)
     if len(text) > MAX_SETTINGS_CHARS:
         raise UsageError(f"{path} is over {MAX_SETTINGS_CHARS >> 20} MiB: too long for settings.")
-    return text
+    try:
+        with suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(text)
+        # Text that was pasted from a web page has no-break spaces around its equals signs.
+        return tomllib.loads(re.sub("(?m)^\xa0+|\xa0+(?==)|(?<==)\xa0+", " ", text))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
 
 
 def check_size(record: str, line: int) -> None:

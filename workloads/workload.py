@@ -1,4 +1,4 @@
-"""A finished workload: the requests that every engine is sent, in order."""
+"""Defines a built workload: the requests that every engine is sent, in order."""
 
 import hashlib
 from functools import cached_property
@@ -20,7 +20,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     notes: tuple[str, ...] = ()  # What was left out, changed or estimated.
 
     def at(self, index: int) -> Request:
-        """The request at any index. Past the end the workload starts over, with fresh prefixes."""
+        """Return the request at an index. Past the end, start over with fresh prefixes."""
         lap, place = divmod(index, len(self.requests))
         request = self.requests[place]
         if lap == 0:
@@ -34,12 +34,12 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         )
 
     def take(self, count: int) -> "Workload":
-        """The first `count` requests, starting over as often as it takes."""
+        """Take the first `count` requests, and start over if there are fewer."""
         return replace(self, requests=tuple(map(self.at, range(count))))
 
     @cached_property
     def hash(self) -> str:
-        """Names the work: equal for equal requests and sampling, whatever they were read from."""
+        """A hash of the requests and sampling settings, whatever file they were read from."""
         temperature = None if self.temperature is None else float(self.temperature)
         digest = hashlib.sha256(msgspec.json.encode((temperature, self.ignore_eos)))
         for request in self.requests:
@@ -73,11 +73,11 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def duration_s(self) -> float | None:
-        """From the first arrival to the last. None without timestamps."""
+        """The time from the first arrival to the last, or None without timestamps."""
         return self.requests[-1].arrival_s
 
     def can_replay(self, duration_s: float | None) -> bool:
-        """Sessions with no timestamps all start at once, and so cannot fill a given time."""
+        """Say whether a replay works. Sessions without timestamps do, but not for a set time."""
         if self.duration_s is not None:
             return True
         return duration_s is None and any(each.session is not None for each in self.requests)
@@ -92,12 +92,12 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def has_own_text(self) -> bool:
-        """The nonce cannot vary the user's own text: a rerun needs a cache salt or a reset."""
+        """Whether it holds the user's text. If so, a rerun needs a cache salt or a cache reset."""
         return any(each.text is not None or each.messages or each.body for each in self.requests)
 
     @cached_property
     def conversations(self) -> int:
-        """Requests that follow no other, and so the most that one lap can have in flight."""
+        """The number of requests that follow no other, which is the most streams a lap fills."""
         return sum(request.after is None for request in self.requests)
 
     @cached_property
@@ -108,6 +108,6 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def _lap_s(self) -> float:
-        """The duration and one mean gap, so that starting over keeps the arrival rate."""
+        """The duration plus one mean gap, so that starting over keeps the arrival rate."""
         count = len(self.requests)
         return self.duration_s * count / (count - 1) if self.duration_s else 1.0

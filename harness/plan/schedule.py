@@ -1,4 +1,4 @@
-"""Everything that follows from a plan before an engine starts: steps, limits and who runs when."""
+"""Works out a plan's load steps, its engines' limits, and the order in which cells run."""
 
 import heapq
 import math
@@ -38,7 +38,7 @@ OPEN_LOOP_SLOTS_CPU = 32
 
 @dataclass(frozen=True)
 class PlannedCell:
-    """What a chooser asks the runner to measure."""
+    """A cell to measure: one engine under one load step, in one repeat."""
 
     engine: PlannedEngine
     step: LoadStep
@@ -71,7 +71,7 @@ class Schedule:
 
     @property
     def dtype(self) -> str | None:
-        """What the engines that we start are told. A running server's is its own."""
+        """The dtype given to the engines that tokendyno starts. A running server keeps its own."""
         if self.plan.placed:
             return None  # Each node settles it.
         started = (engine for engine in self.engines if not engine.url and not engine.own_command)
@@ -80,14 +80,14 @@ class Schedule:
         return None
 
     def limits_of(self, engine: PlannedEngine) -> Limits:
-        """An engine that sits out the largest loads keeps no slots for them."""
+        """Return an engine's limits, with no slots for loads above its max_concurrency."""
         if not engine.max_concurrency or self.plan.slots:
             return self.limits
         each = max((step.sequences(engine) for step in self.steps), default=1)
         return replace(self.limits, slots=min(self.limits.slots, engine.max_concurrency * each))
 
     def group_of(self, engine: PlannedEngine) -> tuple[PlannedEngine, ...]:
-        """An engine that the plan does not list has the device to itself."""
+        """Return the engines loaded with this one. One that the plan does not list runs alone."""
         return next((group for group in self.groups if engine in group), (engine,))
 
     def steps_of(self, engine: PlannedEngine) -> list[LoadStep]:
@@ -97,7 +97,7 @@ class Schedule:
         return [step for step in self.steps_of(engine) if step.planned.profile]
 
     def cells(self, engines: Sequence[PlannedEngine], repeats: range) -> Iterator[PlannedCell]:
-        """In the order that they run: a whole sweep for each repeat, the engines as ABBA."""
+        """Yield cells in run order: all load steps per repeat, with the engines in ABBA order."""
         for repeat in repeats:
             for step in self.steps:
                 for engine in reversed(engines) if repeat % 2 else engines:
@@ -125,7 +125,7 @@ def step_maker(plan: Plan) -> LoadStepMaker:
 def arrange(maker: LoadStepMaker, steps: Sequence[LoadStep], context: int = 0) -> Schedule:
     """Work out the limits that these steps need, and how the engines share the device.
 
-    `context` is what the chooser's own loads would like, if it can be had.
+    `context` is a longer context that the command wants for its own loads, if memory allows.
     """
     plan = maker.plan
     missing, why_missing = missing_variants(plan)
@@ -150,7 +150,7 @@ def arrange(maker: LoadStepMaker, steps: Sequence[LoadStep], context: int = 0) -
 
 
 def _needs_fidelity(plan: Plan, engines: Sequence[PlannedEngine], limits: Limits) -> bool:
-    """Unless the plan says, whether the engines that we start differ in precision."""
+    """Decide whether to measure fidelity: as the plan says, or else if precisions differ."""
     if plan.fidelity is not None:
         return plan.fidelity
     if plan.placed:
@@ -161,7 +161,7 @@ def _needs_fidelity(plan: Plan, engines: Sequence[PlannedEngine], limits: Limits
 
 
 def _by_node(engines: Sequence[PlannedEngine], limits: Limits) -> Sharing:
-    """Each node checks its own engines, and shares its device among them."""
+    """Group engines by node. Each node checks its own engines and divides its own device."""
     nodes = dict.fromkeys(engine.node for engine in engines)
     groups = tuple(tuple(each for each in engines if each.node == node) for node in nodes)
     note = "The nodes ran side by side. Differences between the machines do not cancel."
@@ -198,9 +198,8 @@ def _limits(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
         slots = max(slots, streams * sequences)
         tokens = sum(longest) * streams // len(longest) * sequences
         kv_tokens = max(kv_tokens, tokens)
-        sharing_tokens = max(
-            sharing_tokens, min(tokens, _if_shared(step.workload, streams) * sequences)
-        )
+        if_shared = _tokens_if_shared(step.workload, streams) * sequences
+        sharing_tokens = max(sharing_tokens, min(tokens, if_shared))
     protocols = dict.fromkeys(protocol for step in steps for protocol in step.protocols)
     return Limits(
         model=plan.model,
@@ -221,13 +220,11 @@ def _limits(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
     )
 
 
-def _if_shared(workload: Workload, streams: int) -> int:
-    """The most tokens in flight, if a block that several prompts have is held once."""
+def _tokens_if_shared(workload: Workload, streams: int) -> int:
+    """Count the most tokens in flight, if a block that several prompts share is held once."""
 
     def blocks(request: Request) -> set[tuple[int, int, int]]:
-        return {
-            (request.lap, *each) for each in zip(request.blocks, request.block_tokens, strict=True)
-        }
+        return {(request.lap, *each) for each in request.sized_blocks()}
 
     uses = Counter(block for request in workload.requests for block in blocks(request))
     shared = {block for block, count in uses.items() if count > 1}
@@ -237,7 +234,7 @@ def _if_shared(workload: Workload, streams: int) -> int:
 
 
 def _room(request: Request) -> int:
-    """The context to keep for it. Only the server knows what a template or a picture takes."""
+    """Estimate the context that a request needs, with a margin for templates and images."""
     if request.inputs:
         return request.total_tokens + 1  # llama-server keeps one back.
     pictures, body = len(request.images), request.body
@@ -254,6 +251,6 @@ def _is_uneven(step: LoadStep) -> bool:
 
 
 def _distinct_tokens(workload: Workload) -> int:
-    """What a prefix cache must hold to miss nothing. 0 if no prompt comes back."""
+    """Count the tokens that a prefix cache must hold to miss nothing, or 0 without any reuse."""
     reused = workload.reusable_tokens
     return workload.input_tokens - reused + workload.output_tokens if reused else 0

@@ -1,4 +1,4 @@
-"""A plan once it is read: grids are spread out, and each workload has its own loads."""
+"""Defines a plan as it is after reading: grids are expanded, and each workload has its loads."""
 
 from typing import Annotated, Any
 
@@ -23,14 +23,14 @@ class PlanError(UsageError):
 
 
 class PlannedEngine(EngineSpec, frozen=True, kw_only=True):
-    max_concurrency: Count | None = None  # It sits out the loads above this.
+    max_concurrency: Count | None = None  # It skips the loads above this.
     telemetry: bool = True
     node: str | None = None  # The address or host name of a node of the plan's Ray cluster.
-    grid: dict[str, list[Any]] = field(default_factory=dict)  # Empty once it is spread out.
+    grid: dict[str, list[Any]] = field(default_factory=dict)  # Empty once it is expanded.
 
 
 class Loads(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a workload is sent. At the top of a plan, these keys hold for every workload."""
+    """The settings for sending a workload. At the top of a plan, they apply to all workloads."""
 
     concurrency: tuple[int, ...] = ()
     rate: tuple[float, ...] = ()
@@ -83,7 +83,7 @@ class Loads(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class PlannedWorkload(Loads, frozen=True, kw_only=True):
     spec: WorkloadSpec  # In a file, its keys stand beside the others.
-    engines: tuple[str, ...] = ()  # The labels of those that take it. Empty: all.
+    engines: tuple[str, ...] = ()  # The labels of the engines that take it. Empty means all.
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -99,7 +99,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     fidelity: bool | None = None  # None: if the engines differ in precision.
     reference: str | None = None  # Its label. None: the most precise engine that can score.
     telemetry: bool = True
-    gpu_price: Annotated[float, Meta(ge=0, le=1e9)] | None = None  # For one GPU for an hour.
+    gpu_price: Annotated[float, Meta(ge=0, le=1e9)] | None = None  # Per GPU per hour.
     profile_window: Annotated[float, Meta(gt=0, le=60)] | None = None
     workers: Annotated[int, Meta(ge=1, le=1024)] | None = None
     ray: str | None = None

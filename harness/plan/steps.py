@@ -1,4 +1,4 @@
-"""A step is one workload at one load level, with its requests built and its warm-up."""
+"""Builds load steps. A load step is one workload at one load level, with its warm-up."""
 
 import hashlib
 import math
@@ -20,7 +20,7 @@ from workloads.spec import WorkloadSpec
 from workloads.workload import Workload
 
 REQUESTS_PER_STREAM = 4
-EMBEDDINGS_PER_STREAM = 16  # Each is one pass, and over that much sooner.
+EMBEDDINGS_PER_STREAM = 16  # More, because each takes only one forward pass.
 OPEN_LOOP_S = 30
 OPEN_LOOP_REQUESTS = 20
 WARMUP_STREAMS = 16  # For an open loop, which has no concurrency of its own.
@@ -33,8 +33,8 @@ class LoadStep:
     planned: PlannedWorkload
     workload: Workload
     load: Load
-    is_slice: bool = False  # One of a live gate's many.
-    cut_from: str | None = None  # The hash of the step whose requests it has a part of.
+    is_slice: bool = False  # Whether it is one of a live gate's short measurements.
+    cut_from: str | None = None  # The hash of the step that this slice was cut from.
 
     @property
     def point(self) -> Point:
@@ -55,8 +55,8 @@ class LoadStep:
 
     @property
     def hash(self) -> str:
-        """Equal for two cells only if they sent the same requests on the same schedule."""
-        if self.cut_from:  # The slices of one step stand for it together.
+        """A hash that two cells share only if they send the same requests on one schedule."""
+        if self.cut_from:  # All slices of one step share a hash.
             return hashlib.sha256(f"slices of {self.cut_from}".encode()).hexdigest()[:16]
         load = replace(self.load, timeout_s=1, workers=None, ray=None)
         work = self.workload.hash, load, self.planned.endpoint, self.planned.body
@@ -68,14 +68,14 @@ class LoadStep:
         return (self.load.concurrency or 0) <= (engine.max_concurrency or math.inf)
 
     def sequences(self, engine: PlannedEngine) -> int:
-        """How many each stream makes the engine hold: its choices, for each of its sub-agents."""
+        """Count the sequences that the engine holds per stream: choices times sub-agents."""
         body = engine.body | self.planned.body
         counts = [body.get(key) for key in CHOICE_FIELDS]
         choices = max([1, *(count for count in counts if isinstance(count, int))])
         return choices * (self.workload.side_by_side if self.load.concurrency else 1)
 
     def warmup(self) -> tuple[Workload, Load]:
-        """As many whole requests as the plan says, or else one short answer for each stream."""
+        """Build the warm-up: the plan's number of whole requests, or a short one per stream."""
         streams = self.load.concurrency or WARMUP_STREAMS
         count = self.planned.warmup or min(streams, self.load.requests or streams)
         # Turns that waited for each other would fill no batch, and their pauses warm nothing.
@@ -84,7 +84,7 @@ class LoadStep:
             for index in range(count)
         )
         workload = replace(self.workload, requests=tuple(alone))
-        if workload.has_own_text:  # As a later lap, or it would leave these prompts in the cache.
+        if workload.has_own_text:  # Send a later lap, to keep the real prompts out of the cache.
             later = (replace(request, lap=request.lap + 1) for request in workload.requests)
             workload = replace(workload, requests=tuple(later))
         if not self.planned.warmup:
@@ -135,7 +135,7 @@ class LoadStepMaker:
         return LoadStep(planned, workload, load)
 
     def _build(self, planned: PlannedWorkload, count: int | None) -> Workload:
-        """Once for all the loads that send the same requests: a trace can take long to read."""
+        """Build a workload once for all loads that share it, since a trace is slow to read."""
         key = planned.spec, count
         if key not in self._built:
             self._built[key] = build(*key, self.context, self.plan.seed, self.tokenizer)
@@ -143,7 +143,7 @@ class LoadStepMaker:
 
 
 def _refuse_what_needs_a_stream(planned: PlannedWorkload) -> None:
-    """A limit on a figure that does not exist would always be met."""
+    """Refuse SLO limits and cancellations that embeddings, which do not stream, cannot have."""
     limits = parse_slo(planned.slo).limits if planned.slo else ()
     if streamed := next((each for each in limits if not each.name.startswith("e2e_ms")), None):
         raise PlanError(
@@ -154,7 +154,7 @@ def _refuse_what_needs_a_stream(planned: PlannedWorkload) -> None:
 
 
 def _asked_count(planned: PlannedWorkload, load: Load) -> int | None:
-    """None: the workload's own size. Lengths alone have none, so the load decides."""
+    """Choose the number of requests for a load, or None to use the workload's own size."""
     if load.concurrency and planned.requests_per_stream:
         return load.concurrency * planned.requests_per_stream
     if planned.spec.name != "fixed" or load.duration_s:

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import tomllib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date
@@ -15,7 +14,7 @@ import msgspec
 from harness.plan.schema import FORMAT, PlanError
 from tokendyno_errors import suggest
 from workloads.spec import choices_of, expectation
-from workloads.text import read_text
+from workloads.text import read_toml
 from workloads.time_units import SECONDS_PER_UNIT
 
 Table = dict[str, Any]
@@ -27,10 +26,7 @@ SCALES = {"duration": SECONDS_PER_UNIT, "timeout": SECONDS_PER_UNIT, "cancel": {
 
 
 def read_table(path: Path) -> Table:
-    try:
-        table = tidy(_parse_toml(read_text(path)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PlanError(f"{path} is not valid TOML: {error}.") from None
+    table = tidy(read_toml(path))
     if not table:
         raise PlanError(f"The plan {path} is empty.")
     version = table.pop("format", FORMAT)
@@ -40,14 +36,6 @@ def read_table(path: Path) -> Table:
             "Upgrade tokendyno."
         )
     return table
-
-
-def _parse_toml(text: str) -> Table:
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError:
-        # Text that was pasted from a web page has no-break spaces around its equals signs.
-        return tomllib.loads(re.sub("(?m)^\xa0+|\xa0+(?==)|(?<==)\xa0+", " ", text))
 
 
 def tidy(table: Mapping[str, Any]) -> Table:

@@ -1,7 +1,6 @@
 """Reads a user's own mix of request classes from TOML."""
 
 import re
-import tomllib
 from pathlib import Path
 
 import msgspec
@@ -10,7 +9,7 @@ from tokendyno_errors import suggest
 from workloads.errors import WorkloadError
 from workloads.generate.lengths import Lengths, parse_lengths
 from workloads.generate.mix import Mix, RequestClass
-from workloads.text import read_text
+from workloads.text import read_toml
 
 _CLASSES = re.compile(r"^\s*\[\[\s*classes\s*\]\]", re.MULTILINE)
 _UNKNOWN_KEY = re.compile(r"unknown field `(.*?)`(?: - at `(.*)`)?", re.DOTALL)
@@ -22,9 +21,7 @@ def looks_like_mix(path: Path, head: str) -> bool:
 
 def read_mix(path: Path) -> Mix:
     try:
-        mix = msgspec.convert(tomllib.loads(read_text(path)), Mix, strict=False)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise WorkloadError(f"{path} is not valid TOML: {error}.") from error
+        mix = msgspec.convert(read_toml(path), Mix, strict=False)
     except msgspec.ValidationError as error:
         raise WorkloadError(f"{path}: {_explain(str(error))}") from error
     for number, each in enumerate(mix.classes, start=1):

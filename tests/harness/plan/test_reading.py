@@ -120,7 +120,7 @@ def test_a_plan_reads_the_same_however_it_was_saved(read, saved):
         ('[[workloads]]\nname = "chat"\nrepeats = 2', "Workload 1 of"),
         ('repeats = "many"', "repeats = 'many'. Expected a whole number."),
         ("repeats = 0", "Expected a whole number from 1."),
-        ('endpoint = "rerank"', "Choose from: completions, chat, embeddings."),
+        ('endpoint = "rerank"', "Choose from: chat, completions, "),
         ("concurrency = [0]", "above zero"),
         ("concurrency = []", "empty list"),
         ("rate = nan", "above zero"),

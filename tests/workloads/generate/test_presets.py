@@ -5,6 +5,7 @@ from statistics import correlation, fmean
 import pytest
 
 from tests.workloads.samples import FILES, lengths, load, save
+from tokendyno_errors import UsageError
 from workloads.build import build
 from workloads.errors import WorkloadError
 from workloads.generate.presets import PRESETS
@@ -108,7 +109,7 @@ def test_a_users_mix_has_its_weights_tenants_and_priorities():
 )
 def test_a_mistake_in_a_mix_is_named(tmp_path, old, new, message):
     path = save(tmp_path, (FILES / "mix.toml").read_text().replace(old, new), "mix.toml")
-    with pytest.raises(WorkloadError, match=message):
+    with pytest.raises(UsageError, match=message):
         load(path)
 
 

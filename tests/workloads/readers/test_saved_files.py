@@ -85,6 +85,11 @@ def test_one_bad_byte_far_into_a_file_is_refused(tmp_path):
         load(save(tmp_path, content.encode() + b"1,2,\xe9\n"))
 
 
+def test_a_mix_may_have_no_break_spaces_around_its_equals_signs(tmp_path):
+    pasted = (FILES / "mix.toml").read_text(encoding="utf-8").replace(" = ", "\xa0=\xa0")
+    assert load(save(tmp_path, pasted, "mix.toml")).hash == load("mix.toml").hash
+
+
 def test_a_bom_wins_over_the_named_encoding(tmp_path):
     path = save(tmp_path, "Привет".encode("utf-8-sig"), "prompts.txt")
     assert load(path, encoding="cp1251").requests[0].text == "Привет"
