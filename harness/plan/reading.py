@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from harness.models.resolve import at_revision
 from harness.plan import defaults
-from harness.plan.engines import labelled, locate, read_engines, with_settings
-from harness.plan.recorded import with_recorded_requests
+from harness.plan.engine_entries import labelled, locate, read_engines, with_settings
+from harness.plan.quant_variants import with_variants
+from harness.plan.recorded_requests import with_recorded_requests
 from harness.plan.schema import Loads, Plan, PlanError, PlannedEngine, PlannedWorkload
 from harness.plan.tables import Table, body_of, build, check_keys, read_table, tidy
-from harness.plan.variants import with_variants
 from harness.results.folder import PLAN, RESULTS
 from tokendyno_errors import suggest
 from workloads.spec import WorkloadSpec, parse_spec

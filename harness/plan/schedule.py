@@ -17,9 +17,9 @@ from harness.engines.registry import adapters, broken_plugins
 from harness.engines.spec import adapter_for, check_specs, model_of
 from harness.models.resolve import Model, resolve
 from harness.plan.defaults import loads_plans_model
+from harness.plan.quant_variants import missing_variants
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep, LoadStepMaker
-from harness.plan.variants import missing_variants
 from harness.precision import choose_dtype
 from harness.protocols.registry import DEFAULT_ENDPOINT
 from harness.results.run import Point

@@ -11,12 +11,12 @@ from harness.engines.memory_budget import share_device
 from harness.engines.search_space import BATCH_LIMIT, Dimension
 from harness.engines.spec import adapter_for
 from harness.plan.defaults import default_engines
-from harness.plan.engines import grid_choices
+from harness.plan.engine_entries import grid_choices
+from harness.plan.quant_variants import Scheme, parse_scheme, scheme_flags, without_variants
 from harness.plan.reading import listed_engines, make_plan
 from harness.plan.schedule import Schedule
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.tables import Table
-from harness.plan.variants import Scheme, parse_scheme, scheme_flags, without_variants
 from harness.precision import Precision
 from harness.results.tuning import Setting
 from harness.tune.space import Space, words

@@ -21,7 +21,7 @@ import tokendyno
 import tokendyno.engines
 from harness.gate.decision import Decision
 from harness.history.series import History
-from harness.plan import engines, reading
+from harness.plan import engine_entries, reading
 from harness.plan.schedule import make_schedule
 from harness.results.run import Results
 from tokendyno.cli import build_app
@@ -94,7 +94,7 @@ def surface(words=None):
     """List what the product offers. With `words`, leave out the names that are not among them."""
     yield from command_line()
     yield from (f"plan {key}" for key in reading.PLAN_KEYS)
-    yield from (f"plan engines.{key}" for key in engines.KEYS)
+    yield from (f"plan engines.{key}" for key in engine_entries.KEYS)
     yield from (f"plan workloads.{key}" for key in reading.WORKLOAD_KEYS)
     answers = {"results": Results, "decision": Decision, "history": History}
     named = [*python_names()]
