@@ -10,6 +10,7 @@ from enum import StrEnum
 
 from reports.charts.chart import Chart
 
+CELL_DEFINITION = "A cell is one measurement of one engine, on one workload, at one load."
 NUMERIC = re.compile(r"[\d,.]*( [!✗])?\s*")
 ESCAPE_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 # Control characters, lone surrogates, and the marks that reverse the direction of text.
@@ -149,7 +150,7 @@ class Summary:
     limits: Sequence[Note] = ()
     findings: Sequence[Note] = ()
     next_step: NextCommand | None = None
-    rest: str = "the other tables"  # What --full adds.
+    rest: Sequence[str] = ("the other tables",)  # What --full adds.
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,27 @@ class Document:
 def section(heading: str, blocks: Sequence[Block]) -> list[Block]:
     """Put the blocks under a heading. Return nothing if there are no blocks."""
     return [Heading(heading), *blocks] if blocks else []
+
+
+def mentions_cell(block: Block) -> bool:
+    match block:
+        case Paragraph(text):
+            words = text
+        case Notes(items):
+            words = " ".join(f"{note.text} {note.advice}" for note in items)
+        case Table():
+            words = block.footer
+        case _:
+            return False
+    return re.search(r"\bcells?\b", words, re.IGNORECASE) is not None
+
+
+def with_cell_defined(blocks: Sequence[Block]) -> list[Block]:
+    """Define the word "cell" straight after the first block that uses it."""
+    for after, block in enumerate(blocks, start=1):
+        if mentions_cell(block):
+            return [*blocks[:after], Paragraph(CELL_DEFINITION, Tone.MUTED), *blocks[after:]]
+    return list(blocks)
 
 
 def advising_once(notes: Sequence[Note]) -> list[Note]:

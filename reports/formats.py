@@ -45,7 +45,7 @@ def render_json(value: object) -> str:
 def read_run(path: Path) -> Results:
     """Read a run folder, its results.json, or a result file of `vllm bench serve`."""
     if path.name in (files.MARKDOWN, files.HTML, PLAN) and path.with_name(RESULTS).is_file():
-        raise UsageError(f"{path} is only a part of a run. Give its folder, {path.parent}")
+        raise UsageError(f"{path} is only one file of a run. Give the run's folder: {path.parent}")
     if os.path.isfile(path) and is_vllm_result(read_head(path)):
         with open_text(path) as file:
             return vllm_result.read(path, file.read())

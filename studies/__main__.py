@@ -1,4 +1,4 @@
-"""`python -m studies`: run a study, or publish a run under docs/."""
+"""Runs a study, or publishes a run under docs/."""
 
 import argparse
 import os
@@ -62,11 +62,11 @@ def build_parser() -> argparse.ArgumentParser:
         "run", help="Run a study. Other flags go to its command.", allow_abbrev=False
     )
     run.add_argument("name", choices=STUDIES)
-    run.add_argument("--cpu", action="store_true", help="Take the small variant, even with a GPU.")
+    run.add_argument("--cpu", action="store_true", help="Use the CPU plan, even with a GPU.")
     run.add_argument("--out", type=Path, metavar="DIR")
     run.add_argument("--publish", action="store_true", help="Then publish it, as `publish` does.")
     publishing = commands.add_parser(
-        "publish", help="Copy a run to docs/results/NAME, and write the page of a study so named."
+        "publish", help="Copy a run to docs/results/NAME. If NAME is a study, write its page too."
     )
     publishing.add_argument("run", type=Path, metavar="RUN")
     publishing.add_argument("name", metavar="NAME")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.results.run import Results
 from reports import files
-from reports.document import Block, Code, Details, Document, Heading, Paragraph
+from reports.document import Block, Code, Details, Document, Heading, Paragraph, with_cell_defined
 from reports.render import markdown
 from reports.views import size
 from reports.views.bench import findings, setup
@@ -57,7 +57,9 @@ def study_document(study: Study, results: Results) -> Document:
         Details("Findings, and what differs between the engines", trust),
         Code(_command(study, results.environment.command)),
     ]
-    return Document(study.title, blocks, f"{title(results)} · {subtitle(results, grid)}")
+    return Document(
+        study.title, with_cell_defined(blocks), f"{title(results)} · {subtitle(results, grid)}"
+    )
 
 
 def _command(study: Study, ran: tuple[str, ...]) -> str:

@@ -1,4 +1,4 @@
-"""How close a few minutes' calibration comes on loads that it never saw."""
+"""How well a few minutes of calibration predict loads that were not part of it."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,13 +22,15 @@ PLOTTED: dict[str, Callable[[Figures], float | None]] = {
 
 def view(results: Results, grid: Grid) -> list[Block]:
     checks = results.prediction_checks
-    measured = point_table(grid, [columns.OUTPUT, columns.TTFT_P50, columns.TPOT_P50], "In ms.")
+    measured = point_table(
+        grid, [columns.OUTPUT, columns.TTFT_P50, columns.TPOT_P50], "Times in ms."
+    )
     panels = [_panel(checks, name) for name in PLOTTED]
     chart = Chart("errors", "Predicted against measured", panels, "Each dot is one load.")
     return [
-        *section("The errors", [*size.answer(results), *[chart] * bool(checks)]),
+        *section("The errors", [*size.answer(results), *([chart] if checks else [])]),
         *section("Every load", side_by_side(checks) or measured),
-        *section("The models", size.models(results.calibration)),
+        *section("The calibrations", size.models(results.calibration)),
     ]
 
 
@@ -47,11 +49,11 @@ def _panel(checks: Sequence[Comparison], name: str) -> Lines:
 STUDY = Study(
     name="prediction",
     title="How well do minutes of calibration predict?",
-    question="A few probes over HTTP fit a model of an engine. How far off is it on loads that "
-    "the fit never saw?",
-    method="Each engine is calibrated as for sizing. Then four workloads, of short, "
-    "long and mixed lengths and with shared prefixes, each go in a closed loop, and in an open one "
-    "at a share of the predicted capacity. The simulator is given the same requests and arrival "
+    question="A few short loads over HTTP calibrate a simulator of an engine. How far off is the "
+    "simulator on loads that were not used to calibrate it?",
+    method="Each engine is calibrated as for sizing. Then it runs four workloads: short, long, "
+    "mixed, and with shared prefixes. Each runs at a fixed concurrency, and at a request rate "
+    "below the predicted capacity. The simulator is given the same requests and arrival "
     "times. Every load is shown. Each is measured once, so an error includes that cell's noise.",
     view=view,
     command=("size", "--check"),

@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from reports.document import (
+    CELL_DEFINITION,
     Block,
     Code,
     Document,
+    Note,
     Notes,
     Paragraph,
     Summary,
     Table,
     Tone,
     advising_once,
+    mentions_cell,
     one_line,
 )
 from reports.numbers import counted, listed
@@ -76,6 +79,8 @@ def _narrowed(table: Table, width: int, spare: frozenset[str]) -> Table:
 
 def _blocks(shown: Summary, whole: Summary) -> list[Block]:
     notes = [*shown.alarms, *shown.limits, *shown.findings]
+    if any(map(mentions_cell, [*shown.answer, *shown.tables, Notes(notes)])):
+        notes.append(Note(CELL_DEFINITION, tone=Tone.MUTED))
     blocks: list[Block] = [*shown.answer, *shown.tables, *([Notes(notes)] if notes else [])]
     if step := shown.next_step:
         blocks.append(Code(f"# Next: {one_line(step.purpose)}\n{step.command}"))
@@ -85,8 +90,8 @@ def _blocks(shown: Summary, whole: Summary) -> list[Block]:
 def _left_out(shown: Summary, whole: Summary) -> str:
     missing = {
         "row": len(whole.tables[0].rows) - len(shown.tables[0].rows) if whole.tables else 0,
-        "limit": len(whole.limits) - len(shown.limits),
+        "bottleneck": len(whole.limits) - len(shown.limits),
         "finding": len(whole.findings) - len(shown.findings),
     }
     more = [counted(count, f"more {noun}") for noun, count in missing.items() if count]
-    return f"This is a summary: --full adds {listed([*more, whole.rest])}."
+    return f"Summary only: --full adds {listed([*more, *whole.rest])}."

@@ -115,7 +115,9 @@ def _results(entries: list[dict[str, Any]]) -> Results:
         ),
         workloads=tuple(workloads.values()),
         cells=tuple(cells),
-        notes=("Read from a result file of `vllm bench serve`, so only failures could be judged.",),
+        notes=(
+            "This is a result file of `vllm bench serve`, so only failed requests were checked.",
+        ),
     )
 
 
@@ -155,7 +157,7 @@ def _cell(entry: Mapping[str, Any]) -> Cell:
 
 def _findings(done: int, failed: int, recorded: Verdict) -> list[Finding]:
     if recorded != Verdict.VALID:
-        message = "The run that wrote this file judged it so. Its report says why."
+        message = f"The run that wrote this file marked it {recorded}. That run's report says why."
         return [Finding(code="recorded_verdict", severity=Severity(recorded), message=message)]
     if done and not failed:
         return []

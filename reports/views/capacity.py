@@ -14,7 +14,7 @@ from reports.numbers import listed, number
 def answer(results: Results) -> list[Block]:
     ranked = sorted(results.capacity, key=lambda search: search.rate or 0, reverse=True)
     suspect = any(cell.verdict == Verdict.SUSPECT for cell in passed(results).cells)
-    opening = "On suspect figures (!), within" if suspect else "Within"
+    opening = "Based on suspect figures (!), within" if suspect else "Within"
     sustained = listed([_result(search) for search in ranked])
     return [Paragraph(f"{opening} {ranked[0].slo}, {sustained}.", Tone.STRONG)]
 
@@ -28,14 +28,14 @@ def passed(results: Results) -> Results:
 
 def _result(search: Capacity) -> str:
     if search.rate is None:
-        return f"{search.engine} passes at no rate that was tried"
+        return f"{search.engine} did not pass at any rate that was tried"
     at_least = "at least " if search.failed_rate is None else ""
     return f"{search.engine} sustains {at_least}{number(search.rate)} req/s"
 
 
 def brackets(searches: Sequence[Capacity]) -> Table:
     return Table(
-        ["engine", "highest req/s that passed", "lowest that failed"],
+        ["engine", "highest req/s that passed", "lowest req/s that failed"],
         [[search.engine, number(search.rate), number(search.failed_rate)] for search in searches],
         caption="The capacity lies between the two.",
     )
@@ -64,7 +64,7 @@ def blocks(searches: Sequence[Capacity]) -> list[Block]:
         for search in searches
         for index, probe in enumerate(search.probes)
     ]
-    headings = ["engine", "req/s", "probe", "why"]
+    headings = ["engine", "req/s", "result", "reason"]
     return [
         brackets(searches),
         Table(headings, probes, prose=[2, 3], caption="In the order tried."),

@@ -26,6 +26,7 @@ from reports.document import (
     Tone,
     one_line,
     section,
+    with_cell_defined,
 )
 from reports.numbers import MISSING, listed
 from reports.views import capacity
@@ -157,7 +158,7 @@ def comparison_document(
         [*unfair, *opening, *intended],
         _next_step(paths, runs, bool(doubts or intended)),
     )
-    return Document(" against ".join(runs), blocks, " · ".join(models), summary)
+    return Document(" against ".join(runs), with_cell_defined(blocks), " · ".join(models), summary)
 
 
 def _grid(runs: Runs, results: Results) -> Grid:
@@ -204,7 +205,7 @@ def _summary(
         limits=capacity.limits(searches) or bottlenecks.in_brief(grid),
         findings=[*unlike, *findings.in_brief(capacity.passed(results))],
         next_step=next_step,
-        rest="the tables of what differs and of the other figures",
+        rest=["what differs", "the other tables"],
     )
 
 
@@ -268,7 +269,7 @@ UNSET = "not given"
 def differences(runs: Mapping[str, Results]) -> list[Block]:
     if rows := rows_that_differ(runs):
         return [Table(["", *runs], rows, prose=range(1, len(runs) + 1))]
-    return [Paragraph("Nothing that was recorded: hardware, versions, flags or workloads.")]
+    return [Paragraph("The runs recorded the same hardware, versions, flags and workloads.")]
 
 
 def rows_that_differ(runs: Mapping[str, Results]) -> list[list[str]]:

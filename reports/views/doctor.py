@@ -22,6 +22,6 @@ def doctor_document(checkup: Checkup) -> Document:
 
 def _checks(checks: Sequence[Check]) -> list[Block]:
     rows = [(each.name, Text(each.state, TONES[each.state]), each.detail) for each in checks]
-    table = Table(("what", "state", "detail"), rows, keys=2, prose=[2])
+    table = Table(("name", "state", "detail"), rows, keys=2, prose=[2])
     notes = [Note(f"{each.name}: {each.advice}") for each in checks if each.advice]
     return [table, Notes(notes)] if notes else [table]

@@ -3,7 +3,17 @@
 import shlex
 
 from harness.results.preview import Preview, StepPreview
-from reports.document import Block, Code, Document, Heading, Note, Notes, Paragraph, Table
+from reports.document import (
+    CELL_DEFINITION,
+    Block,
+    Code,
+    Document,
+    Heading,
+    Note,
+    Notes,
+    Paragraph,
+    Table,
+)
 from reports.numbers import counted, whole
 
 
@@ -17,7 +27,12 @@ def preview_document(preview: Preview) -> Document:
     columns = ("workload and load", "requests", "tokens in", "tokens out", "engines")
     blocks += [
         Heading("Cells"),
-        Table(columns, [_row(step, preview) for step in preview.steps], prose=[4]),
+        Table(
+            columns,
+            [_row(step, preview) for step in preview.steps],
+            prose=[4],
+            caption=CELL_DEFINITION,
+        ),
     ]
     if preview.notes:
         blocks.append(Notes([Note(text) for text in preview.notes]))

@@ -9,16 +9,16 @@ from reports.numbers import MISSING, number, size, whole
 def fit_document(fit: Fit) -> Document:
     blocks: list[Block] = [Paragraph(text) for text in (_weights(fit), _cache(fit)) if text]
     if fit.cards:
-        columns = ["card", "memory", "left for KV", "requests that fit"]
-        caption = f"Weights and KV cache share {USABLE_SHARE:.0%} of the memory."
+        columns = ["card", "memory", "left for KV cache", "requests that fit"]
+        caption = f"The weights and KV cache may use {USABLE_SHARE:.0%} of the memory."
         blocks.append(Table(columns, [_room(each) for each in fit.cards], caption=caption))
         blocks += _ceilings([each for each in fit.cards if each.ceilings])
     notes = [Note(note, tone=Tone.WARN) for note in fit.notes]
     if any(each.card.rates is None for each in fit.cards):
         notes.append(
             Note(
-                "There is no ceiling for a card whose bandwidth is unknown.",
-                "A run of `tokendyno bench` on it measures that.",
+                "The top speed of a card cannot be estimated without its memory bandwidth.",
+                "Run `tokendyno bench` on that card to measure it.",
             )
         )
     lengths = f"{whole(fit.input_tokens)} in / {whole(fit.output_tokens)} out"
@@ -31,12 +31,12 @@ def fit_document(fit: Fit) -> Document:
 def _weights(fit: Fit) -> str:
     sentences = []
     if fit.parameters and fit.active_parameters:
-        active = f", of which a token uses {_count(fit.active_parameters)}"
-        is_sparse = fit.active_parameters < fit.parameters
-        sentences.append(f"It has {_count(fit.parameters)} parameters{active * is_sparse}.")
+        sentences.append(f"The model has {_count(fit.parameters)} parameters.")
+        if fit.active_parameters < fit.parameters:
+            sentences.append(f"Each token uses {_count(fit.active_parameters)} of them.")
     if fit.weight_bytes:
-        source = "the headers of its files" if fit.exact_weights else "its shapes"
-        sentences.append(f"By {source}, the weights take {_both_units(fit.weight_bytes)}.")
+        source = "read from its files" if fit.exact_weights else "calculated from its config"
+        sentences.append(f"The weights take {_both_units(fit.weight_bytes)}, {source}.")
     return " ".join(sentences)
 
 
@@ -47,9 +47,9 @@ def _cache(fit: Fit) -> str:
     }
     bounded = " and ".join(f"{binary_size(part)} {use}" for use, part in parts.items() if part)
     return (
-        f"The KV cache takes {whole(fit.kv_bytes_per_token)} bytes a token. In blocks of "
+        f"The KV cache takes {whole(fit.kv_bytes_per_token)} bytes per token. In blocks of "
         f"{fit.block_tokens} tokens, a request takes {_both_units(fit.kv_bytes_per_request)}"
-        + (f", with {bounded}." if bounded else ".")
+        + (f", including {bounded}." if bounded else ".")
     )
 
 
@@ -75,14 +75,14 @@ def _ceilings(cards: list[CardFit]) -> list[Block]:
     batches = [batch for batch in BATCHES if any(batch in speed for speed in speeds)]
     rows = [[whole(batch), *(number(speed.get(batch)) for speed in speeds)] for batch in batches]
     if any(max(speed) not in BATCHES for speed in speeds):
-        rows.append(["all that fit", *(_largest(fit) for fit in cards)])
-    source = "measured on it" if all(fit.card.measured for fit in cards) else "that its maker gives"
+        rows.append(["largest that fits", *(_largest(fit) for fit in cards)])
+    source = "measured" if all(fit.card.measured for fit in cards) else "advertised"
     return [
-        Paragraph("The ceiling, in output tokens a second:"),
+        Paragraph("The ceiling (the highest possible speed), in output tokens per second:"),
         Table(
-            ["batch", *(fit.card.name for fit in cards)],
+            ["batch size", *(fit.card.name for fit in cards)],
             rows,
-            caption=f"An estimate, from the bandwidth and matrix rate {source}.",
+            caption=f"Estimated from each card's {source} memory bandwidth and FLOP/s.",
         ),
     ]
 

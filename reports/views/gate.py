@@ -17,6 +17,7 @@ from reports.document import (
     Text,
     Tone,
     section,
+    with_cell_defined,
 )
 from reports.files import render_html, writing
 from reports.numbers import MISSING, counted, listed, number, with_interval
@@ -38,18 +39,18 @@ MARKS = {
 ADVICE = {
     Outcome.INCONCLUSIVE: "Use longer cells, more repeats or a quieter machine. Rerunning until it "
     "passes would hide real slowdowns.",
-    Outcome.NOT_COMPARABLE: "That is never a pass: put it right, and run the gate again.",
+    Outcome.NOT_COMPARABLE: "This never counts as a pass. Fix the cause, and run the gate again.",
 }
 MORE_TIME = "Give it a larger --budget, fewer loads or shorter answers."
 CAPTION = (
-    "A slowdown is throughput lost or latency gained; below zero, the candidate is faster. "
+    "Slowdown is lost throughput or added latency. A negative one means the candidate is faster. "
     "Its bounds are one-sided, and ± is a 95% interval."
 )
 MOST_NAMED = 3
-KERNELS = "kernel, µs an output token"
+KERNELS = "kernel, µs per output token"
 HOLM = (
-    "A lower bound above zero is not yet a fail. Among several checks one may clear zero by "
-    "chance, so it must also hold after Holm's correction."
+    "A lower bound above zero is not enough to fail. With several checks, one can be above zero by "
+    "chance, so it must stay above zero after Holm's correction for multiple tests."
 )
 JUNIT: dict[Outcome, Literal["passed", "failure", "error"]] = {
     Outcome.PASS: "passed",
@@ -72,7 +73,9 @@ def gate_document(
         *([Notes(notes)] if notes else []),
         *section("Where the time went", _breakdowns(decision)),
     ]
-    return Document(f"Gate: {outcome}", blocks, subtitle, _summary(decision, answer, runs))
+    return Document(
+        f"Gate: {outcome}", with_cell_defined(blocks), subtitle, _summary(decision, answer, runs)
+    )
 
 
 def _summary(decision: Decision, answer: Paragraph, runs: Sequence[Path]) -> Summary:
@@ -86,12 +89,12 @@ def _summary(decision: Decision, answer: Paragraph, runs: Sequence[Path]) -> Sum
     others = [check for check in checks if check.candidate or check.outcome is Outcome.PASS]
     return Summary(
         answer=[answer],
-        tables=_table(checks, decision, "Below zero, the candidate is faster."),
+        tables=_table(checks, decision, "A negative slowdown means the candidate is faster."),
         alarms=alarms[:MOST_NAMED],
         limits=[Note(f"{cell}: {found.summary}") for cell, found in _by_cell(decision).items()],
         findings=[*alarms[MOST_NAMED:], *_reasons(others, decision), *map(Note, decision.notes)],
         next_step=_next_step(list(dict.fromkeys(runs))),
-        rest="the details",
+        rest=["the details"],
     )
 
 
@@ -101,7 +104,7 @@ def _next_step(runs: Sequence[Path]) -> NextCommand | None:
 
 
 def _table(checks: Sequence[Check], decision: Decision, caption: str) -> list[Table]:
-    columns = ("cell", "metric", "baseline", "candidate", "slowdown", "bounds", "outcome")
+    columns = ("load", "metric", "baseline", "candidate", "slowdown", "bounds", "outcome")
     rows = [_row(check, decision) for check in checks if check.candidate]
     return [Table(columns, rows, keys=2, prose=[6], caption=caption)] if rows else []
 
@@ -172,14 +175,14 @@ def _sentence(decision: Decision, allow_inconclusive: bool) -> str:
     sentence = {
         Outcome.PASS: f"Every check passed: any slowdown is under the margin of {margin}.",
         Outcome.FAIL: f"The candidate failed {share}. The margin is {margin}.",
-        Outcome.INCONCLUSIVE: f"In {share}, a slowdown of {margin} is neither shown nor ruled out.",
+        Outcome.INCONCLUSIVE: f"In {share}, it is unclear whether the slowdown exceeds {margin}.",
         Outcome.NOT_COMPARABLE: f"In {share}, the two sides cannot be compared.",
     }[outcome]
     advice = ADVICE.get(outcome, "")
     if decision.out_of_time:
         sentence, advice = f"{sentence} {decision.out_of_time}", MORE_TIME
     if outcome is Outcome.INCONCLUSIVE and allow_inconclusive:
-        return f"{sentence} --allow-inconclusive lets that through."
+        return f"{sentence} --allow-inconclusive accepts this."
     return f"{sentence} {advice}".strip()
 
 

@@ -45,7 +45,7 @@ def history_document(history: History, folder: Path) -> Document:
         _answer(history),
         *section("Changes", _changes(history.changes)),
         *section("Drift", _drifts(history.drifts)),
-        *section("Breaks", _breaks(history)),
+        *section("Changed conditions", _breaks(history)),
         *section("Series", [FileOnly(list(_charts(history))), _series(history.series)]),
         *section("Not used", [Notes(unused)] if unused else []),
     ]
@@ -142,8 +142,8 @@ def _answer(history: History) -> Paragraph:
         sentences.append("No change was found.")
     if short:
         sentences.append(
-            f"{short} of {len(history.series)} series cannot be judged yet: that takes {MIN_RUNS} "
-            "runs under the same conditions."
+            f"{short} of {len(history.series)} series cannot be judged yet. "
+            f"A series needs {MIN_RUNS} runs under the same conditions."
         )
     if history.skipped:
         sentences.append(f"{counted(len(history.skipped), 'run')} could not be used.")
@@ -166,9 +166,9 @@ def _change_entries(found: Change | Drift) -> list[Entry]:
 def _changes(changes: Sequence[Change]) -> list[Block]:
     if not changes:
         return []
-    columns = ("first run after", "cell", "metric", "change", "95% interval")
+    columns = ("first changed run", "engine and load", "metric", "change", "95% interval")
     rows = [[_named(each.run, each.tags), *_change_entries(each)] for each in changes]
-    caption = "A change compares the runs on either side of it, as far as the next change."
+    caption = "Each change compares the runs before and after it, up to the next change."
     settings = {
         f"At {each.run}, {each.engine} also changed its {listed(each.settings)}.": 0
         for each in changes
@@ -179,9 +179,9 @@ def _changes(changes: Sequence[Change]) -> list[Block]:
 
 
 def _drifts(drifts: Sequence[Drift]) -> list[Block]:
-    columns = ("cell", "metric", "drift", "95% interval", "since")
+    columns = ("engine and load", "metric", "drift", "95% interval", "since")
     rows = [[*_change_entries(each), each.first_run] for each in drifts]
-    caption = "Drift is what was gained or lost little by little, apart from the changes."
+    caption = "Drift is a gradual gain or loss, not counting sudden changes."
     return [Table(columns, rows, keys=2, prose=[4], caption=caption)] if rows else []
 
 
@@ -194,7 +194,7 @@ def _new_conditions(history: History) -> list[Note]:
 
 def _breaks(history: History) -> list[Block]:
     notes = _new_conditions(history)
-    lead = Paragraph("New conditions start new series, so a break is no regression.")
+    lead = Paragraph("When conditions change, a new series starts. That is not a regression.")
     return [lead, Notes(notes)] if notes else []
 
 
@@ -211,7 +211,7 @@ def _series(all_series: Sequence[Series]) -> Table:
         ]
         for series in all_series
     ]
-    columns = ("cell", "metric", "since", "runs", "first", "latest", "course")
+    columns = ("engine and load", "metric", "since", "runs", "first", "latest", "trend")
     return Table(columns, rows, keys=2, prose=[2, 6])
 
 

@@ -21,7 +21,7 @@ def predictions_document(predictions: Sequence[Prediction]) -> Document:
             load_of(each),
             number(each.output_tokens_per_s),
             number(each.requests_per_s),
-            *[number(each.goodput_per_s)] * with_slo,
+            *([number(each.goodput_per_s)] if with_slo else []),
             *(
                 number(value)
                 for spread in (each.ttft_ms, each.tpot_ms, each.e2e_ms)
@@ -30,7 +30,7 @@ def predictions_document(predictions: Sequence[Prediction]) -> Document:
         ]
         for each in predictions
     ]
-    headings = ["engine", "load", "tok/s", "req/s", *["goodput"] * with_slo, *tails]
+    headings = ["engine", "load", "tok/s", "req/s", *(["goodput"] if with_slo else []), *tails]
     caption = "Every figure is predicted, and none was measured. Times are in ms."
     doubts = ((f"{p.engine} · {load_of(p)}", text) for p in predictions for text in p.caveats)
     blocks = [Table(headings, rows, keys=2, caption=caption), *caveat_notes(doubts, len(rows))]
@@ -81,5 +81,5 @@ def error_summary(comparisons: Sequence[Comparison]) -> list[Block]:
         for kind, pick in (("median", median), ("worst", max)):
             figures = (f"{pick(each):.1%}" if each else MISSING for each in sizes)
             rows.append([f"{engine}, {counted(len(own), 'load')}", kind, *figures])
-    caption = "How far each prediction is from the measurement, on loads that the fit never saw."
+    caption = "How far predictions are from measurements, on loads not used for calibration."
     return [Table(["engine", "error", *COMPARED], rows, keys=2, caption=caption)] if rows else []

@@ -5,7 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.results.run import Results
-from reports.document import Block, Document, FileOnly, Note, Paragraph, Summary, Tone, section
+from reports.document import (
+    Block,
+    Document,
+    FileOnly,
+    Note,
+    Paragraph,
+    Summary,
+    Tone,
+    section,
+    with_cell_defined,
+)
 from reports.numbers import counted
 from reports.views import capacity, size, tune
 from reports.views.bench import (
@@ -27,7 +37,7 @@ from reports.views.bench.grid import Grid, grid_of
 
 
 def run_document(results: Results, run: Path | None = None) -> Document:
-    """`run` is where the results lie, for the command that the summary suggests."""
+    """Build a run's report. `run` is where the results are, for the suggested command."""
     shown = _worth_showing(results)
     grid = grid_of(shown)
     if results.tuning:
@@ -45,7 +55,9 @@ def run_document(results: Results, run: Path | None = None) -> Document:
         findings=[*own.findings, *findings.in_brief(capacity.passed(shown), caveats)],
         next_step=next_step.after(results, grid, run),
     )
-    return Document(title(results), [*blocks, appendix], subtitle(shown, grid), summary)
+    return Document(
+        title(results), with_cell_defined([*blocks, appendix]), subtitle(shown, grid), summary
+    )
 
 
 def _worth_showing(results: Results) -> Results:
@@ -61,12 +73,12 @@ def _bench_blocks(results: Results, grid: Grid) -> list[Block]:
     return [
         *findings.warnings(results),
         *_answer(results, grid, answer.blocks),
-        *section("By goodput", ranked),
+        *section("Ranked by goodput", ranked),
         *section("Speed, memory and fidelity", fidelity.blocks(results, grid)),
         *section("Capacity", capacity.blocks(results.capacity)),
         *measurements(grid),
         *section("Where the time goes", profiles.blocks(results.profiles, bool(grid.points))),
-        *section("What limits it", bottlenecks.blocks(grid)),
+        *section("What limits the speed", bottlenecks.blocks(grid)),
         *section("Findings", findings.trust(results, grid, setup.differences(results))),
     ]
 
@@ -85,7 +97,7 @@ def _answer(
         return [Paragraph(profiles.largest_classes(results.profiles), Tone.STRONG)]
     if not grid.points:
         return [Paragraph("This run has no finished cell.")]
-    withheld = [Paragraph("No winner is named, as the missing cells could overturn it.")]
+    withheld = [Paragraph("No winner is named, because the missing cells could change the result.")]
     ranked = rank(grid, findings.unranked(results)) if results.complete else withheld
     return [*ranked, *findings.caveat(results)]
 
@@ -96,7 +108,7 @@ def _bench_summary(results: Results, grid: Grid) -> Summary:
             answer=capacity.answer(results),
             tables=[capacity.brackets(searches)],
             limits=capacity.limits(searches),
-            rest="every probe",
+            rest=["every rate that was tried"],
         )
     if results.profiles and not grid.points:
         return profiles.summary(results.profiles)
@@ -106,7 +118,7 @@ def _bench_summary(results: Results, grid: Grid) -> Summary:
         tables=ranking.tables(results, grid, findings.unranked(results)),
         spare_columns=ranking.SPARE,
         limits=[*bottlenecks.in_brief(grid), *profiled],
-        rest="the other tables" + " and profiles" * bool(results.profiles),
+        rest=["the other tables", *(["the profiles"] if results.profiles else [])],
     )
 
 
@@ -115,10 +127,13 @@ def _tuning_blocks(results: Results, final: Results, grid: Grid) -> list[Block]:
         *tune.answer(results),
         *findings.handicaps(final),
         *findings.caveat(final),
-        *section("What each flag gives", tune.contributions(results.tuning)),
+        *section("The effect of each flag", tune.contributions(results.tuning)),
         *section("Trials", tune.blocks(results)),
-        *section("The finalists", [*throughput.tables_by_kind(grid), *utilisation.latency(grid)]),
-        *section("What limits it", bottlenecks.blocks(grid)),
+        *section(
+            "The defaults and the best other setting",
+            [*throughput.tables_by_kind(grid), *utilisation.latency(grid)],
+        ),
+        *section("What limits the speed", bottlenecks.blocks(grid)),
         *section("Findings", findings.trust(final, grid)),
     ]
 
@@ -144,7 +159,7 @@ def _sizing_blocks(results: Results, shown: Results, grid: Grid) -> list[Block]:
 
 
 def measurements(grid: Grid) -> list[Block]:
-    """The charts and tables, which a comparison of runs shares."""
+    """Build the charts and tables of figures, which `compare` shows too."""
     if not columns.any_measured(grid.points):
         return []
     speed = [
@@ -157,7 +172,7 @@ def measurements(grid: Grid) -> list[Block]:
         *section("Speculation", utilisation.speculation(grid)),
         *section("Latency", [*charts.latency(grid), *utilisation.latency(grid)]),
         *section("Sessions", utilisation.sessions(grid)),
-        *section("Who waits", tenants.blocks(grid)),
+        *section("Latency per tenant and class", tenants.blocks(grid)),
         *section("Utilisation", [*charts.timelines(grid), *utilisation.utilisation(grid)]),
     ]
 

@@ -1,4 +1,4 @@
-"""How many replicas meet an SLO, what was measured to check that, and the model behind it."""
+"""The view of `size`: the replicas needed, the measurements that check it, and the calibration."""
 
 from collections.abc import Sequence
 from typing import get_args
@@ -17,12 +17,13 @@ from reports.document import Block, Entry, Notes, Paragraph, Summary, Table, Tex
 from reports.numbers import MISSING, clock, counted, number, percent, whole
 from reports.views.predict import caveat_notes, error_summary, side_by_side
 
-STEEP = 8  # Heights this far apart need a logarithmic axis.
+STEEP = 8  # Values this many times apart need a logarithmic axis.
 MOST_SENTENCES = 2
 NOT_MET = "none found"
 
 
 def without_probes(results: Results) -> Results:
+    """Drop the calibration's own cells, except invalid ones."""
     probes = {each.name for each in results.workloads if each.description == DESCRIPTION}
     workloads = tuple(each for each in results.workloads if each.name not in probes)
     cells = (c for c in results.cells if c.workload not in probes or c.verdict is Verdict.INVALID)
@@ -41,7 +42,7 @@ def answer(results: Results) -> list[Block]:
 
 
 def summary(results: Results) -> Summary:
-    """Of many answers, the table gives those that a measurement bore out."""
+    """Summarise the answers. Beyond the first few, confirmed ones appear only in the table."""
     sizings, blocks = results.sizing, answer(results)
     doubts = [note for block in blocks if isinstance(block, Notes) for note in block.items]
     if not sizings:
@@ -60,7 +61,7 @@ def summary(results: Results) -> Summary:
         answer=[Paragraph(" ".join(map(_sentence, told)), Tone.STRONG)],
         tables=_replicas(sizings),
         findings=doubts,
-        rest="the trials and the calibration",
+        rest=["the trials", "the calibration"],
     )
 
 
@@ -70,16 +71,19 @@ def sections(results: Results) -> list[Block]:
     held_out = [each for calibration in results.calibration for each in calibration.held_out]
     charts = [_chart(place, each, sizings) for place, each in enumerate(sizings, 1) if each.fleets]
     measured = [*_trials(sizings), *side_by_side([*trials, *results.prediction_checks])]
-    model = [*models(results.calibration), *side_by_side(held_out, "Held out of the fit.")]
+    model = [
+        *models(results.calibration),
+        *side_by_side(held_out, "These loads were not used for calibration."),
+    ]
     return [
         *section("Replicas", [*_replicas(sizings), *_routings(sizings), *charts]),
-        *section("Predicted beside measured", measured),
+        *section("Predictions and measurements", measured),
         *section("Calibration", model),
     ]
 
 
 def _name(sizing: Sizing, sizings: Sequence[Sizing]) -> str:
-    """With only what sets it apart from the others."""
+    """Name an answer by its engine, adding workload and rate only where the answers differ."""
     parts = [sizing.engine]
     if len({each.workload for each in sizings}) > 1:
         parts.append(sizing.workload)
@@ -98,14 +102,15 @@ def _sentence(sizing: Sizing) -> str:
         load = f"the peak of {sizing.workload} ({number(sizing.rate)} req/s from {start} to {end})"
     if sizing.replicas is None:
         return f"No number of replicas of {sizing.engine} meets {sizing.slo}: {sizing.limit}."
-    cost = "" if sizing.cost_per_hour is None else f", at {sizing.cost_per_hour:,.2f} an hour"
+    cost = "" if sizing.cost_per_hour is None else f", at {sizing.cost_per_hour:,.2f} per hour"
     need = f"{counted(sizing.replicas, 'replica')} for {load} within {sizing.slo}{cost}"
     if sizing.basis == "predicted":
-        return f"{sizing.engine} is predicted to need {need}. No measurement bears that out."
+        return f"{sizing.engine} is predicted to need {need}. No measurement confirms this."
     if sizing.replicas == sizing.predicted_replicas:
-        return f"{sizing.engine} needs {need}. One replica, measured at its share, met the SLO."
-    model = f"predicted {sizing.predicted_replicas or 'that none would do'}"
-    return f"{sizing.engine} needs {need}. The measurements overrule the model, which {model}."
+        checked = "One replica met the SLO when measured at its share of the load."
+        return f"{sizing.engine} needs {need}. {checked}"
+    predicted = sizing.predicted_replicas or "that no number would be enough"
+    return f"{sizing.engine} needs {need}. This is measured: the simulator predicted {predicted}."
 
 
 def _replicas(sizings: Sequence[Sizing]) -> list[Table]:
@@ -115,16 +120,17 @@ def _replicas(sizings: Sequence[Sizing]) -> list[Table]:
             _name(each, sizings),
             whole(each.replicas),
             percent(each.predicted_headroom),
-            *[number(each.cost_per_hour), number(each.cost_per_million_tokens)] * priced,
+            *([number(each.cost_per_hour), number(each.cost_per_million_tokens)] if priced else []),
             each.limit or MISSING,
         ]
         for each in sizings
         if each.replicas
     ]
-    costs = ["cost an hour", "a million tokens"] * priced
-    headings = ["engine", "replicas", "predicted headroom", *costs, "what binds"]
+    costs = ["cost per hour", "cost per 1M tokens"] if priced else []
+    headings = ["engine", "replicas", "predicted headroom", *costs, "limiting metric"]
     caption = "Headroom is how much the load can grow."
-    caption += " The cost of tokens is of the output, at this rate." * priced
+    if priced:
+        caption += " The cost per 1M tokens counts output tokens, at this request rate."
     return [Table(headings, rows, prose=[len(headings) - 1], caption=caption)] if rows else []
 
 
@@ -141,7 +147,7 @@ def _routings(sizings: Sequence[Sizing]) -> list[Block]:
     ]
     if not rows:
         return []
-    caption = f"Predicted replicas under each router. The answer is for {sizings[0].routing}."
+    caption = f"Predicted replicas for each kind of routing. The answer uses {sizings[0].routing}."
     return [Table(["engine", *routings], rows, caption=caption)]
 
 
@@ -160,7 +166,7 @@ def _trials(sizings: Sequence[Sizing]) -> list[Block]:
         for trial in sizing.trials
         for place, limit in enumerate(parse_slo(sizing.slo).limits)
     ]
-    headings = ["engine", "share", "limit", "predicted", "measured", "SLO"]
+    headings = ["engine", "share of load", "SLO limit", "predicted", "measured", "result"]
     caption = "One replica at its share of the load, in the order tried. Times are in ms."
     return [Table(headings, rows, keys=3, prose=[5], caption=caption)] if rows else []
 
@@ -168,13 +174,13 @@ def _trials(sizings: Sequence[Sizing]) -> list[Block]:
 def _chart(place: int, sizing: Sizing, sizings: Sequence[Sizing]) -> Chart:
     panels = [_against_replicas(sizing, limit) for limit in parse_slo(sizing.slo).limits]
     title = f"{_name(sizing, sizings)}: tail latency against replicas"
-    caption = "Where the replicas cannot keep up, the figure only grows with the load's length."
+    caption = "With too few replicas the queue keeps growing, so a longer load is slower still."
     return Chart(f"replicas-{place}", title, panels, caption)
 
 
 def _against_replicas(sizing: Sizing, limit: Limit) -> Lines:
     counts = sorted({fleet.replicas for fleet in sizing.fleets})
-    alike: dict[tuple[float, ...], list[str]] = {}  # One line would hide the others.
+    alike: dict[tuple[float, ...], list[str]] = {}  # Equal lines would hide each other.
     for routing in get_args(Routing):
         own = (each.predicted for each in sizing.fleets if each.routing == routing)
         heights_ms = tuple(float(f"{figure_ms(each, limit) or 0:.3g}") for each in own)
@@ -203,7 +209,7 @@ def models(calibrations: Sequence[Calibration]) -> list[Block]:
     described = [_described(each) for each in calibrations]
     names = dict.fromkeys(name for each in described for name in each)
     rows = [[name, *(each.get(name, MISSING) for each in described)] for name in names]
-    caption = "Estimated from the probes, whose cells are in results.json. Times are in ms."
+    caption = "Estimated from short test loads, which results.json holds. Times are in ms."
     headings = ["", *(each.engine for each in calibrations)]
     return [Table(headings, rows, caption=caption)] if rows else []
 
@@ -219,8 +225,8 @@ def _described(calibration: Calibration) -> dict[str, str]:
             _steps(server, probed.kv_tokens) if isinstance(server, BatchingModel) else _slot(server)
         ),
         "caches prefixes": "yes" if server.caches_prefixes else "no",
-        "longest prompt probed": whole(probed.input_tokens),
-        "time under probes": clock(calibration.probing_s),
+        "longest prompt tested, tokens": whole(probed.input_tokens),
+        "calibration time, min:s": clock(calibration.probing_s),
     }
 
 
@@ -228,14 +234,16 @@ def _steps(server: BatchingModel, held_tokens: int) -> dict[str, str]:
     streams, step_ms = server.decode_ms[-1]
     prompt_ms = 1000 * (server.prompt_token_ms + 500 * server.prompt_pair_ms)
     return {
-        "token budget": whole(server.token_budget) if server.token_budget else NOT_MET,
-        "time budget": number(server.stall_ms) if server.stall_ms else NOT_MET,
-        "KV tokens": whole(server.kv_tokens) if server.kv_tokens else f"{held_tokens:,} or more",
-        "a step of one stream": number(decode_step_ms(server, 1)),
-        "the fullest step probed": f"{number(step_ms)} for {streams:,}",
-        "a prompt of 1,000 tokens": number(prompt_ms),
-        "1,000 tokens of context": number(1000 * server.context_token_ms),
-        "streams with one prefix": _sharing(server),
+        "token limit per step": whole(server.token_budget) if server.token_budget else NOT_MET,
+        "time limit per step": number(server.stall_ms) if server.stall_ms else NOT_MET,
+        "KV cache size, tokens": whole(server.kv_tokens)
+        if server.kv_tokens
+        else f"{held_tokens:,} or more",
+        "step time for 1 stream": number(decode_step_ms(server, 1)),
+        "step time for the largest batch": f"{number(step_ms)} for {streams:,}",
+        "time for a 1,000-token prompt": number(prompt_ms),
+        "step time per 1,000 context tokens": number(1000 * server.context_token_ms),
+        "streams with the same prefix": _sharing(server),
     }
 
 
@@ -247,7 +255,7 @@ def _sharing(server: BatchingModel) -> str:
 
 def _slot(server: SlotModel) -> dict[str, str]:
     return {
-        "each request": number(server.first_ms + server.span_ms + server.closing_ms),
-        "a prompt of 1,000 tokens": f"{1000 * server.prompt_token_ms:,.1f}",
-        "each output token": f"{server.token_ms + server.held_token_ms:,.2f}",
+        "time per request": number(server.first_ms + server.span_ms + server.closing_ms),
+        "time for a 1,000-token prompt": f"{1000 * server.prompt_token_ms:,.1f}",
+        "time per output token": f"{server.token_ms + server.held_token_ms:,.2f}",
     }

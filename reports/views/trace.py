@@ -31,15 +31,15 @@ def overview(summary: TraceSummary) -> Paragraph:
         damaged = counted(summary.damaged_events, "event")
         ran += f", leaving out {damaged} with a missing or impossible time"
     if summary.device == "cpu":
-        return Paragraph(f"{ran}. {percent(1 - busy)} of that time lay outside any operator.")
+        return Paragraph(f"{ran}. {percent(1 - busy)} of that time was outside any operator.")
     tensor_cores = (
         f"Tensor-core kernels took {percent(summary.tensor_core_share)} of kernel time."
         if summary.tensor_core_share
-        else "No kernel is one that we know to use tensor cores."
+        else "None of the kernels is known to use tensor cores."
     )
     return Paragraph(
         f"{ran}. {_busy_shares(summary, busy)} "
-        f"Graphs launched {percent(summary.graph_share)} of kernel time. "
+        f"CUDA graphs launched {percent(summary.graph_share)} of kernel time. "
         f"Flash attention is {'' if summary.flash_attention else 'not '}in use. {tensor_cores}"
     )
 
@@ -53,7 +53,7 @@ def _busy_shares(summary: TraceSummary, busy: float) -> str:
     )
     return (
         f"Its {len(summary.devices)} GPUs were busy for {percent(busy)} of that time on average: "
-        f"{each}. The time by class is their mean."
+        f"{each}. Times by class are means over the GPUs."
     )
 
 
@@ -76,7 +76,9 @@ def details(summary: TraceSummary, top: int) -> list[Block]:
         Table([_noun(summary), "class", "count", "ms", "share"], kernels, prose=[1])
     ]
     if gaps:
-        blocks.append(Table(["gap, µs", "at, ms", "after", "before"], gaps, prose=[2, 3]))
+        blocks.append(
+            Table(["idle gap, µs", "starts at, ms", "after", "before"], gaps, prose=[2, 3])
+        )
     return blocks
 
 
@@ -105,7 +107,7 @@ def side_by_side(names: Sequence[str], summaries: Sequence[TraceSummary]) -> Tab
     unit = (
         "In µs per generated token."
         if per_token
-        else "In ms, as not every trace says how many tokens it generated."
+        else "In ms, because not every trace says how many tokens it generated."
     )
     return Table(["class", *names], rows, caption=unit)
 
@@ -122,7 +124,7 @@ def _classes(summary: TraceSummary) -> Table:
         ]
         for name, time_us in _times_us(summary).items()
     ]
-    return Table(["class", "ms", *(["µs a token"] if tokens else []), "share", ""], rows)
+    return Table(["class", "ms", *(["µs per token"] if tokens else []), "share", ""], rows)
 
 
 def _times_us(summary: TraceSummary) -> dict[str, float]:

@@ -79,7 +79,7 @@ def answer(results: Results) -> list[Block]:
     for tuning in results.tuning:
         blocks += _verdict(tuning)
         blocks += [Paragraph(text, Tone.WARN) for text in _caveats(results, tuning)]
-    plan = "tuned.toml, in the run folder, is a plan with the defaults and this answer."
+    plan = "The run folder's tuned.toml is a plan that compares these settings with the defaults."
     return [*blocks, *_at_their_best(results.tuning), Paragraph(plan, Tone.MUTED)]
 
 
@@ -89,11 +89,11 @@ def summary(results: Results) -> Summary:
         answer=[block for tuning in tunings for block in _verdict(tuning)],
         tables=_at_their_best(tunings) or contributions(tunings),
         findings=[
-            Note(f"{tuning.engine}: " * (len(tunings) > 1) + text, tone=Tone.WARN)
+            Note(f"{tuning.engine}: {text}" if len(tunings) > 1 else text, tone=Tone.WARN)
             for tuning in tunings
             for text in _caveats(results, tuning)
         ],
-        rest="the trials and the finalists' tables",
+        rest=["the trials", "the other tables"],
     )
 
 
@@ -105,9 +105,11 @@ def _verdict(tuning: Tuning) -> list[Block]:
 
 def _nothing_ran(tuning: Tuning) -> str:
     if not tuning.trials:
-        return f"No trial of {tuning.engine} has ended."
+        return f"No trial of {tuning.engine} has finished."
     tried = counted(len({trial.setting for trial in tuning.trials}), "setting")
-    return f"{tuning.engine} ran with none of {tried}. Its defaults: {tuning.trials[0].reason}"
+    return (
+        f"{tuning.engine} failed with each of {tried}. With its defaults: {tuning.trials[0].reason}"
+    )
 
 
 def _mean(trials: Sequence[Trial]) -> Estimate:
@@ -132,14 +134,14 @@ def _gain(tuning: Tuning) -> str:
     flags, ours = named(rival[0].setting), _mean(rival).value
     gain = f"{_ratio(tuning.gain)} {theirs}" if base else f"more than {theirs}"
     figures = f"{gain}: {number(ours)} {unit(tuning)} against {number(base)}"
-    pairs = counted(tuning.pairs, "fresh pair")
+    pairs = counted(tuning.pairs, "new pair") + " of trials"
     if tuning.confirmed:
         return f"{tuning.engine} with {flags} gives {figures}. Confirmed in {pairs}."
     if rival[0].setting == tuning.setting:
         why = "Too few pairs could be measured" if tuning.finished else "The search was stopped"
         return (
             f"Unconfirmed: the best so far is {tuning.engine} with {flags}, at {figures}. "
-            f"{why}, and the best of many trials is usually too good."
+            f"{why}, and the best of many trials usually overstates the gain."
         )
     if tuning.pairs:
         return f"{as_good} In {pairs}, the best other setting ({flags}) gave {figures}."
@@ -153,17 +155,17 @@ def _caveats(results: Results, tuning: Tuning) -> list[str]:
     if tuning.baseline != tuning.engine:
         base = named(evidence(tuning, tuning.baseline)[0].setting)
         reason = tuning.trials[0].reason
-        texts.append(f"The defaults gave no figure, so {base} stands in for them. {reason}")
+        texts.append(f"The defaults could not be measured, so the baseline is {base}. {reason}")
     if tuning.pairs and not tuning.restarted:
         texts.append(
             "The budget was too small to restart the engine for each pair, so the interval does "
-            "not cover how one start differs from the next."
+            "not include the variation between starts."
         )
     if tuning.objective != CAPACITY and (slo := results.workloads[0].slo):
         found = [check_slo(parse_slo(slo), cell) for cell in cells_of(results, trials)]
         if missed := [check.reason for check in found if check.missed]:
             share = f"{len(missed)} of {counted(len(found), 'trial')}"
-            texts.append(f"At this load it missed the SLO in {share}: {missed[-1]}.")
+            texts.append(f"At this load, these settings missed the SLO in {share}: {missed[-1]}.")
         elif unknown := [check.reason for check in found if not check.met]:
             texts.append(f"It is not known to meet the SLO at this load: {unknown[-1]}")
     records = {record.label: record for record in results.environment.engines}
@@ -171,8 +173,8 @@ def _caveats(results: Results, tuning: Tuning) -> list[str]:
     if ours and theirs and ours.precision != theirs.precision:
         alike = {label for label, each in records.items() if each.precision == ours.precision}
         kls = [each.kl.value for each in results.fidelity if each.engine in alike and each.kl]
-        cost = f"a KL of {kls[0]:.2g} nats a token" if kls else "a KL that --max-kl would bound"
-        texts.append(f"It runs in another precision than the defaults, at {cost}.")
+        cost = f"Its KL is {kls[0]:.2g} nats per token" if kls else "--max-kl limits the loss"
+        texts.append(f"These settings use a different precision from the defaults. {cost}.")
     return texts
 
 
@@ -188,8 +190,9 @@ def _at_their_best(tunings: Sequence[Tuning]) -> list[Table]:
         level, comparable = _mean(trials), ours and values[0] and ours is not values[0]
         share = _ratio(statistics.ratio(ours, values[0], paired=False)) if comparable else MISSING
         rows.append([tuning.engine, with_interval(level), share])
-    headings = ["at its best", unit(tunings[0]), f"÷ {ran[0][0].engine}"]
-    return [Table(headings, rows, caption="They were tuned in turn, so drift does not cancel.")]
+    headings = ["tuned engine", unit(tunings[0]), f"÷ {ran[0][0].engine}"]
+    caption = "They were tuned one after another, so a change in the machine can affect the ratio."
+    return [Table(headings, rows, caption=caption)]
 
 
 def contributions(tunings: Sequence[Tuning]) -> list[Table]:
@@ -199,7 +202,7 @@ def contributions(tunings: Sequence[Tuning]) -> list[Table]:
         for each in tuning.contributions
     ]
     caption = "From trials that left the flags out one by one. These figures have no interval."
-    headings = ["engine", "flag", "with it ÷ without", "in the command"]
+    headings = ["engine", "flag", "with ÷ without", "kept in the command"]
     return [Table(headings, rows, keys=2, prose=[3], caption=caption)] if rows else []
 
 
@@ -217,7 +220,7 @@ BEST, OTHER, BASE, RIVAL, LOST = NAMES = (
     "best so far",
     "other settings",
     "defaults",
-    "challenger",
+    "best other setting",
     "dropped or failed",
 )
 TONES = {Ending.DROPPED: Tone.MUTED, Ending.FAILED: Tone.WARN}
@@ -238,7 +241,7 @@ def blocks(results: Results) -> list[Block]:
 def leaders(tuning: Tuning) -> Table:
     searched = [trial for trial in tuning.trials if trial.stage is Stage.SEARCH]
     best = sorted(searched, key=lambda trial: (trial.value is None, -trial.score))
-    return _table(tuning, best[:MOST_LEADERS], "The best of the search, by one trial each.")
+    return _table(tuning, best[:MOST_LEADERS], "The best settings, measured once each.")
 
 
 def trial_counts(tuning: Tuning) -> str:
@@ -247,7 +250,7 @@ def trial_counts(tuning: Tuning) -> str:
     counts = listed([f"{endings[ending]} {ending}" for ending in Ending if endings[ending]])
     return (
         f"{tuning.engine}: {counted(len(trials), 'trial')} in {clock(trials[-1].ended_s)}, "
-        f"{counts}. The space has {counted(tuning.settings, 'setting')}."
+        f"{counts}. The search space has {counted(tuning.settings, 'setting')}."
     )
 
 
@@ -263,7 +266,7 @@ def _table(tuning: Tuning, trials: Sequence[Trial], caption: str = "") -> Table:
         ]
         for trial in trials
     ]
-    headings = ["label", "at", "stage", "flags", unit(tuning), ""]
+    headings = ["label", "ended", "stage", "flags", unit(tuning), ""]
     width = len(headings) - (not any(trial.reason for trial in trials))
     return Table(headings[:width], [row[:width] for row in rows], prose=[2, 3, 5], caption=caption)
 
@@ -288,9 +291,9 @@ def _chart(results: Results, tuning: Tuning) -> Chart:
     rate = "input tok/s" if any(cell.inputs_per_s for cell in results.cells) else "output tok/s"
     panels = [
         Lines("minutes" if minutes else "seconds", unit(tuning), over_time),
-        Lines("latency of a request, p99, ms", rate, against),
+        Lines("E2E latency p99, ms", rate, against),
     ]
-    caption = "Each mark is a trial. Those without a figure lie on the axis."
+    caption = "Each mark is a trial. Dropped and failed trials are drawn at zero."
     return Chart(
         f"trials {tuning.engine}", f"The trials of {tuning.engine}", panels, caption, NAMES
     )

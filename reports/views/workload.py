@@ -12,7 +12,7 @@ MAX_GROUPS = 12
 
 def presets_document() -> Document:
     rows = [(name, whole(mix.requests), mix.description) for name, mix in PRESETS.items()]
-    advice = "`tokendyno workload NAME` shows one. A trace or a file of prompts works as well."
+    advice = "`tokendyno workload NAME` shows a preset. It also takes a trace or a file of prompts."
     table = Table(("name", "requests", "purpose"), rows, prose=(2,))
     return Document("Workload presets", [table, Paragraph(advice, Tone.MUTED)])
 
@@ -88,7 +88,7 @@ def _arrivals(summary: Summary) -> Iterator[Block]:
         for period in summary.arrival_rate
     ]
     yield Heading("Arrivals")
-    yield Table(("from", "requests/s", ""), rows)
+    yield Table(("from time", "requests/s", ""), rows)
 
 
 def _groups(title: str, noun: str, counts: dict[str, int]) -> Iterator[Block]:

@@ -199,7 +199,7 @@ def test_a_runs_report_in_place_of_the_run_leads_to_its_folder(tmp_path, capsys)
     save_results(tmp_path, results([cell("a", 1, 100.0)]))
     (tmp_path / "report.md").write_text("# A report")
     code, _, error = run(capsys, "report", tmp_path / "report.md")
-    assert (code, error.endswith(f"Give its folder, {tmp_path}\n")) == (2, True)
+    assert (code, error.endswith(f"Give the run's folder: {tmp_path}\n")) == (2, True)
 
 
 @pytest.mark.parametrize(

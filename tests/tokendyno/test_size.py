@@ -50,7 +50,7 @@ def test_six_slots_need_four_replicas_and_a_measurement_overrules_a_stale_model(
     assert tokendyno.load("run").results.calibration == calibration
     assert (sizing.predicted_replicas, sizing.trials[0].meets_slo) == (1, False)
     assert sizing.replicas >= 2
-    assert "The measurements overrule the model, which predicted 1." in report
+    assert "This is measured: the simulator predicted 1." in report
 
 
 def test_an_slo_that_an_idle_server_misses_gets_no_number(cli, mock):

@@ -135,4 +135,4 @@ def test_a_budget_too_small_for_the_start_says_what_would_do(cli):
 def test_it_says_why_when_no_setting_starts(cli):
     broken = [sys.executable, "-c", "raise SystemExit(3)", "{port}"]
     ended = cli("tune", plan_with("{ a = [1, 2] }", broken), "--out", "run")
-    assert ended.code == 4 and "mock ran with none of 3 settings" in ended.out
+    assert ended.code == 4 and "mock failed with each of 3 settings" in ended.out

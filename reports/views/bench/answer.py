@@ -21,7 +21,7 @@ Rankings = dict[Level, list[Point]]  # The points at each load, lightest load an
 
 EQUAL_RATIO = 1.1  # A tie is called "about the same" only up to this ratio.
 MOST_NAMED = 3
-SUSPECT = "No winner is named, as the figures are suspect (!): "
+SUSPECT = "No winner is named, because the figures are suspect (!): "
 
 
 def blocks(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
@@ -43,7 +43,9 @@ def in_brief(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
             outcomes.setdefault(_outcome(grid, _ranked(grid, name, unranked)), []).append(name)
         outcomes.pop("", None)
         rest = [f"{said} on {listed(names, MOST_NAMED)}" for said, names in outcomes.items()]
-        text = f"{first} — {text}" + f" Elsewhere, {'; '.join(rest)}." * bool(rest)
+        text = f"{first} — {text}"
+        if rest:
+            text += f" Other workloads: {'; '.join(rest)}."
     return [Paragraph(text, Tone.STRONG)]
 
 
@@ -81,7 +83,7 @@ def _sentence(grid: Grid, points: Sequence[Point]) -> str:
     if columns.ranking(points) is columns.GOODPUT:
         return _by_goodput(grid, points)
     missed = any(point.samples(columns.GOODPUT.figure) for point in points)
-    return "No request met the SLO. " * missed + _by_speed(grid, points)
+    return ("No request met the SLO. " if missed else "") + _by_speed(grid, points)
 
 
 def _by_speed(grid: Grid, points: Sequence[Point]) -> str:
@@ -121,19 +123,19 @@ def _are_suspect(points: Sequence[Point]) -> bool:
 def _qualifier(points: Sequence[Point]) -> str:
     """Return the words that open a comparison whose evidence is weak, or ""."""
     if _are_suspect(points):
-        return "On suspect figures (!), "
-    return "On one repeat, " if any(len(point.usable) < 2 for point in points) else ""
+        return "Based on suspect figures (!), "
+    return "Based on one repeat, " if any(len(point.usable) < 2 for point in points) else ""
 
 
 def _alone(points: Sequence[Point]) -> str:
     best = max(points, key=_rate)
     lightest = next(point for point in points if point.engine == best.engine)
-    opening = _qualifier([best, lightest]) * _are_suspect([best, lightest])
+    opening = _qualifier([best, lightest]) if _are_suspect([best, lightest]) else ""
     peak = f"{_speed(best)} {_at(best.level)}"
     if lightest is best:
         return f"{opening}{best.engine} gives {peak}."
     gain = number(_rate(best) / _rate(lightest))
-    return f"{opening}{best.engine} peaks at {peak}, {gain}× its rate {_at(lightest.level)}."
+    return f"{opening}{best.engine} peaks at {peak}, {gain}× its speed {_at(lightest.level)}."
 
 
 def _open_loop(grid: Grid, points: Sequence[Point]) -> str:
@@ -151,12 +153,13 @@ def _open_loop(grid: Grid, points: Sequence[Point]) -> str:
     others = _rivals_to_name(grid, best, others)
     against = [
         f"{number(waits[other.engine])} ms for {other.engine}"
-        + " (within noise)" * _ties(grid, other, best, column.figure)
+        + (" (within noise)" if _ties(grid, other, best, column.figure) else "")
         for other in others
     ]
-    opening = _qualifier([best, *others]) * bool(others or _are_suspect([best]))
+    opening = _qualifier([best, *others]) if others or _are_suspect([best]) else ""
     text = f"{opening}{best.engine} gives {_speed(best)} {_at(level)}, with a median {name} of "
-    return f"{text}{number(waits[best.engine])} ms{f', against {listed(against)}' * bool(others)}."
+    text += f"{number(waits[best.engine])} ms"
+    return f"{text}, against {listed(against)}." if others else f"{text}."
 
 
 def _at_their_best(points: Sequence[Point]) -> list[Point]:
@@ -171,14 +174,15 @@ def _by_goodput(grid: Grid, points: Sequence[Point]) -> str:
     best, *others = ranked = _at_their_best(points)
     named = _rivals_to_name(grid, best, others)
     margins = [
-        _margin(grid, best, other, figure) + f" {_at(other.level)}" * (other.level != best.level)
+        _margin(grid, best, other, figure)
+        + ("" if other.level == best.level else f" {_at(other.level)}")
         for other in named
         if _goodput(other)
     ]
     result = f"{number(_goodput(best))} req/s within the SLO {_at(best.level)}"
     result += f", {listed(margins)}." if margins else "."
     if never := [other.engine for other in others if not _goodput(other)]:
-        result += f" No request to {listed(never, MOST_NAMED)} met it."
+        result += f" No request to {listed(never, MOST_NAMED)} met the SLO."
     if unknown := {point.engine for point in points} - {point.engine for point in ranked}:
         result += f" The goodput of {listed(sorted(unknown), MOST_NAMED)} could not be measured."
     if _are_suspect([best, *named]):
@@ -212,25 +216,21 @@ def _undecided_note(grid: Grid, rankings: Rankings) -> str:
     pairs = [(first, second) for first, second, *_ in rankings.values()]
     pairs += [(best, other) for other in _rivals_to_name(grid, best, others)]
     wide = [
-        (ratio.high, noise.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable))))
+        noise.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable)))
         for a, b in pairs
         if (ratio := grid.ratio(a, b)) and is_tie(ratio)
         if ratio.high and ratio.high > 1 + noise.WIDE
     ]
     if not wide:
         return ""
-    widest, repeats = map(max, zip(*wide, strict=True))
-    return (
-        f" The repeats vary so much that a tie may hide {number(widest)}×: "
-        f"{noise.in_words(repeats)} would tell."
-    )
+    return f" A tie here is undecided: the repeats vary too much. {noise.advice(max(wide))}"
 
 
 def _margin(grid: Grid, best: Point, other: Point, figure: Figure = token_rate) -> str:
     ratio, tie = grid.ratio(best, other, figure), _ties(grid, best, other, figure)
     if ratio is None or (tie and ratio.value <= EQUAL_RATIO):
-        return f"level with {other.engine}"
-    return f"{number(ratio.value)}× {other.engine}{' (within noise)' * tie}"
+        return f"about the same as {other.engine}"
+    return f"{number(ratio.value)}× {other.engine}{' (within noise)' if tie else ''}"
 
 
 def _comparison(grid: Grid, rankings: Rankings) -> str:

@@ -21,7 +21,9 @@ def blocks(grid: Grid) -> list[Block]:
     latest = {(point.engine, limit.bound): (point, limit) for point, limit in _bottlenecks(grid)}
     shown = advising_once(_merged(grid, list(latest.values())))
     every = [_note(grid, point, limit) for point, limit in _bottlenecks(grid)]
-    folded: list[Block] = [Details("At every load", [Notes(every)])] * (len(every) > len(shown))
+    folded: list[Block] = (
+        [Details("At every load", [Notes(every)])] if len(every) > len(shown) else []
+    )
     return [Notes(shown), *folded] if shown else []
 
 
@@ -57,5 +59,5 @@ def _merged(grid: Grid, met: list[tuple[Point, Diagnosis]], alike: bool = False)
 
 
 def _note(grid: Grid, point: Point, limit: Diagnosis, others: list[str] | None = None) -> Note:
-    likewise = f" Likewise {listed(others, MOST_NAMED)}." if others else ""
-    return Note(f"{point.engine} {grid.place([point])}: {limit.message}{likewise}", limit.advice)
+    also = f" This also applies to {listed(others, MOST_NAMED)}." if others else ""
+    return Note(f"{point.engine} {grid.place([point])}: {limit.message}{also}", limit.advice)

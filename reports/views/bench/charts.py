@@ -67,7 +67,7 @@ def _against_user_speed(points: Sequence[Point]) -> list[Lines]:
         )
         for engine, sweep in sweeps.items()
     ]
-    return [Lines("tok/s for one user (1 ÷ TPOT)", "output tok/s", lines)] if lines else []
+    return [Lines("tok/s per user (1 ÷ TPOT)", "output tok/s", lines)] if lines else []
 
 
 def throughput(grid: Grid) -> list[Chart]:
@@ -81,7 +81,7 @@ def throughput(grid: Grid) -> list[Chart]:
             singles += points
             continue
         for_one = _against_user_speed(points)
-        title = "Throughput against load" + ", and against one user's speed" * bool(for_one)
+        title = "Throughput against load" + (", and against speed per user" if for_one else "")
         charts.append(
             Chart(
                 f"throughput-{len(charts) + 1}",

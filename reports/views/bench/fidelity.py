@@ -19,17 +19,17 @@ from reports.views.bench.tables import estimate_entry, ratio_between
 
 SYNTHETIC = (
     "This model's weights are random, so its next-token distributions are not a real model's. "
-    "These figures can show only a broken kernel, and not what a precision would cost."
+    "These figures can reveal a broken kernel, but not the cost of a lower precision."
 )
 MEANINGS = {
-    "gain": "Gain: over the same engine at its highest precision, or else over the reference.",
-    "KL": "KL: how far the next-token distribution is from {reference}'s after the same real text, "
-    "in nats a token: a lower bound, from the 20 likeliest.",
-    "same token": "Same token: how often the engine and {reference} would pick the same one.",
-    "regret": "Regret: how much less likely {reference} finds the engine's token than its own, in "
-    "nats.",
+    "speed-up": "Speed-up: against the same engine at its highest precision, or else {reference}.",
+    "KL": "KL: how far the next-token distribution is from {reference}'s on the same real text, "
+    "in nats per token. It is a lower bound, from the 20 likeliest tokens.",
+    "same token": "Same token: how often the engine and {reference} would pick the same token.",
+    "regret": "Regret: how much less likely {reference} finds the engine's token than its own "
+    "choice, in nats.",
 }
-USER_SPEED = Column("tok/s for one user", columns.per_user_rate)
+USER_SPEED = Column("tok/s per user", columns.per_user_rate)
 
 
 @dataclass(frozen=True)
@@ -168,11 +168,11 @@ def _table(shown: Comparison) -> Table:
     headings = [name for name in entries[0] if any(each[name] != MISSING for each in entries)]
     if not any(row.fidelity and not row.fidelity.kl for row in shown.rows):
         headings = [name for name in headings if name != "regret"]
-    caption = [f"Speed is {shown.place}."] if shown.place else []
+    caption = [f"Speed was measured {shown.place}."] if shown.place else []
     caption += [MEANINGS[name] for name in headings if name in MEANINGS]
     caption.append("Ranges are 95% intervals over prompts.")
     if any(row.is_reference for row in shown.rows):
-        caption.append("The noise floor is {reference} against itself, in another batch shape.")
+        caption.append("Noise floor: {reference} compared with itself, batched differently.")
     rows = [[each[name] for name in headings] for each in entries]
     return Table(headings, rows, caption=" ".join(caption).replace("{reference}", shown.reference))
 
@@ -183,9 +183,9 @@ def _entries(shown: Comparison, row: Row) -> dict[str, Entry]:
     return {
         "engine": f"{row.label} (noise floor)" if row.is_reference else row.label,
         shown.speed.heading: estimate_entry(row.point, shown.speed),
-        "gain": ratio_between(shown.grid, row.point, unquantised, shown.speed.figure),
+        "speed-up": ratio_between(shown.grid, row.point, unquantised, shown.speed.figure),
         "weights": size(row.record.weight_bytes),
-        "KV a token": size(row.record.kv_bytes_per_token),
+        "KV bytes per token": size(row.record.kv_bytes_per_token),
         "KL": _kl_entry(found.kl) if found and found.kl else MISSING,
         "same token": _share_entry(found.top1_share) if found else MISSING,
         "regret": _kl_entry(found.regret) if found and found.regret else MISSING,
@@ -225,10 +225,10 @@ def _chart(shown: Comparison) -> list[Chart]:
     ]
     if len(dots) < 2:
         return []
-    panel = Scatter(f"KL from {shown.reference}, nats a token", shown.speed.heading, dots)
+    panel = Scatter(f"KL from {shown.reference}, nats per token", shown.speed.heading, dots)
     caption = (
-        "Up and to the left is better. The frontier is the engines that no other beats on both "
-        f"counts. A KL under {LEAST_KL:g} is drawn at {LEAST_KL:g}."
+        "Up and to the left is better. The frontier joins the engines that no other beats on both "
+        f"speed and KL. A KL under {LEAST_KL:g} is drawn at {LEAST_KL:g}."
     )
     return [
         Chart("fidelity", f"Speed against KL, {shown.place}", [panel], caption, shown.grid.engines)

@@ -26,9 +26,9 @@ def warnings(results: Results) -> list[Block]:
     for check in (check for check in results.agreement if check.agrees is False):
         wrong.setdefault(check.reference, []).append(check.engine)
     sentences = [
-        f"{listed(labels)} do not give {reference}'s answers, so they are not ranked."
+        f"{listed(labels)} give different answers from {reference}, so they are not ranked."
         if labels[1:]
-        else f"{labels[0]} does not give {reference}'s answers, so it is not ranked."
+        else f"{labels[0]} gives different answers from {reference}, so it is not ranked."
         for reference, labels in wrong.items()
     ]
     if shortfall := results.shortfall:
@@ -36,8 +36,8 @@ def warnings(results: Results) -> list[Block]:
     invalid = sum(cell.verdict == Verdict.INVALID for cell in results.cells)
     if invalid and not results.capacity:
         cells = counted(len(results.cells), "cell")
-        verb = "is invalid (✗) and enters" if invalid == 1 else "are invalid (✗) and enter"
-        sentences.append(f"{invalid} of {cells} {verb} no ratio.")
+        verb = "is" if invalid == 1 else "are"
+        sentences.append(f"{invalid} of {cells} {verb} invalid (✗) and left out of comparisons.")
     unfair = handicaps(results)
     return [Paragraph(" ".join(sentences), Tone.BAD), *unfair] if sentences else unfair
 
@@ -55,7 +55,7 @@ def caveat(results: Results) -> list[Block]:
     """Build the warning that follows the answer, so that the two are quoted together."""
     suspect = sum(cell.verdict == Verdict.SUSPECT for cell in results.cells)
     share = f"{suspect} of {counted(len(results.cells), 'cell')} {'is' if suspect == 1 else 'are'}"
-    doubts = [f"{share} suspect (!): see the findings."] * bool(suspect)
+    doubts = [f"{share} suspect (!): see the findings."] if suspect else []
     if invalid := _fewest_valid_replies(results):
         doubts.append(f"The share of valid tool calls and JSON was as low as {listed(invalid)}.")
     return [Paragraph(" ".join(doubts), Tone.WARN)] if doubts else []
@@ -124,7 +124,7 @@ def in_brief(results: Results, more: Sequence[Note] = ()) -> list[Note]:
         *more,
         *wrong[1:],
         *(Note(note) for note in results.notes),
-    ] or _all_valid(results) * (not results.capacity)
+    ] or ([] if results.capacity else _all_valid(results))
 
 
 def _all_valid(results: Results) -> list[Note]:
@@ -139,17 +139,14 @@ def _why_it_failed(engine: EngineRecord) -> tuple[str, str]:
 
 
 def _clipped(text: str) -> str:
-    return text[:MOST_SAMPLE_CHARACTERS] + "…" * (len(text) > MOST_SAMPLE_CHARACTERS)
+    return f"{text[:MOST_SAMPLE_CHARACTERS]}…" if len(text) > MOST_SAMPLE_CHARACTERS else text
 
 
 def _too_few_repeats(grid: Grid) -> list[Note]:
     repeated = any(len(point.usable) > 1 for point in grid.points)
     if not repeated or not (repeats := noise.repeats_wanted(grid)):
         return []
-    text = (
-        f"Some intervals are wider than ±{noise.WIDE:.0%}. "
-        f"It would take {noise.in_words(repeats)} to bring them within ±{noise.NARROW:.0%}."
-    )
+    text = f"Some 95% intervals are wider than ±{noise.WIDE:.0%}. {noise.advice(repeats)}"
     return [Note(text, tone=Tone.WARN)]
 
 
@@ -166,7 +163,8 @@ def _cause(grid: Grid, code: str, hit: Sequence[Point], severity: Severity) -> N
     (engine, points), *others = grouped(hit, lambda point: point.engine).items()
     finding, verdict = _found(points[-1], severity)[code], Verdict(severity)
     text = f"{engine} {grid.place(points)} is {verdict}{_in_some(points, code)}. {finding.message}"
-    text += f" Likewise {listed([label for label, _ in others])}." * bool(others)
+    if others:
+        text += f" This also applies to {listed([label for label, _ in others])}."
     return Note(text, finding.advice, TONES[verdict], MARKS[verdict])
 
 
@@ -214,7 +212,7 @@ def _footnotes(grid: Grid) -> Iterator[Note]:
         (point, finding), *others = [(p, found[code]) for p, found in notes if code in found]
         where = f"{point.engine} {grid.place([point])}"
         if others:
-            where += f", and {len(others)} more"
+            where += f", and {counted(len(others), 'other case')}"
         mark = NOTED if finding.figures else ""
         yield Note(
             f"{finding.message.removesuffix('.')} ({where}).", finding.advice, Tone.MUTED, mark

@@ -139,7 +139,8 @@ class Grid:
             return "at every load"
         places = []
         for workload, found in grouped(points, lambda point: point.workload).items():
-            levels = name_levels([point.level for point in found]).replace("replay", "its pace")
+            levels = name_levels([point.level for point in found])
+            levels = levels.replace("replay", "the recorded pace")
             places.append(f"at {levels}" + (f" on {workload}" if self.workloads[1:] else ""))
         return ", ".join(places)
 

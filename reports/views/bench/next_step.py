@@ -57,21 +57,19 @@ def _has_faults(results: Results) -> bool:
 def _next_question(results: Results, grid: Grid, folder: Path) -> NextCommand:
     plan = folder / PLAN
     if results.tuning:
-        return step("measure the answer beside the defaults", "bench", folder / "tuned.toml")
+        return step("compare the tuned settings with the defaults", "bench", folder / "tuned.toml")
     if results.calibration:
-        return step("ask about another load", "predict", folder, "--concurrency", "8,32")
+        return step("predict another load", "predict", folder, "--concurrency", "8,32")
     if results.capacity:
         best = max(results.capacity, key=lambda search: search.rate or 0)
         flags = "--engine", best.engine, "--rate", f"{FLEET * (best.rate or 0):.3g}"
-        return step("count the replicas for your own rate", "size", plan, *flags)
+        return step("find how many replicas your own rate needs", "size", plan, *flags)
     if not grid.points:
-        return step("time what was profiled", "bench", plan)
+        return step("measure the speed without the profiler", "bench", plan)
     if any(point.verdict == Verdict.SUSPECT for point in grid.points):
-        return step("measure again, without what made the figures suspect", "bench", plan)
+        return step("fix what made the figures suspect, then measure again", "bench", plan)
     if repeats := repeats_wanted(grid):
-        return step(
-            "tell a lead from noise, with more repeats", "bench", plan, "--repeats", repeats
-        )
+        return step("run more repeats, to reduce the noise", "bench", plan, "--repeats", repeats)
     leader = answer.leader(grid)
     started = {engine.label for engine in results.environment.engines if engine.command}
     if leader is None or len(grid.workloads) > 1:

@@ -24,8 +24,8 @@ def repeats_for_ratio(ratio: Estimate, repeats: int) -> int:
     return statistics.samples_for(reach / math.log1p(NARROW), repeats, MOST_REPEATS)
 
 
-def in_words(repeats: int) -> str:
-    return f"{repeats} repeats or more" if repeats >= MOST_REPEATS else f"about {repeats} repeats"
+def advice(repeats: int) -> str:
+    return f"Run with --repeats {repeats}{' or more' if repeats >= MOST_REPEATS else ''}."
 
 
 def repeats_wanted(grid: Grid) -> int | None:

@@ -59,7 +59,7 @@ def summary(profiles: Sequence[Profile]) -> Summary:
         ]
         or [table],
         limits=_overviews(rivals) if len(rivals) <= MOST_OVERVIEWS else [],
-        rest=f"{counted(len(others), 'more load')} and " * bool(others) + "each engine's kernels",
+        rest=[*([counted(len(others), "more load")] if others else []), "each engine's kernels"],
     )
 
 
@@ -99,5 +99,5 @@ def _chart(engines: Sequence[str], summaries: Sequence[TraceSummary], name: str)
         for engine, side in zip(engines, sides, strict=True)
     ]
     panel = Stacks("µs per generated token" if per_token else "ms", stacks, muted=trace.IDLE)
-    caption = "From a pass of its own, because a profiler slows an engine down."
+    caption = "Measured in a separate pass, because a profiler slows the engine down."
     return Chart(name, "Time by kernel class", [panel], caption, list(CLASSES.values()))

@@ -65,7 +65,7 @@ def _quoted_load(sweep: Sequence[tuple[Point, ...]]) -> tuple[Point, ...]:
     def weight(load: tuple[Point, ...]) -> tuple[float, bool, bool]:
         usable = [point for point in load if point.usable]
         goodput = max((point.mean(columns.GOODPUT.figure) or 0 for point in usable), default=0)
-        return goodput * by_goodput, len(usable) > 1, load[0].level.unit == "stream"
+        return goodput if by_goodput else 0, len(usable) > 1, load[0].level.unit == "stream"
 
     return max(reversed(sweep), key=weight)
 
@@ -88,7 +88,7 @@ def _table(
     keys, names = row_names(replace(grid, points=tuple(points)), points)
     rows = [[*name, *figures] for name, *figures in zip(names, *filled.values(), strict=True)]
     shared = columns.GPU_MEMORY.heading in filled and len(grid.engines) > 1
-    caption = columns.MEANINGS[columns.GPU_MEMORY] * shared
+    caption = columns.MEANINGS[columns.GPU_MEMORY] if shared else ""
     return Table([*keys, *filled], rows, keys=len(keys), caption=caption)
 
 

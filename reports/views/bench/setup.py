@@ -8,15 +8,16 @@ from collections.abc import Mapping, Sequence
 from harness.metrics.compute import DEFINITIONS
 from harness.results.engines import NONE, EngineRecord
 from harness.results.run import Environment, Results
-from reports.document import Block, Code, Details, Note, Table, one_line
+from reports.document import CELL_DEFINITION, Block, Code, Details, Note, Table, one_line
 from reports.numbers import MISSING, counted, listed, number
 
 TERMS = {
-    "Cell": "One engine, one workload, one load, one repeat. Tables give means over repeats.",
+    "Cell": f"{CELL_DEFINITION} Tables give the mean over its repeats.",
     **DEFINITIONS,
-    "Ceiling": "An estimate: bytes read ÷ memory bandwidth, plus prefill FLOPs ÷ matrix rate.",
-    "! Suspect": "The figures need a caveat.",
-    "✗ Invalid": "The figures do not describe the work asked for, and enter no ratio.",
+    "Ceiling": "An estimate of the device's top speed. It takes the least possible time to be "
+    "bytes read ÷ memory bandwidth, plus prefill FLOPs ÷ matrix multiplication rate.",
+    "! Suspect": "The figures may mislead. A finding says why.",
+    "✗ Invalid": "The figures do not describe the work asked for, so comparisons leave them out.",
 }
 MAJOR_FACTS = ("model", "revision", "dtype")
 CPU_NAME_FILLER = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
@@ -153,7 +154,7 @@ def _engines(environment: Environment) -> list[Block]:
         ]
         for engine in environment.engines
     ]
-    headings = ["engine", "version", "ready, s", "first token, s", "settings"]
+    headings = ["engine", "version", "seconds until ready", "seconds until first token", "settings"]
     commands = [
         f"# {one_line(engine.label)}\n{shell_line(engine.command)}"
         if engine.command

@@ -11,8 +11,8 @@ from reports.views.bench.grid import Figure, Grid, Point, is_tie, token_rate
 MARKS = {Verdict.VALID: "", Verdict.SUSPECT: "!", Verdict.INVALID: "✗"}
 TONES = {Verdict.VALID: Tone.PLAIN, Verdict.SUSPECT: Tone.WARN, Verdict.INVALID: Tone.BAD}
 FOOTNOTES = {
-    Verdict.SUSPECT: Footnote("suspect", "! Suspect: a finding qualifies it."),
-    Verdict.INVALID: Footnote("invalid", "✗ Invalid: it enters no ratio."),
+    Verdict.SUSPECT: Footnote("suspect", "! Suspect: the figure may mislead. See the findings."),
+    Verdict.INVALID: Footnote("invalid", "✗ Invalid: the figure is left out of comparisons."),
 }
 NOTED = "†"
 LEVEL_HEADINGS = {"stream": "concurrency", "req/s": "req/s"}
@@ -35,13 +35,13 @@ def estimate_entry(point: Point | None, column: Column) -> Entry:
     if not point.usable:
         return marked(number(point.mean(column.figure)), point)
     footnotes = _notes_on(point, column)
-    text = NOTED * bool(footnotes) + with_interval(point.estimate(column.figure))
+    text = (NOTED if footnotes else "") + with_interval(point.estimate(column.figure))
     return marked(text, point, footnotes)
 
 
 def _notes_on(point: Point, column: Column) -> tuple[Footnote, ...]:
     return tuple(
-        Footnote(finding.code, f"{NOTED} As for {point.engine} at {point.level}: {finding.message}")
+        Footnote(finding.code, f"{NOTED} E.g. {point.engine} at {point.level}: {finding.message}")
         for cell in point.shown
         for finding in cell.findings
         if finding.marks(column.name)

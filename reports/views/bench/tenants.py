@@ -61,7 +61,10 @@ def table(grid: Grid, noun: str, groups_of: GroupsOf) -> list[Table]:
         if len(shown) > MOST_GROUPS:
             shown.sort(key=lambda key: mean_of(groups[key], FIGURES["TTFT max"]) or math.inf)
             shown = shown[: -MOST_GROUPS - 1 : -1]
-            caption = f"Times in ms. The {MOST_GROUPS} that waited longest; results.json has all."
+            caption = (
+                f"Times in ms. Only the {MOST_GROUPS} that waited longest are shown. "
+                "results.json has them all."
+            )
         name[-1] = marked(str(name[-1]), point)
         for key in shown:
             figures = [number(mean_of(groups[key], figure)) for figure in known.values()]

@@ -54,7 +54,7 @@ def stacked(
     keys, first = len(headings), grid.engines[0]
     baselines = {(p.workload, p.level): p for p in grid.points if p.engine == first}
     compared = any(p.engine != first and (p.workload, p.level) in baselines for p in grid.points)
-    headings += [speed.heading, *[f"÷ {first}"] * compared]
+    headings += [speed.heading, f"÷ {first}"] if compared else [speed.heading]
     for row, point in zip(rows, grid.points, strict=True):
         row.append(estimate_entry(point, speed))
         if compared:
@@ -125,6 +125,7 @@ def _marked_figure(point: Point | None, column: Column) -> Entry:
 
 def _about_noise(grid: Grid, compared: bool) -> str:
     if any(len(point.usable) > 1 for point in grid.points):
-        return "± is a 95% interval over repeats." + " A tie is within noise." * compared
-    tie = f", and under {SINGLE_REPEAT_TIE:.0%} apart is a tie" * compared
-    return f"With one repeat there are no intervals{tie}."
+        tie = " A tie means the difference is within noise." if compared else ""
+        return f"± is a 95% interval over repeats.{tie}"
+    tie = f" A tie means the difference is under {SINGLE_REPEAT_TIE:.0%}." if compared else ""
+    return f"With one repeat there are no intervals.{tie}"

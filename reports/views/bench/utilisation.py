@@ -74,11 +74,11 @@ def speculation(grid: Grid) -> list[Block]:
 
 
 def latency(grid: Grid) -> list[Block]:
-    tails = point_table(grid, [*TAILS, columns.STALL], "In ms.")
+    tails = point_table(grid, [*TAILS, columns.STALL], "Times in ms.")
     # A reply that is not streamed has only an end, so its tail is shown there.
     streamed = all(point.samples(columns.TTFT_P50.figure) for point in grid.points if point.usable)
     shown = LATENCY if streamed else (*LATENCY[:-1], columns.E2E_P99, columns.CHUNK)
-    return [*point_table(grid, shown, "In ms."), *_folded("Means, p90 and maxima", tails)]
+    return [*point_table(grid, shown, "Times in ms."), *_folded("Means, p90 and maxima", tails)]
 
 
 def sessions(grid: Grid) -> list[Block]:

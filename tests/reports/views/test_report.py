@@ -58,7 +58,7 @@ def test_the_answer_says_where_each_engine_leads():
 
 def test_one_engine_is_set_against_its_own_lightest_load():
     run = results([cell("a", 1, 100), cell("a", 8, 650), cell("a", 64, 500)])
-    assert "a peaks at 650 output tok/s at 8 streams, 6.50× its rate at 1 stream." in shown(run)
+    assert "a peaks at 650 output tok/s at 8 streams, 6.50× its speed at 1 stream." in shown(run)
 
 
 def test_under_a_fixed_rate_the_answer_is_the_wait():
@@ -113,7 +113,7 @@ def test_an_engine_with_other_answers_cannot_win():
         message="They part at once.",
     )
     text = shown(results([cell("a", 8, 100), cell("wrong", 8, 900)], agreement=(check,)))
-    assert "wrong does not give a's answers, so it is not ranked." in text
+    assert "wrong gives different answers from a, so it is not ranked." in text
     assert "a gives 100 output tok/s" in text
 
 
@@ -232,13 +232,13 @@ def test_a_run_with_no_figures_has_no_table_of_dashes():
 def test_a_tie_that_only_noise_made_says_so(speeds, doubted):
     text = shown(results([*repeats("a", 8, speeds), *repeats("b", 8, (1000, 1001, 999))]))
     assert "A tie for the lead" in text
-    assert ("a tie may hide" in text) == doubted
+    assert ("undecided: the repeats vary too much" in text) == doubted
 
 
 def test_a_noisy_tie_says_so_behind_a_close_runner_up():
     close = [*repeats("a", 8, (1000, 1001, 999)), *repeats("b", 8, (999, 1001, 998))]
     text = " ".join(shown(results([*close, *repeats("c", 8, (500, 1100, 700))])).split())
-    assert "× c (within noise)" in text and "a tie may hide" in text
+    assert "× c (within noise)" in text and "undecided: the repeats vary too much" in text
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_what_went_wrong_is_never_left_out():
     )
     text = brief(run)
     assert "This run is incomplete" in text and "fastest" not in text
-    assert "engine-11 does not give engine-0's answers" in text
+    assert "engine-11 gives different answers from engine-0" in text
     assert "engine-9 at 2 streams on e is invalid. The server delivered 50%" in text
     assert "dead-0: It exited with code 0. out of memory" in text
     assert "dead-2, dead-3 and dead-4 failed too" in text
@@ -136,14 +136,16 @@ def test_fidelity_and_memory_stand_beside_speed():
 def test_suspect_figures_name_no_winner():
     cells = [*steady("a", 1, 200, **SUSPECT), *steady("b", 1, 100, **SUSPECT)]
     text = brief(results(cells))
-    assert "No winner is named, as the figures are suspect (!): a gives 200" in text
-    assert "! Suspect: a finding qualifies it." in text and "The CPU was busy." in text
+    assert "No winner is named, because the figures are suspect (!): a gives 200" in text
+    assert "! Suspect: the figure may mislead." in text and "The CPU was busy." in text
     text = brief(results([*cells, *steady("a", 8, 300), *steady("b", 8, 600)]))
     assert "b leads at 8 streams; the figures are suspect (!) at 1 stream." in text
 
 
 def test_a_lead_on_one_repeat_says_so_first():
-    assert "On one repeat, a is fastest" in brief(results([cell("a", 8, 200), cell("b", 8, 100)]))
+    assert "Based on one repeat, a is fastest" in brief(
+        results([cell("a", 8, 200), cell("b", 8, 100)])
+    )
 
 
 def test_each_kind_of_engine_is_quoted_at_its_best():
@@ -158,7 +160,7 @@ def test_an_interval_stops_at_zero_and_says_how_many_repeats_would_do():
     assert "20.0 (0–147.1)" in brief(results(repeats("a", 8, [10, 30])))
     assert statistics.mean([10, 30]).low == 0
     # With a deviation of 15%, t × 15 ÷ √n is 10.08 for 11 repeats, and 9.53 for 12.
-    assert "about 12 repeats" in brief(results(repeats("a", 8, [85, 100, 115])))
+    assert "Run with --repeats 12." in brief(results(repeats("a", 8, [85, 100, 115])))
 
 
 @pytest.mark.parametrize("figure", ["output_tokens_per_s", "total_tokens_per_s"])
@@ -182,7 +184,7 @@ def test_a_capacity_is_doubted_only_for_a_probe_that_passed(rate, doubted):
     probes = (Probe(rate=4, passed=True, reason=""), Probe(rate=8, passed=False, reason="Slow."))
     search = Capacity(engine="a", rate=4.0, failed_rate=8.0, slo="ttft.p99=1s", probes=probes)
     text = brief(results([cell("a", None, 100, rate=rate, **SUSPECT)], capacity=(search,)))
-    assert ("On suspect figures (!), within" in text) == ("CPU was busy" in text) == doubted
+    assert ("Based on suspect figures (!), within" in text) == ("CPU was busy" in text) == doubted
     assert "a at 8.00 req/s: Slow." in text
 
 

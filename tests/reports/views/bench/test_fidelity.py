@@ -66,4 +66,4 @@ def test_the_frontier_is_what_nothing_beats_on_both_counts():
 
 
 def test_random_weights_are_said_to_show_only_a_broken_kernel():
-    assert "can show only a broken kernel" in text_of(document("synthetic:tiny"))
+    assert "can reveal a broken kernel, but not" in text_of(document("synthetic:tiny"))
