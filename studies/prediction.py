@@ -1,9 +1,10 @@
 """How well a few minutes of calibration predict loads that were not part of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from harness.metrics.catalog import THROUGHPUT, find_metric
 from harness.results.run import Results
-from harness.results.sizing import Comparison, Figures
+from harness.results.sizing import Comparison
 from reports.charts.chart import Chart, Line, Lines
 from reports.document import Block, section
 from reports.views import size
@@ -13,11 +14,7 @@ from reports.views.bench.tables import point_table
 from reports.views.predict import side_by_side
 from studies.study import Study
 
-PLOTTED: dict[str, Callable[[Figures], float | None]] = {
-    "tok/s": lambda figures: figures.output_tokens_per_s,
-    "TPOT p50, ms": lambda figures: figures.tpot_ms.p50,
-    "TTFT p50, ms": lambda figures: figures.ttft_ms.p50,
-}
+PLOTTED = (THROUGHPUT, "tpot.p50", "ttft.p50")
 
 
 def view(results: Results, grid: Grid) -> list[Block]:
@@ -35,7 +32,7 @@ def view(results: Results, grid: Grid) -> list[Block]:
 
 
 def _panel(checks: Sequence[Comparison], name: str) -> Lines:
-    figure = PLOTTED[name]
+    figure, label = find_metric(name).read, columns.metric(name).heading_with_unit
     dots = [
         Line(each.engine, [measured], [figure(each.predicted)], joined=False)
         for each in checks
@@ -43,7 +40,7 @@ def _panel(checks: Sequence[Comparison], name: str) -> Lines:
     ]
     ends = [0.0, max((dot.x[0] for dot in dots), default=1.0)]
     exact = Line("no error", ends, ends, estimate=True)
-    return Lines(f"measured {name}", f"predicted {name}", [*dots, exact])
+    return Lines(f"measured {label}", f"predicted {label}", [*dots, exact])
 
 
 STUDY = Study(

@@ -13,7 +13,7 @@ import numpy as np
 
 from harness.metrics.timing import Floats, Latencies
 from harness.results.findings import Finding, Severity
-from harness.results.metrics import Metrics
+from harness.results.metrics import Group, Metrics
 from harness.results.run import Cell
 from harness.results.sizing import Figures
 from tokendyno_errors import UsageError, suggest
@@ -61,7 +61,7 @@ class Metric:
         wanted = f"{self.name.rpartition('.')[0]}.p50"
         return next((each for each in CATALOG if each.name == wanted), self)
 
-    def read(self, cell: Metrics | Figures) -> float | None:
+    def read(self, cell: Metrics | Figures | Group) -> float | None:
         """Return the metric's value in a cell, or None if it was not measured."""
         if self.reader:
             return self.reader(cell)
@@ -106,13 +106,13 @@ CATALOG = [
         THROUGHPUT,
         "output tok/s",
         "tok/s",
-        "Output tok/s: tokens delivered by successful requests ÷ wall time.",
+        "Output tok/s: output tokens of successful requests ÷ wall time.",
     ),
     rate(
         "steady_output_tokens_per_s",
         "steady output tok/s",
         "tok/s",
-        "Steady: without the ramps at either end.",
+        "Steady: measured without the ramp-up and ramp-down of the load.",
     ),
     rate(
         "input_tokens_per_s",
@@ -120,9 +120,14 @@ CATALOG = [
         "tok/s",
         "Input tok/s: prompt tokens of successful requests ÷ wall time.",
     ),
-    rate("total_tokens_per_s", "total tok/s", "tok/s", "Total tok/s counts input too."),
-    rate("requests_per_s", "req/s done", "req/s"),
-    rate(GOODPUT, "goodput req/s", "req/s", "Goodput: requests that met every limit of the SLO."),
+    rate("total_tokens_per_s", "total tok/s", "tok/s", "Total tok/s: input and output together."),
+    rate("requests_per_s", "completed req/s", "req/s"),
+    rate(
+        GOODPUT,
+        "goodput req/s",
+        "req/s",
+        "Goodput: requests per second that met every limit of the SLO.",
+    ),
     rate(
         "inputs_per_s",
         "inputs/s",
@@ -132,24 +137,24 @@ CATALOG = [
     *latency(
         "ttft_ms",
         "TTFT",
-        "TTFT: from a request's start to its first token.",
+        "TTFT: time to first token.",
         lambda times: times.wait,
     ),
     *latency(
         "tpot_ms",
         "TPOT",
-        "TPOT: mean time per token after the first.",
+        "TPOT: time per output token after the first.",
         lambda times: times.tpot,
         between_tokens=True,
     ),
     *latency(
         "itl_ms",
         "ITL",
-        "ITL: gaps between chunks.",
+        "ITL: time between streamed chunks.",
         lambda times: times.stall,  # A request meets a limit on gaps if its longest gap does.
         between_tokens=True,
     ),
-    *latency("e2e_ms", "E2E", "E2E: start to end.", lambda times: times.e2e),
+    *latency("e2e_ms", "E2E", "E2E: time for the whole request.", lambda times: times.e2e),
     *latency(
         "stall_ms",
         "stall",
@@ -157,17 +162,22 @@ CATALOG = [
         lambda times: times.stall,
         between_tokens=True,
     ),
-    *latency("sessions.time_ms", "session", "Session: its time less its thinking.", None),
+    *latency(
+        "sessions.time_ms",
+        "session",
+        "Session: a session's duration, without the pauses between turns.",
+        None,
+    ),
     *latency(
         "sessions.first_ttft_ms",
         "first TTFT",
-        "First: the turn that opens an agent's context.",
+        "First TTFT: of the turn that starts an agent's context.",
         lambda times: np.where(times.first_turn, times.wait, 0),
     ),
     *latency(
         "sessions.later_ttft_ms",
         "later TTFT",
-        "",
+        "Later TTFT: of all other turns.",
         lambda times: np.where(times.first_turn, 0, times.wait),
     ),
     ratio(
@@ -181,13 +191,13 @@ CATALOG = [
         "tokens_per_step",
         "tokens per step",
         "two decimals",
-        "Tokens per step: from llama.cpp over all steps, and from others over those with a draft.",
+        "Tokens per step: llama.cpp counts all steps, and other engines only steps with a draft.",
     ),
     ratio(
         "fairness",
         "fairness",
         "two decimals",
-        "Fairness: Jain's index over tenants, where 1 is even.",
+        "Fairness: Jain's index over tenants, where 1 means equal service.",
     ),
 ]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
+from harness.metrics import catalog
 from harness.results.run import Cell, Results
 from reports.document import one_line
 
@@ -34,7 +35,8 @@ def _row(cell: Cell) -> dict[str, object]:
     fields["diagnosis"] = " ".join(limit.bound for limit in cell.diagnosis)
     fields |= fields.pop("telemetry") or {}
     fields["ceiling"] = fields["ceiling"] or {}
-    return dict(_flattened(fields))
+    derived = {metric.name: metric.read(cell) for metric in catalog.CATALOG if metric.reader}
+    return dict(_flattened(fields)) | derived
 
 
 def _flattened(fields: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

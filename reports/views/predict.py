@@ -3,34 +3,27 @@
 from collections.abc import Iterable, Sequence
 from statistics import median
 
+from harness.metrics.catalog import GOODPUT, THROUGHPUT, Metric, find_metric
 from harness.results.run import Point
 from harness.results.sizing import Comparison, Prediction
 from reports.document import Block, Document, Entry, Note, Notes, Table, Tone
 from reports.numbers import MISSING, counted, number
 
-COMPARED = ("tok/s", "TTFT", "TPOT", "E2E")
+RATES = (THROUGHPUT, "requests_per_s", GOODPUT)
+LATENCIES = ("ttft.p50", "ttft.p99", "tpot.p50", "tpot.p99", "e2e.p50", "e2e.p99")
+COMPARED = [find_metric(name) for name in (THROUGHPUT, "ttft.p50", "tpot.p50", "e2e.p50")]
+COMPARED_HEADINGS = [metric.heading for metric in COMPARED]
 
 
 def predictions_document(predictions: Sequence[Prediction]) -> Document:
     first = predictions[0]
     with_slo = any(each.goodput_per_s is not None for each in predictions)
-    tails = [f"{name} {rank}" for name in COMPARED[1:] for rank in ("p50", "p99")]
+    metrics = [find_metric(name) for name in (*RATES, *LATENCIES) if with_slo or name != GOODPUT]
     rows = [
-        [
-            each.engine,
-            load_of(each),
-            number(each.output_tokens_per_s),
-            number(each.requests_per_s),
-            *([number(each.goodput_per_s)] if with_slo else []),
-            *(
-                number(value)
-                for spread in (each.ttft_ms, each.tpot_ms, each.e2e_ms)
-                for value in (spread.p50, spread.p99)
-            ),
-        ]
+        [each.engine, load_of(each), *(number(metric.read(each)) for metric in metrics)]
         for each in predictions
     ]
-    headings = ["engine", "load", "tok/s", "req/s", *(["goodput"] if with_slo else []), *tails]
+    headings = ["engine", "load", *(metric.heading for metric in metrics)]
     caption = "Every figure is predicted, and none was measured. Times are in ms."
     doubts = ((f"{p.engine} · {load_of(p)}", text) for p in predictions for text in p.caveats)
     blocks = [Table(headings, rows, keys=2, caption=caption), *caveat_notes(doubts, len(rows))]
@@ -54,6 +47,11 @@ def caveat_notes(doubts: Iterable[tuple[str, str]], total: int) -> list[Block]:
     return [Notes(notes)] if notes else []
 
 
+def _error(comparison: Comparison, metric: Metric) -> float | None:
+    predicted, measured = metric.read(comparison.predicted), metric.read(comparison.measured)
+    return predicted / measured - 1 if predicted and measured else None
+
+
 def signed(error: float | None) -> str:
     return MISSING if error is None else f"{error:+.1%}"
 
@@ -64,22 +62,32 @@ def side_by_side(comparisons: Sequence[Comparison], caption: str = "") -> list[B
         share = f" ({each.capacity_share:.0%} of capacity)" if each.capacity_share else ""
         names = [each.engine, load_of(each) + share]
         for basis, figures in (("predicted", each.predicted), ("measured", each.measured)):
-            medians = figures.ttft_ms.p50, figures.tpot_ms.p50, figures.e2e_ms.p50
-            rows.append([*names, basis, *map(number, (figures.output_tokens_per_s, *medians))])
+            rows.append([*names, basis, *(number(metric.read(figures)) for metric in COMPARED)])
             names = ["", ""]
-        rows.append([*names, "error", *(signed(each.errors[name]) for name in COMPARED)])
-    caption = f"{caption} Times are medians, in ms.".strip()
-    return [Table(["engine", "load", "", *COMPARED], rows, keys=3, caption=caption)] if rows else []
+        rows.append([*names, "error", *(signed(_error(each, metric)) for metric in COMPARED)])
+    caption = f"{caption} Times are in ms.".strip()
+    return (
+        [Table(["engine", "load", "", *COMPARED_HEADINGS], rows, keys=3, caption=caption)]
+        if rows
+        else []
+    )
 
 
 def error_summary(comparisons: Sequence[Comparison]) -> list[Block]:
     """Build a table of each engine's median and worst prediction error."""
     rows: list[list[Entry]] = []
     for engine in dict.fromkeys(each.engine for each in comparisons):
-        own = [each.errors for each in comparisons if each.engine == engine]
-        sizes = [[abs(e) for errors in own if (e := errors[name]) is not None] for name in COMPARED]
+        own = [each for each in comparisons if each.engine == engine]
+        sizes = [
+            [abs(e) for each in own if (e := _error(each, metric)) is not None]
+            for metric in COMPARED
+        ]
         for kind, pick in (("median", median), ("worst", max)):
             figures = (f"{pick(each):.1%}" if each else MISSING for each in sizes)
             rows.append([f"{engine}, {counted(len(own), 'load')}", kind, *figures])
     caption = "How far predictions are from measurements, on loads not used for calibration."
-    return [Table(["engine", "error", *COMPARED], rows, keys=2, caption=caption)] if rows else []
+    return (
+        [Table(["engine", "error", *COMPARED_HEADINGS], rows, keys=2, caption=caption)]
+        if rows
+        else []
+    )

@@ -38,13 +38,14 @@ from reports.views.bench.grid import Grid, grid_of
 
 def run_document(results: Results, run: Path | None = None) -> Document:
     """Build a run's report. `run` is where the results are, for the suggested command."""
-    shown = _worth_showing(results)
-    grid = grid_of(shown)
     if results.tuning:
-        blocks, own = _tuning_blocks(results, shown, grid), _tuning_summary(results, grid)
+        grid = grid_of(shown := tune.finalists(results))
+        blocks, own = tune.blocks(results, shown, grid), tune.summary(results, grid)
     elif results.calibration:
-        blocks, own = _sizing_blocks(results, shown, grid), size.summary(results)
+        grid = grid_of(shown := size.without_probes(results))
+        blocks, own = size.blocks(results, shown, grid), size.summary(results)
     else:
+        grid = grid_of(shown := results)
         blocks, own = _bench_blocks(results, grid), _bench_summary(results, grid)
     appendix = FileOnly([*setup.definitions(), *section("Reproduce", setup.reproduction(shown))])
     caveats = [*setup.major_differences(shown), *fidelity.caveats(shown)]
@@ -58,13 +59,6 @@ def run_document(results: Results, run: Path | None = None) -> Document:
     return Document(
         title(results), with_cell_defined([*blocks, appendix]), subtitle(shown, grid), summary
     )
-
-
-def _worth_showing(results: Results) -> Results:
-    """Tens of trials would swamp a search's finalists, and probes are only a means to a model."""
-    if results.tuning:
-        return tune.finalists(results)
-    return size.without_probes(results) if results.calibration else results
 
 
 def _bench_blocks(results: Results, grid: Grid) -> list[Block]:
@@ -122,42 +116,6 @@ def _bench_summary(results: Results, grid: Grid) -> Summary:
     )
 
 
-def _tuning_blocks(results: Results, final: Results, grid: Grid) -> list[Block]:
-    return [
-        *tune.answer(results),
-        *findings.handicaps(final),
-        *findings.caveat(final),
-        *section("The effect of each flag", tune.contributions(results.tuning)),
-        *section("Trials", tune.blocks(results)),
-        *section(
-            "The defaults and the best other setting",
-            [*throughput.tables_by_kind(grid), *utilisation.latency(grid)],
-        ),
-        *section("What limits the speed", bottlenecks.blocks(grid)),
-        *section("Findings", findings.trust(final, grid)),
-    ]
-
-
-def _tuning_summary(results: Results, grid: Grid) -> Summary:
-    own, searched = tune.summary(results), [each for each in results.tuning if each.trials]
-    return replace(
-        own,
-        tables=own.tables or [tune.leaders(each) for each in searched[:1]],
-        alarms=[Note(tune.trial_counts(each), tone=Tone.MUTED) for each in searched],
-        limits=bottlenecks.in_brief(grid),
-    )
-
-
-def _sizing_blocks(results: Results, shown: Results, grid: Grid) -> list[Block]:
-    return [
-        *findings.warnings(shown),
-        *size.answer(results),
-        *size.sections(results),
-        *section("Speed, memory and fidelity", fidelity.blocks(shown, grid)),
-        *section("Findings", findings.trust(shown, grid, setup.differences(shown))),
-    ]
-
-
 def measurements(grid: Grid) -> list[Block]:
     """Build the charts and tables of figures, which `compare` shows too."""
     if not columns.any_measured(grid.points):
@@ -173,6 +131,7 @@ def measurements(grid: Grid) -> list[Block]:
         *section("Latency", [*charts.latency(grid), *utilisation.latency(grid)]),
         *section("Sessions", utilisation.sessions(grid)),
         *section("Latency per tenant and class", tenants.blocks(grid)),
+        *section("Other metrics", utilisation.other_metrics(grid)),
         *section("Utilisation", [*charts.timelines(grid), *utilisation.utilisation(grid)]),
     ]
 

@@ -15,6 +15,8 @@ from harness.size.simulator.batching import decode_step_ms
 from reports.charts.chart import Chart, Line, Lines
 from reports.document import Block, Entry, Notes, Paragraph, Summary, Table, Text, Tone, section
 from reports.numbers import MISSING, clock, counted, number, percent, whole
+from reports.views.bench import fidelity, findings, setup
+from reports.views.bench.grid import Grid
 from reports.views.predict import caveat_notes, error_summary, side_by_side
 
 STEEP = 8  # Values this many times apart need a logarithmic axis.
@@ -65,7 +67,8 @@ def summary(results: Results) -> Summary:
     )
 
 
-def sections(results: Results) -> list[Block]:
+def blocks(results: Results, shown: Results, grid: Grid) -> list[Block]:
+    """Build the whole report. `shown` and `grid` hold only what `without_probes` keeps."""
     sizings = results.sizing
     trials = [trial.comparison for sizing in sizings for trial in sizing.trials]
     held_out = [each for calibration in results.calibration for each in calibration.held_out]
@@ -76,9 +79,13 @@ def sections(results: Results) -> list[Block]:
         *side_by_side(held_out, "These loads were not used for calibration."),
     ]
     return [
+        *findings.warnings(shown),
+        *answer(results),
         *section("Replicas", [*_replicas(sizings), *_routings(sizings), *charts]),
         *section("Predictions and measurements", measured),
         *section("Calibration", model),
+        *section("Speed, memory and fidelity", fidelity.blocks(shown, grid)),
+        *section("Findings", findings.trust(shown, grid, setup.differences(shown))),
     ]
 
 

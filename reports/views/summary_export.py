@@ -10,7 +10,7 @@ from reports.views.bench.grid import grid_of, token_rate
 
 LEADING = ("engine", "workload", "concurrency", "rate", "repeats", "verdict")
 WITH_INTERVAL = (columns.OUTPUT, columns.GOODPUT)
-MEANS = (columns.INPUT, columns.TTFT_P50, columns.TTFT_P99, columns.TPOT_P50, columns.TPOT_P99)
+MEANS = (columns.INPUT, *map(columns.metric, ("ttft.p50", "ttft.p99", "tpot.p50", "tpot.p99")))
 
 
 def sentences(document: Document) -> dict[str, object]:

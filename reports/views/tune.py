@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from harness.metrics import statistics
-from harness.metrics.catalog import GOODPUT, THROUGHPUT
 from harness.metrics.slo import check_slo, parse_slo
 from harness.results.metrics import Estimate
 from harness.results.run import Cell, Results
@@ -26,15 +25,28 @@ from reports.document import (
     Table,
     Text,
     Tone,
+    section,
 )
 from reports.numbers import MISSING, clock, counted, listed, number, with_interval
+from reports.views.bench import bottlenecks, columns, findings, throughput, utilisation
+from reports.views.bench.grid import Grid
 from reports.views.bench.setup import shell_line
 
-UNITS = {THROUGHPUT: "output tok/s", GOODPUT: "good req/s", CAPACITY: "req/s within the SLO"}
+MOST_LEADERS = 5
+BEST, OTHER, BASE, RIVAL, LOST = NAMES = (
+    "best so far",
+    "other settings",
+    "defaults",
+    "best other setting",
+    "dropped or failed",
+)
+TONES = {Ending.DROPPED: Tone.MUTED, Ending.FAILED: Tone.WARN}
 
 
 def unit(tuning: Tuning) -> str:
-    return UNITS.get(tuning.objective, tuning.objective)
+    if tuning.objective == CAPACITY:
+        return "req/s within the SLO"
+    return columns.metric(tuning.objective).heading_with_unit
 
 
 def evidence(tuning: Tuning, label: str | None) -> list[Trial]:
@@ -74,7 +86,23 @@ def finalists(results: Results) -> Results:
     )
 
 
-def answer(results: Results) -> list[Block]:
+def blocks(results: Results, final: Results, grid: Grid) -> list[Block]:
+    """Build the whole report. `final` and `grid` hold only what `finalists` keeps."""
+    figures = [*throughput.tables_by_kind(grid), *utilisation.latency(grid)]
+    return [
+        *_answer(results),
+        *findings.handicaps(final),
+        *findings.caveat(final),
+        *section("The effect of each flag", contributions(results.tuning)),
+        *section("Trials", _trial_blocks(results)),
+        *section("The defaults and the best other setting", figures),
+        *section("Other metrics", utilisation.other_metrics(grid)),
+        *section("What limits the speed", bottlenecks.blocks(grid)),
+        *section("Findings", findings.trust(final, grid)),
+    ]
+
+
+def _answer(results: Results) -> list[Block]:
     blocks: list[Block] = []
     for tuning in results.tuning:
         blocks += _verdict(tuning)
@@ -83,11 +111,16 @@ def answer(results: Results) -> list[Block]:
     return [*blocks, *_at_their_best(results.tuning), Paragraph(plan, Tone.MUTED)]
 
 
-def summary(results: Results) -> Summary:
+def summary(results: Results, grid: Grid) -> Summary:
     tunings = results.tuning
+    searched = [each for each in tunings if each.trials]
     return Summary(
         answer=[block for tuning in tunings for block in _verdict(tuning)],
-        tables=_at_their_best(tunings) or contributions(tunings),
+        tables=_at_their_best(tunings)
+        or contributions(tunings)
+        or list(map(leaders, searched[:1])),
+        alarms=[Note(trial_counts(each), tone=Tone.MUTED) for each in searched],
+        limits=bottlenecks.in_brief(grid),
         findings=[
             Note(f"{tuning.engine}: {text}" if len(tunings) > 1 else text, tone=Tone.WARN)
             for tuning in tunings
@@ -167,7 +200,9 @@ def _caveats(results: Results, tuning: Tuning) -> list[str]:
             share = f"{len(missed)} of {counted(len(found), 'trial')}"
             texts.append(f"At this load, these settings missed the SLO in {share}: {missed[-1]}.")
         elif unknown := [check.reason for check in found if not check.met]:
-            texts.append(f"It is not known to meet the SLO at this load: {unknown[-1]}")
+            texts.append(
+                f"These settings are not known to meet the SLO at this load: {unknown[-1]}"
+            )
     records = {record.label: record for record in results.environment.engines}
     ours, theirs = (records.get(label or "") for label in (trials[0].engine, tuning.baseline))
     if ours and theirs and ours.precision != theirs.precision:
@@ -215,18 +250,7 @@ def _effect(contribution: Contribution) -> list[Entry]:
     return [gain, "yes" if contribution.gain else "yes: there was no time to try without it"]
 
 
-MOST_LEADERS = 5
-BEST, OTHER, BASE, RIVAL, LOST = NAMES = (
-    "best so far",
-    "other settings",
-    "defaults",
-    "best other setting",
-    "dropped or failed",
-)
-TONES = {Ending.DROPPED: Tone.MUTED, Ending.FAILED: Tone.WARN}
-
-
-def blocks(results: Results) -> list[Block]:
+def _trial_blocks(results: Results) -> list[Block]:
     found: list[Block] = []
     for tuning in (each for each in results.tuning if each.trials):
         found += [
@@ -283,15 +307,17 @@ def _chart(results: Results, tuning: Tuning) -> Chart:
         _dots(name, [(trial.ended_s * per_s, trial.value or 0) for trial in trials])
         for name, trials in groups.items()
     ]
+    latency = columns.metric("e2e.p99")
     against = [
-        _dots(name, [(c.e2e_ms.p99, c.headline_rate) for c in cells_of(results, trials)])
+        _dots(name, [(latency.figure(c), c.headline_rate) for c in cells_of(results, trials)])
         for name, trials in groups.items()
         if name != LOST
     ]
-    rate = "input tok/s" if any(cell.inputs_per_s for cell in results.cells) else "output tok/s"
+    rate = columns.INPUT if any(cell.inputs_per_s for cell in results.cells) else columns.OUTPUT
+
     panels = [
         Lines("minutes" if minutes else "seconds", unit(tuning), over_time),
-        Lines("E2E latency p99, ms", rate, against),
+        Lines(latency.heading_with_unit, rate.heading, against),
     ]
     caption = "Each mark is a trial. Dropped and failed trials are drawn at zero."
     return Chart(

@@ -39,7 +39,7 @@ def test_a_request_takes_whole_blocks(fit):
 def test_the_table_says_when_the_weights_do_not_fit(fit):
     code, text = fit("synthetic:mistral-7b", "--dtype", "fp32", "--gpu", "L4", "--gpu", "64GB")
     assert code == 0
-    assert "262,144 bytes a token" in text
+    assert "262,144 bytes per token" in text
     assert "the weights do not fit" in text
     assert "bandwidth is unknown" in text
 

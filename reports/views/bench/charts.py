@@ -9,7 +9,7 @@ from reports.views.bench import columns
 from reports.views.bench.columns import Column
 from reports.views.bench.grid import Grid, Point, grouped, token_rate
 
-LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "ITL"}
+LATENCIES = ("ttft", "tpot", "itl")
 MOST_TIMELINES = 3
 MOST_LABELLED_LINES = 3
 
@@ -67,7 +67,7 @@ def _against_user_speed(points: Sequence[Point]) -> list[Lines]:
         )
         for engine, sweep in sweeps.items()
     ]
-    return [Lines("tok/s per user (1 ÷ TPOT)", "output tok/s", lines)] if lines else []
+    return [Lines("tok/s per user (1 ÷ TPOT)", columns.OUTPUT.heading, lines)] if lines else []
 
 
 def throughput(grid: Grid) -> list[Chart]:
@@ -119,7 +119,7 @@ def heaviest(grid: Grid, workload: str) -> list[Point]:
 
 def _spread(grid: Grid, point: Point, metric: str) -> Spread | None:
     p50, p90, p99, most = (
-        point.mean(columns.field(f"{metric}.{statistic}"))
+        point.mean(columns.metric(f"{metric}.{statistic}").figure)
         for statistic in ("p50", "p90", "p99", "max")
     )
     if not (p50 and p99):
@@ -131,8 +131,8 @@ def latency(grid: Grid) -> list[Chart]:
     points = [point for workload in grid.workloads for point in heaviest(grid, workload)]
     streamed = any(point.samples(columns.TTFT_P50.figure) for point in points)
     panels = [
-        Spreads(f"{name}, ms", rows)
-        for metric, name in (LATENCIES if streamed else {"e2e_ms": "E2E"}).items()
+        Spreads(columns.metric(f"{metric}.p50").heading_with_unit.replace(" p50", ","), rows)
+        for metric in (LATENCIES if streamed else ["e2e"])
         if (rows := [row for point in points if (row := _spread(grid, point, metric))])
     ]
     if not panels:

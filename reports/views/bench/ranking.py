@@ -22,7 +22,7 @@ Entries = dict[str, Callable[[Point], Entry]]  # By heading.
 MOST_IN_ORDER = 3
 LATENCIES = (columns.TTFT_P50, columns.TPOT_P50)
 SAME_TOKEN = "same token"
-SPARE = frozenset([SAME_TOKEN, *(f"{each.heading} ms" for each in (*LATENCIES, columns.E2E_P50))])
+SPARE = frozenset([SAME_TOKEN, *(each.heading_with_unit for each in (*LATENCIES, columns.E2E_P50))])
 
 
 def tables(results: Results, grid: Grid, unranked: Collection[str] = ()) -> list[Table]:
@@ -79,7 +79,7 @@ def _table(
         **_speeds(grid, loads, unranked),
         **_fidelity(results),
         **_memory(results, grid),
-        **{f"{each.heading} ms": _figure(each) for each in streamed or [columns.E2E_P50]},
+        **{each.heading_with_unit: _figure(each) for each in streamed or [columns.E2E_P50]},
     }
     filled = {name: [entry(point) for point in points] for name, entry in entries.items()}
     filled = {
@@ -88,7 +88,7 @@ def _table(
     keys, names = row_names(replace(grid, points=tuple(points)), points)
     rows = [[*name, *figures] for name, *figures in zip(names, *filled.values(), strict=True)]
     shared = columns.GPU_MEMORY.heading in filled and len(grid.engines) > 1
-    caption = columns.MEANINGS[columns.GPU_MEMORY] if shared else ""
+    caption = columns.GPU_MEMORY.meaning if shared else ""
     return Table([*keys, *filled], rows, keys=len(keys), caption=caption)
 
 

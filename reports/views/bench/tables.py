@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from harness.results.findings import Verdict
 from reports.document import Entry, Footnote, Table, Text, Tone
 from reports.numbers import MISSING, number, with_interval
-from reports.views.bench.columns import MEANINGS, Column
+from reports.views.bench.columns import Column
 from reports.views.bench.grid import Figure, Grid, Point, is_tie, token_rate
 
 MARKS = {Verdict.VALID: "", Verdict.SUSPECT: "!", Verdict.INVALID: "✗"}
@@ -107,7 +107,7 @@ def with_figures(points: Sequence[Point], columns: Sequence[Column]) -> list[Col
 
 
 def meanings(columns: Sequence[Column]) -> str:
-    return " ".join(MEANINGS[column] for column in columns if column in MEANINGS)
+    return " ".join(dict.fromkeys(column.meaning for column in columns if column.meaning))
 
 
 def point_table(grid: Grid, columns: Sequence[Column], caption: str = "") -> list[Table]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from harness.metrics.catalog import THROUGHPUT, find_metric
 from harness.results.metrics import Group
 from harness.results.run import Cell
 from reports.document import Block, Details, Entry, Table
@@ -15,13 +16,10 @@ from reports.views.bench.tables import marked, point_table, row_names
 GroupsOf = Callable[[Cell], Sequence[Group]]
 
 MOST_GROUPS = 6
-FIGURES: dict[str, Callable[[Group], float | None]] = {
-    "output tok/s": lambda group: group.output_tokens_per_s,
-    "TTFT p50": lambda group: group.ttft_ms.p50,
-    "TTFT max": lambda group: group.ttft_ms.max,
-    "TPOT p50": lambda group: group.tpot_ms.p50,
-    "E2E p50": lambda group: group.e2e_ms.p50,
-}
+METRICS = [
+    find_metric(name) for name in (THROUGHPUT, "ttft.p50", "ttft.max", "tpot.p50", "e2e.p50")
+]
+FAIRNESS = (columns.metric("fairness"), columns.WORST_WAIT, columns.STALL)
 
 
 def blocks(grid: Grid) -> list[Block]:
@@ -29,7 +27,7 @@ def blocks(grid: Grid) -> list[Block]:
     classes = table(grid, "class", lambda cell: cell.classes)
     if not tenants:
         return [*classes]
-    fairness = point_table(grid, [columns.FAIRNESS, columns.WORST_WAIT, columns.STALL])
+    fairness = point_table(grid, FAIRNESS, "Times in ms.")
     return [*tenants, *fairness, *([Details("By class of request", classes)] if classes else [])]
 
 
@@ -52,14 +50,15 @@ def table(grid: Grid, noun: str, groups_of: GroupsOf) -> list[Table]:
         return []
     headings, names = row_names(grid, points)
     every = [group for point in points for cell in point.shown for group in groups_of(cell)]
-    known = {name: read for name, read in FIGURES.items() if mean_of(every, read) is not None}
+    known = {each.heading: each.read for each in METRICS if mean_of(every, each.read) is not None}
     rows: list[list[Entry]] = []
     caption = "Times in ms."
     for name, point in zip(names, points, strict=True):
         groups = repeats_by_name(point, groups_of)
         shown = sorted(groups)
         if len(shown) > MOST_GROUPS:
-            shown.sort(key=lambda key: mean_of(groups[key], FIGURES["TTFT max"]) or math.inf)
+            longest_wait = find_metric("ttft.max").read
+            shown.sort(key=lambda key: mean_of(groups[key], longest_wait) or math.inf)
             shown = shown[: -MOST_GROUPS - 1 : -1]
             caption = (
                 f"Times in ms. Only the {MOST_GROUPS} that waited longest are shown. "

@@ -19,7 +19,12 @@ from reports.views.bench.tables import (
 )
 
 MOST_SIDE_BY_SIDE = 3
-BESIDE_SPEED = (columns.VALID, columns.EMBEDDED, columns.TOTAL, columns.GOODPUT)
+BESIDE_SPEED = (
+    columns.metric("valid_reply_share"),
+    columns.metric("inputs_per_s"),
+    columns.TOTAL,
+    columns.GOODPUT,
+)
 
 
 def tables_by_kind(grid: Grid) -> list[Block]:

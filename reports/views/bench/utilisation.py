@@ -1,37 +1,24 @@
 """Builds the tables of latency, sessions, and the use of the device and the KV cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from harness.metrics import catalog
 from reports.document import Block, Details, Note, Notes
 from reports.numbers import listed
-from reports.views.bench import columns
+from reports.views.bench import columns, tenants, throughput
 from reports.views.bench.grid import Grid
 from reports.views.bench.tables import point_table, with_figures
 
-LATENCY = (
-    columns.TTFT_P50,
-    columns.TTFT_P99,
-    columns.TPOT_P50,
-    columns.TPOT_P99,
-    columns.ITL_P99,
-    columns.E2E_P50,
-    columns.CHUNK,
-)
-TAILS = [
-    columns.column(f"{metric.upper()} {statistic}", f"{metric}_ms.{statistic}")
-    for metric in ("ttft", "tpot", "itl", "e2e")
-    for statistic in ("mean", "p90", "max")
-]
+LATENCY = ("ttft.p50", "ttft.p99", "tpot.p50", "tpot.p99", "itl.p99", "e2e.p50")
+SESSION_TIMES = ("time.p50", "time.max", "first_ttft.p50", "later_ttft.p50", "later_ttft.p90")
 SESSIONS = (
     columns.SESSIONS,
-    columns.SESSION_P50,
-    columns.SESSION_MAX,
-    columns.FIRST_TTFT,
-    columns.LATER_TTFT,
-    columns.LATER_TTFT_P90,
+    *(columns.metric(f"sessions.{name}") for name in SESSION_TIMES),
     columns.SESSION_HITS,
     columns.IDEAL_HITS,
 )
+SPECULATION = (columns.metric("acceptance_rate"), columns.metric("tokens_per_step"))
 DEVICE = (
     columns.BATCH,
     columns.QUEUE,
@@ -59,9 +46,9 @@ REQUESTS = (
     columns.CANCELLED,
     columns.DURATION,
     columns.IN_FLIGHT,
-    columns.REQUESTS,
+    columns.metric("requests_per_s"),
     columns.INPUT,
-    columns.STEADY,
+    columns.metric("steady_output_tokens_per_s"),
 )
 
 
@@ -70,15 +57,46 @@ def requests(grid: Grid) -> list[Block]:
 
 
 def speculation(grid: Grid) -> list[Block]:
-    return [*point_table(grid, (columns.ACCEPTED, columns.STEP))]
+    return [*point_table(grid, SPECULATION)]
 
 
 def latency(grid: Grid) -> list[Block]:
-    tails = point_table(grid, [*TAILS, columns.STALL], "Times in ms.")
-    # A reply that is not streamed has only an end, so its tail is shown there.
+    """Build the main latencies' table, and fold away a table of every statistic of each one."""
+    # A reply that is not streamed has no TTFT or TPOT, so show its E2E tail as well.
     streamed = all(point.samples(columns.TTFT_P50.figure) for point in grid.points if point.usable)
-    shown = LATENCY if streamed else (*LATENCY[:-1], columns.E2E_P99, columns.CHUNK)
-    return [*point_table(grid, shown, "Times in ms."), *_folded("Means, p90 and maxima", tails)]
+    names = LATENCY if streamed else (*LATENCY, "e2e.p99")
+    main = point_table(grid, [*map(columns.metric, names), columns.CHUNK], "Times in ms.")
+    distributions: dict[str, list[columns.Column]] = {}
+    for metric in catalog.CATALOG:
+        if metric.is_latency:
+            distributions.setdefault(metric.median.name, []).append(columns.of_metric(metric))
+    tables = [
+        table
+        for each in distributions.values()
+        for table in point_table(grid, each, "Times in ms.")
+    ]
+    return [*main, *_folded("Every latency statistic", tables)]
+
+
+def other_metrics(grid: Grid) -> list[Block]:
+    """Show the catalog's metrics that no other table has, so that a new one needs no edit here."""
+    placed = {
+        column.name
+        for table in (
+            map(columns.metric, LATENCY),
+            SESSIONS,
+            SPECULATION,
+            REQUESTS,
+            tenants.FAIRNESS,
+            [columns.OUTPUT, *throughput.BESIDE_SPEED],
+        )
+        for column in table
+    }
+    covered = {metric.median.name for metric in catalog.CATALOG if metric.name in placed}
+    others = [
+        columns.of_metric(each) for each in catalog.CATALOG if each.median.name not in covered
+    ]
+    return [*point_table(grid, [replace(each, heading=each.heading_with_unit) for each in others])]
 
 
 def sessions(grid: Grid) -> list[Block]:

@@ -1,5 +1,8 @@
 """Every command takes the same metric names, and a new metric is one entry in the catalog."""
 
+import csv
+import re
+
 import pytest
 from msgspec.structs import replace
 
@@ -100,3 +103,6 @@ def test_a_new_metric_is_one_entry(monkeypatch, tmp_path):
     assert list(series.values) == pytest.approx([202, 402], abs=0.1)
 
     assert "decode" in formats.render(gate_document(decision, "", False), {}, "markdown")
+    report = " ".join(tokendyno.report(slow, format="terminal").split())
+    assert re.search(r"Other metrics \S+ decode time ms ─+ \S+ 402 ", report)
+    assert next(csv.DictReader(tokendyno.report(slow, format="csv").splitlines()))["decode_ms"]
