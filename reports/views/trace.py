@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.profiling.classes import CLASSES, short_name
+from harness.profiling.kernel_classes import CLASSES, short_name
 from harness.results.profile import TraceSummary
 from reports.document import Bar, Block, Document, Entry, Heading, Paragraph, Table, Text, Tone
 from reports.numbers import counted, number, percent, whole

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.profiling.classes import CLASSES
+from harness.profiling.kernel_classes import CLASSES
 from harness.results.profile import Profile, TraceSummary
 from harness.results.run import Point
 from reports.charts.chart import Chart, Stack, Stacks

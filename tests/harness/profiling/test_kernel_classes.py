@@ -4,7 +4,12 @@ from pathlib import Path
 import pytest
 
 import engine_ref
-from harness.profiling.classes import classify, is_flash_attention, short_name, uses_tensor_cores
+from harness.profiling.kernel_classes import (
+    classify,
+    is_flash_attention,
+    short_name,
+    uses_tensor_cores,
+)
 
 NAMES = {
     "matmul": [
