@@ -21,8 +21,8 @@ from harness.load.records import Records
 from harness.load.run import run_load
 from harness.load.spec import MAX_REQUESTS, Load
 from harness.load.target import Target
+from harness.profiling.cupti_library import built_library, injection_environment
 from harness.profiling.events import TOKENS_KEY
-from harness.profiling.injection import built_library, injection_environment
 from harness.profiling.recorders import CuptiRecorder, Recorder, Recording, RouteRecorder
 from harness.profiling.summary import summarise_trace
 from harness.progress import Progress

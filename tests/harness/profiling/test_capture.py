@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.profiling import injection
+from harness.profiling import cupti_library
 from harness.profiling.summary import summarise_trace
 from harness.results.folder import load_results
 from tests.harness.telemetry.fakes import build_driver, build_library
@@ -83,7 +83,9 @@ def test_a_cuda_program_is_recorded_again_and_again_and_a_refusal_costs_one_prof
 
 def test_the_library_builds_against_the_real_cupti(triton_cuda, tmp_path):
     library = next(triton_cuda.glob("lib/cupti/libcupti.so.[0-9][0-9]"))
-    injection.build(injection.Cupti((triton_cuda / "include",), library), tmp_path / "ours.so")
+    cupti_library.build(
+        cupti_library.Cupti((triton_cuda / "include",), library), tmp_path / "ours.so"
+    )
     load = "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).InitializeInjection() != 1)"
     subprocess.run([sys.executable, "-c", load, tmp_path / "ours.so"], check=True)
 
@@ -97,13 +99,13 @@ def test_cupti_is_found_in_either_layout_of_its_wheels(tmp_path, monkeypatch, cu
         path.touch()
     monkeypatch.delenv("CUDA_HOME", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
-    assert next(injection.find_cupti()).library == tmp_path / "nvidia" / cupti / names[0]
+    assert next(cupti_library.find_cupti()).library == tmp_path / "nvidia" / cupti / names[0]
 
 
 def test_without_cupti_the_message_says_how_to_get_it(monkeypatch):
-    monkeypatch.setattr(injection, "find_cupti", list)
+    monkeypatch.setattr(cupti_library, "find_cupti", list)
     with pytest.raises(ProfileError, match="pip install nvidia-cuda-cupti"):
-        injection.built_library()
+        cupti_library.built_library()
 
 
 def test_the_reference_engine_is_profiled_after_its_timed_cell(tmp_path):
