@@ -14,7 +14,7 @@ from harness.results.engines import EngineRecord
 from harness.results.run import Cell
 from harness.results.sizing import Calibration, Probed
 from harness.run.runner import Runner
-from harness.size.fitting import fit
+from harness.size.parameter_fit import fit
 from harness.size.predict import compare
 from harness.size.probes import Probe, Prober, Purpose, Reading, first_probe, most_held
 

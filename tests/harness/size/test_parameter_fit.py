@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from harness.load.spec import Load
 from harness.results.sizing import BatchingModel, SlotModel
-from harness.size.fitting import fit
+from harness.size.parameter_fit import fit
 from harness.size.probes import Purpose
 from harness.size.simulator.recording import metrics_of
 from harness.size.simulator.simulation import Simulation
