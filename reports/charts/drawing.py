@@ -46,7 +46,7 @@ STYLE: dict[Any, Any] = {
 def draw(chart: Chart) -> str:
     """Return the chart as SVG. The same chart always gives the same bytes."""
     drawn = io.StringIO()
-    salt = chart.name + " narrow" * chart.narrow  # Ids must differ within one HTML page.
+    salt = f"{chart.name} narrow" if chart.narrow else chart.name  # Ids must be unique in a page.
     with mpl.rc_context({**STYLE, "svg.hashsalt": salt}), warnings.catch_warnings():
         # The browser draws the text, so a glyph missing from our font does not matter.
         warnings.simplefilter("ignore", UserWarning)

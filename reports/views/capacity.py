@@ -7,16 +7,21 @@ from msgspec.structs import replace
 
 from harness.results.findings import Verdict
 from harness.results.run import Capacity, Results
-from reports.document import Block, Entry, Note, Paragraph, Table, Text, Tone
+from reports.document import Block, Entry, Note, Paragraph, Summary, Table, Text, Tone
 from reports.numbers import listed, number
 
 
-def answer(results: Results) -> list[Block]:
+def summary(results: Results) -> Summary:
     ranked = sorted(results.capacity, key=lambda search: search.rate or 0, reverse=True)
     suspect = any(cell.verdict == Verdict.SUSPECT for cell in passed(results).cells)
     opening = "Based on suspect figures (!), within" if suspect else "Within"
     sustained = listed([_result(search) for search in ranked])
-    return [Paragraph(f"{opening} {ranked[0].slo}, {sustained}.", Tone.STRONG)]
+    return Summary(
+        answer=[Paragraph(f"{opening} {ranked[0].slo}, {sustained}.", Tone.STRONG)],
+        tables=[brackets(results.capacity)],
+        limits=limits(results.capacity),
+        rest=["every rate that was tried"],
+    )
 
 
 def passed(results: Results) -> Results:

@@ -12,7 +12,7 @@ from harness import conditions
 from harness.conditions import OF_THE_SERVER, Aspect, Difference, conditions_of
 from harness.results.engines import Conditions, EngineRecord
 from harness.results.folder import RESULTS
-from harness.results.run import Cell, Environment, Results
+from harness.results.run import Cell, Command, Environment, Results
 from reports.document import (
     Block,
     Code,
@@ -102,7 +102,9 @@ def _relabelled(runs: Runs) -> list[Cell]:
 
 def merged(runs: Runs) -> Results:
     """Merge the runs into one. Their cells did not take turns, so none are paired."""
+    searched = any(results.made_by is Command.CAPACITY for results in runs.values())
     return Results(
+        made_by=Command.CAPACITY if searched else Command.BENCH,
         complete=all(results.complete for results in runs.values()),
         environment=Environment(started=min(run.environment.started for run in runs.values())),
         cells=tuple(_relabelled(runs)),
@@ -176,7 +178,7 @@ def _grid(runs: Runs, results: Results) -> Grid:
 def _next_step(paths: Sequence[Path], runs: Runs, doubted: bool) -> NextCommand | None:
     if not paths:
         return None
-    if doubted or any(results.capacity for results in runs.values()):
+    if doubted or any(results.made_by is Command.CAPACITY for results in runs.values()):
         return step("see what differs", "compare", *paths, "--full")
     sides = "--baseline", paths[0], "--candidate", paths[-1]
     return step("decide whether it got slower", "gate", *sides)

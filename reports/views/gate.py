@@ -113,7 +113,10 @@ def _reasons(checks: Sequence[Check], decision: Decision) -> list[Note]:
     """Explain each check, except those that passed with figures in the table."""
     explained = [c for c in checks if c.outcome is not Outcome.PASS or not c.slowdown]
     excused = any(_excused_by_holm(check, decision.margin) for check in checks)
-    return [*(_reason([check], decision) for check in explained), *[Note(HOLM)] * excused]
+    return [
+        *(_reason([check], decision) for check in explained),
+        *([Note(HOLM)] if excused else []),
+    ]
 
 
 def _reason(alike: Sequence[Check], decision: Decision) -> Note:

@@ -1,10 +1,10 @@
 """Builds the report of a run: first the answer, then the evidence, then how to run it again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.results.run import Results
+from harness.results.run import Command, Results
 from reports.document import (
     Block,
     Document,
@@ -12,7 +12,6 @@ from reports.document import (
     Note,
     Paragraph,
     Summary,
-    Tone,
     section,
     with_cell_defined,
 )
@@ -38,15 +37,24 @@ from reports.views.bench.grid import Grid, grid_of
 
 def run_document(results: Results, run: Path | None = None) -> Document:
     """Build a run's report. `run` is where the results are, for the suggested command."""
-    if results.tuning:
-        grid = grid_of(shown := tune.finalists(results))
-        blocks, own = tune.blocks(results, shown, grid), tune.summary(results, grid)
-    elif results.calibration:
-        grid = grid_of(shown := size.without_probes(results))
-        blocks, own = size.blocks(results, shown, grid), size.summary(results)
-    else:
-        grid = grid_of(shown := results)
-        blocks, own = _bench_blocks(results, grid), _bench_summary(results, grid)
+    shown, grid = results, grid_of(results)
+    # A command that stopped before it had an answer is shown as a plain benchmark.
+    match results.made_by:
+        case Command.TUNE if results.tuning:
+            grid = grid_of(shown := tune.finalists(results))
+            blocks, own = tune.blocks(results, shown, grid), tune.summary(results, grid)
+        case Command.SIZE if results.calibration:
+            grid = grid_of(shown := size.without_probes(results))
+            blocks, own = size.blocks(results, shown, grid), size.summary(results)
+        case Command.CAPACITY if results.capacity:
+            own = capacity.summary(results)
+            blocks = _blocks(results, grid, own.answer)
+        case Command.PROFILE if results.profiles and not results.cells:
+            own = profiles.summary(results.profiles)
+            blocks = _blocks(results, grid, own.answer)
+        case _:
+            opening = [*_answer(results, grid, answer.blocks), *_goodput_ranking(results, grid)]
+            blocks, own = _blocks(results, grid, opening), _bench_summary(results, grid)
     appendix = FileOnly([*setup.definitions(), *section("Reproduce", setup.reproduction(shown))])
     caveats = [*setup.major_differences(shown), *fidelity.caveats(shown)]
     summary = replace(
@@ -61,13 +69,10 @@ def run_document(results: Results, run: Path | None = None) -> Document:
     )
 
 
-def _bench_blocks(results: Results, grid: Grid) -> list[Block]:
-    unranked = findings.unranked(results)
-    ranked = ranking.tables(results, grid, unranked)[:1] if _by_goodput(results, grid) else []
+def _blocks(results: Results, grid: Grid, opening: Sequence[Block]) -> list[Block]:
     return [
         *findings.warnings(results),
-        *_answer(results, grid, answer.blocks),
-        *section("Ranked by goodput", ranked),
+        *opening,
         *section("Speed, memory and fidelity", fidelity.blocks(results, grid)),
         *section("Capacity", capacity.blocks(results.capacity)),
         *measurements(grid),
@@ -77,18 +82,17 @@ def _bench_blocks(results: Results, grid: Grid) -> list[Block]:
     ]
 
 
-def _by_goodput(results: Results, grid: Grid) -> bool:
-    contested = len(grid.engines) > 1 and not results.capacity
-    return contested and columns.ranking(grid.points) is columns.GOODPUT
+def _goodput_ranking(results: Results, grid: Grid) -> list[Block]:
+    if len(grid.engines) < 2 or columns.ranking(grid.points) is not columns.GOODPUT:
+        return []
+    return section(
+        "Ranked by goodput", ranking.tables(results, grid, findings.unranked(results))[:1]
+    )
 
 
 def _answer(
     results: Results, grid: Grid, rank: Callable[[Grid, set[str]], list[Block]]
 ) -> list[Block]:
-    if results.capacity:
-        return capacity.answer(results)
-    if not grid.points and results.profiles:
-        return [Paragraph(profiles.largest_classes(results.profiles), Tone.STRONG)]
     if not grid.points:
         return [Paragraph("This run has no finished cell.")]
     withheld = [Paragraph("No winner is named, because the missing cells could change the result.")]
@@ -97,15 +101,6 @@ def _answer(
 
 
 def _bench_summary(results: Results, grid: Grid) -> Summary:
-    if searches := results.capacity:
-        return Summary(
-            answer=capacity.answer(results),
-            tables=[capacity.brackets(searches)],
-            limits=capacity.limits(searches),
-            rest=["every rate that was tried"],
-        )
-    if results.profiles and not grid.points:
-        return profiles.summary(results.profiles)
     profiled = [Note(profiles.largest_classes(results.profiles))] if results.profiles else []
     return Summary(
         answer=_answer(results, grid, answer.in_brief),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.results.engines import EngineRecord
 from harness.results.findings import Finding, Severity, Verdict
-from harness.results.run import Results
+from harness.results.run import Command, Results
 from reports.document import Block, Code, Note, Notes, Paragraph, Tone, advising_once
 from reports.numbers import counted, listed
 from reports.views.bench import noise
@@ -34,7 +34,7 @@ def warnings(results: Results) -> list[Block]:
     if shortfall := results.shortfall:
         sentences.insert(0, f"This run is incomplete: {shortfall}. --resume measures the rest.")
     invalid = sum(cell.verdict == Verdict.INVALID for cell in results.cells)
-    if invalid and not results.capacity:
+    if invalid and results.made_by is not Command.CAPACITY:  # It overloads engines on purpose.
         cells = counted(len(results.cells), "cell")
         verb = "is" if invalid == 1 else "are"
         sentences.append(f"{invalid} of {cells} {verb} invalid (✗) and left out of comparisons.")
@@ -124,7 +124,7 @@ def in_brief(results: Results, more: Sequence[Note] = ()) -> list[Note]:
         *more,
         *wrong[1:],
         *(Note(note) for note in results.notes),
-    ] or ([] if results.capacity else _all_valid(results))
+    ] or ([] if results.made_by is Command.CAPACITY else _all_valid(results))
 
 
 def _all_valid(results: Results) -> list[Note]:

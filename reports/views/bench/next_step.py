@@ -5,14 +5,13 @@ from pathlib import Path
 from harness.paths import private
 from harness.results.findings import Verdict
 from harness.results.folder import PLAN
-from harness.results.run import Results
+from harness.results.run import Command, Results
 from reports.document import NextCommand
 from reports.views.bench import answer, findings
 from reports.views.bench.grid import Grid
 from reports.views.bench.noise import repeats_wanted
 from reports.views.bench.setup import shell_line, without_output
 
-RESUMABLE = ("bench", "capacity", "profile", "tune", "size")
 EXAMPLE_SLO = "ttft.p99=500ms,tpot.p99=50ms"
 FLEET = 10  # The suggested `size` command asks for this many times one replica's capacity.
 
@@ -26,28 +25,28 @@ def after(results: Results, grid: Grid, run: Path | None) -> NextCommand | None:
     if run is None:
         return None
     folder = run if run.is_dir() else run.parent
-    verb = results.environment.command[1:2] or ("bench",)
-    if verb[0] not in RESUMABLE or not (folder / PLAN).is_file():
+    if results.made_by is Command.GATE or not (folder / PLAN).is_file():
         return step("see the charts", "report", run, "--output", "report.html")
     if not results.complete:
-        return step("measure the rest", *_resuming(results.environment.command, folder))
+        return step("measure the rest", *_resuming(results, folder))
     if _has_faults(results):
         return step("read what went wrong", "report", run, "--full")
     return _next_question(results, grid, folder)
 
 
-def _resuming(command: tuple[str, ...], folder: Path) -> list[object]:
+def _resuming(results: Results, folder: Path) -> list[object]:
     """Return the arguments that resume a run. Only `bench` finds all of them in its plan."""
-    if command[1:2] in ((), ("bench",)):
+    if results.made_by is Command.BENCH:
         return ["bench", "--resume", "--out", folder]
-    return [*without_output(command)[1:], "--resume", "--out", folder]
+    typed = without_output(results.environment.command)[1:]  # Empty for a run made from Python.
+    return [*(typed or [results.made_by]), "--resume", "--out", folder]
 
 
 def _has_faults(results: Results) -> bool:
     """Tell whether the run went wrong. A search expects failures, so it only needs an answer."""
-    if results.tuning:
+    if results.made_by is Command.TUNE:
         return not all(tuning.baseline for tuning in results.tuning)
-    if results.capacity:
+    if results.made_by is Command.CAPACITY:
         return not any(search.rate for search in results.capacity)
     invalid = any(cell.verdict == Verdict.INVALID for cell in results.cells)
     failed = any(engine.error for engine in results.environment.engines)
@@ -56,11 +55,11 @@ def _has_faults(results: Results) -> bool:
 
 def _next_question(results: Results, grid: Grid, folder: Path) -> NextCommand:
     plan = folder / PLAN
-    if results.tuning:
+    if results.made_by is Command.TUNE:
         return step("compare the tuned settings with the defaults", "bench", folder / "tuned.toml")
-    if results.calibration:
+    if results.made_by is Command.SIZE:
         return step("predict another load", "predict", folder, "--concurrency", "8,32")
-    if results.capacity:
+    if results.made_by is Command.CAPACITY:
         best = max(results.capacity, key=lambda search: search.rate or 0)
         flags = "--engine", best.engine, "--rate", f"{FLEET * (best.rate or 0):.3g}"
         return step("find how many replicas your own rate needs", "size", plan, *flags)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from harness.history.run import read_history
 from harness.results.folder import load_results, save_results
 from harness.results.metrics import Estimate
+from harness.results.run import Command
 from harness.results.tuning import Ending, Stage, Trial, Tuning
 from reports.document import Code, Document, Table
 from reports.formats import RENDERERS
@@ -97,7 +98,7 @@ def tune(folder):
         trials=trials,
     )
     cells = repeats("ref", 8, [100]) + repeats("ref #1", 8, [150])
-    return run_document(results(cells, tuning=(tuning,)))
+    return run_document(results(cells, made_by=Command.TUNE, tuning=(tuning,)))
 
 
 def size(folder):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness.results.engines import Agreement
 from harness.results.findings import Finding, Severity, Verdict
-from harness.results.run import Capacity, Cell, Probe
+from harness.results.run import Capacity, Cell, Command, Probe
 from harness.results.telemetry import Telemetry
 from reports.charts.chart import Lines
 from reports.document import charts_in
@@ -172,7 +172,7 @@ def test_capacity_gives_the_bracket_and_every_probe():
         Probe(rate=8, passed=False, reason="Slow."),
     )
     search = Capacity(engine="a", rate=4.0, failed_rate=8.0, slo="ttft.p99=1s", probes=probes)
-    text = shown(results([], capacity=(search,)))
+    text = shown(results([], made_by=Command.CAPACITY, capacity=(search,)))
     assert "Within ttft.p99=1s, a sustains 4.00 req/s." in text
     assert "a 4.00 8.00" in text
     assert "8.00 failed Slow." in text

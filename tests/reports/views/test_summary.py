@@ -16,11 +16,11 @@ from harness.results.fidelity import Fidelity
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.folder import load_results
 from harness.results.metrics import Estimate
-from harness.results.run import Capacity, Point, Probe
+from harness.results.run import Capacity, Command, Point, Probe
 from harness.results.telemetry import ProcessUse, Telemetry
 from reports import formats
 from reports.charts.chart import Chart
-from reports.document import Document, Table
+from reports.document import CELL_DEFINITION, Document, Table
 from reports.render import markdown, terminal
 from reports.render.screen import LINES, one_screen
 from reports.views.compare import comparison_document
@@ -183,7 +183,13 @@ def test_the_chart_comes_before_its_table():
 def test_a_capacity_is_doubted_only_for_a_probe_that_passed(rate, doubted):
     probes = (Probe(rate=4, passed=True, reason=""), Probe(rate=8, passed=False, reason="Slow."))
     search = Capacity(engine="a", rate=4.0, failed_rate=8.0, slo="ttft.p99=1s", probes=probes)
-    text = brief(results([cell("a", None, 100, rate=rate, **SUSPECT)], capacity=(search,)))
+    text = brief(
+        results(
+            [cell("a", None, 100, rate=rate, **SUSPECT)],
+            made_by=Command.CAPACITY,
+            capacity=(search,),
+        )
+    )
     assert ("Based on suspect figures (!), within" in text) == ("CPU was busy" in text) == doubted
     assert "a at 8.00 req/s: Slow." in text
 
@@ -223,3 +229,17 @@ def test_as_data_it_is_a_row_of_means_for_each_engine_and_load():
     assert len(data["rows"]) == 3 and len(data["alarms"]) == 2
     speeds = [json.loads(line)["output_throughput"] for line in exports["vllm"]().splitlines()]
     assert speeds == [100, 50]
+
+
+@pytest.mark.parametrize("command", Command)
+def test_a_command_that_stopped_before_its_answer_still_has_a_report(command):
+    text = brief(results([cell("a", 8, 100)], made_by=command, complete=False))
+    assert "This run is incomplete" in text and "No winner is named" in text
+
+
+def test_a_cell_is_defined_once_wherever_the_word_is_used():
+    run = results([cell("a", 8, 100, **SUSPECT)])
+    assert brief(run).count(CELL_DEFINITION) == 1
+    whole = terminal.render(run_document(run))
+    assert whole.count(CELL_DEFINITION) == 1
+    assert "1 of 1 cell is suspect" in whole.partition(CELL_DEFINITION)[0].splitlines()[-2]
