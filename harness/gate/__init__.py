@@ -1,1 +1,1 @@
-"""The gate: decides whether a candidate is slower than a baseline."""
+"""Decides whether a candidate is slower than a baseline."""

@@ -37,7 +37,7 @@ READINGS: dict[str, Reading] = {
     "SM activity, %": _from_telemetry(lambda each: each.gpu.sm_activity, 100),
     CPU: _from_telemetry(lambda each: sum(process.cpu_cores for process in each.processes) or None),
 }
-# What a notable fall, and a notable rise, suggests.
+# The sentence to show for a notable fall, and for a notable rise.
 SIGNS = {
     BATCH: ("The batch is smaller", "The batch is larger"),
     GPU: ("The GPU waits more, which points at the host", "The GPU is busier"),

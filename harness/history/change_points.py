@@ -68,7 +68,7 @@ def find_drift(logs: Floats, shifts: list[LevelShift], alpha: float) -> LogRatio
     trend = _fit(logs, _ramp(count, 0, count - 1), places).size
     if _tail_chance(trend) > alpha / 2:
         return None
-    # It may have begun late or ended early, and a line through all the runs would overstate that.
+    # A drift may begin late or end early, and then a line through all the runs overstates it.
     knots = np.unique(np.linspace(0, count - 1, DRIFT_KNOTS).round().astype(int)).tolist()
     fits = (_fit(logs, _ramp(count, *ends), places) for ends in combinations(knots, 2))
     drift = min(fits, key=lambda fit: fit.squares).size

@@ -32,7 +32,7 @@ class Purpose(Enum):
     WAVE = auto()  # Many at once: what a batch costs, and its limit.
     FILL = auto()  # Long prompts at once: what context costs, and the KV capacity.
     PREFIX = auto()  # One request after another with the same prefix: whether it is cached.
-    SHARERS = auto()  # Many at once: whether they share its memory, and the reading of it.
+    SHARERS = auto()  # Many at once: whether a shared prefix is stored and read only once.
     MIXED = auto()  # Prompts come while others decode: the budgets of a step.
     HELD_OUT = auto()  # Left out of the fit, to check it.
 
