@@ -1,4 +1,4 @@
-"""An engine's conditions, and how two sets differ. Nothing else decides what "the same" means."""
+"""Works out the conditions that an engine was measured under, and how two sets differ."""
 
 import re
 from collections import Counter
@@ -55,7 +55,10 @@ class Difference(Struct, frozen=True):
 
 
 def differences(before: Conditions, after: Conditions) -> list[Difference]:
-    """All that is not known to be alike, of the settings, loads and workloads that both have."""
+    """List each fact that is not known to be the same on both sides.
+
+    Settings, loads and workloads count only if both sides have them.
+    """
     facts = [
         *_model_facts(before, after),
         Difference(Aspect.PRECISION, "", before.precision, after.precision),
@@ -76,7 +79,7 @@ def _in_both(
 
 
 def _model_facts(before: Conditions, after: Conditions) -> Iterator[Difference]:
-    """A model has the user's name for it, and the server's own, which counts for more."""
+    """Compare the two models. The server's own name for one counts for more than the user's."""
     if UNKNOWN in (before.served_as, after.served_as):
         if not _share_a_name((before.model, before.served_as), (after.model, after.served_as)):
             yield Difference(Aspect.MODEL, "", before.model, after.model)
@@ -95,7 +98,7 @@ def _model_facts(before: Conditions, after: Conditions) -> Iterator[Difference]:
 
 
 def _share_a_name(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-    """The same folder of weights may lie at another path in another CI job."""
+    """Return whether any two names match. Paths match by their last part, as CI jobs move them."""
 
     def alike(*names: str) -> bool:
         if all(map(HUB_ID.fullmatch, names)):
@@ -106,7 +109,7 @@ def _share_a_name(ours: Sequence[str], theirs: Sequence[str]) -> bool:
 
 
 def conditions_of(results: Results, label: str) -> Conditions:
-    """From what the results hold in any case, so that a run of any release has them."""
+    """Work out an engine's conditions from keys that the results of every release have."""
     environment = results.environment
     records = (record for record in environment.engines if record.label == label)
     record = next(records, EngineRecord(label=label, kind=UNKNOWN))
@@ -123,7 +126,7 @@ def conditions_of(results: Results, label: str) -> Conditions:
         served_from=(record.served_from if attached else None) or UNKNOWN,
         precision=precision,
         kv_quantisation=kv_quantisation,
-        hardware=_told(record.device) if attached else _host(record, environment),
+        hardware=_reported_hardware(record.device) if attached else _host(record, environment),
         settings={name: value for name, value in settings.items() if name != "dtype"},
         requests={str(cell.point): cell.workload_hash or UNKNOWN for cell in cells},
         slo=_slos(results, cells),
@@ -131,7 +134,7 @@ def conditions_of(results: Results, label: str) -> Conditions:
 
 
 def ran_here(results: Results, label: str) -> bool:
-    """Whether an engine is known to have had the hardware of the machine that made the run."""
+    """Return whether an engine is known to have run on the machine that made the run."""
     here = Conditions(hardware=hardware_of(results.environment))
     found = differences(here, conditions_of(results, label))
     return all(each.aspect is not Aspect.HARDWARE for each in found)
@@ -147,13 +150,13 @@ def hardware_of(machine: Environment) -> Hardware:
 
 
 def _host(record: EngineRecord, environment: Environment) -> Hardware:
-    """The environment of a run on a cluster is that of all its nodes together."""
+    """Return the hardware of an engine that we started: its cluster node's, or this machine's."""
     host = record.node or (Hardware() if "node" in record.settings else hardware_of(environment))
     return replace(host, gpus=NONE) if record.device == "cpu" else host
 
 
-def _told(device: str | None) -> Hardware:
-    """Even a loopback address may be a tunnel, so the client's machine says nothing of it."""
+def _reported_hardware(device: str | None) -> Hardware:
+    """Return the hardware that a server reports. Even a loopback address may be a tunnel."""
     return Hardware(gpus=NONE if device == "cpu" else device or UNKNOWN)
 
 
@@ -166,7 +169,7 @@ def _precision(record: EngineRecord) -> tuple[str, str]:
 
 
 def _slos(results: Results, cells: list[Cell]) -> dict[str, str]:
-    recorded = {each.name: _spelt_out(each.slo) for each in results.workloads if each.slo}
+    recorded = {each.name: _normalised_slo(each.slo) for each in results.workloads if each.slo}
     counted = {cell.workload for cell in cells if cell.goodput_per_s is not None}
     return {
         name: recorded.get(name) or (UNKNOWN if name in counted else NONE)
@@ -174,25 +177,25 @@ def _slos(results: Results, cells: list[Cell]) -> dict[str, str]:
     }
 
 
-def _spelt_out(slo: str) -> str:
-    """The same limits read the same, in whatever order and units they were given."""
+def _normalised_slo(slo: str) -> str:
+    """Normalise an SLO, so that the order and units of its limits do not matter."""
     return ",".join(sorted(map(str, parse_slo(slo).limits)))
 
 
 def in_words(found: Sequence[Difference]) -> str:
-    """The end of a sentence that refuses these differences, and how to allow them."""
+    """Describe these differences and how to allow them, to end a sentence that refuses them."""
     aspects = ",".join(dict.fromkeys(each.aspect for each in found))
     return f"{'; '.join(map(str, found))}. If that is meant, give --allow-different {aspects}."
 
 
 def unknown_aspects(found: Iterable[Difference]) -> list[str]:
-    """Those that may differ unseen. Few servers tell of their KV cache, or their version."""
+    """List the aspects that may differ unseen, except settings and the KV cache's precision."""
     unknown = (each for each in found if not each.certain and each.part != KV_CACHE)
     return list(dict.fromkeys(each.title for each in unknown if each.aspect is not Aspect.SETTINGS))
 
 
 def parse_aspects(texts: Iterable[str]) -> frozenset[Aspect]:
-    """From names, lists of them with commas, or "all"."""
+    """Read names of aspects, lists of them with commas, or "all"."""
     names = {name.strip().lower() for text in texts for name in str(text).split(",")}
     if unknown := sorted(names - {*Aspect, "all"}):
         hint = suggest(unknown[0], (*map(str, Aspect), "all"))

@@ -18,7 +18,7 @@ MAX_TOKENS_PER_CHUNK = 1.5
 BURST_GAP_MS = 0.3  # Chunks that are closer than this came together.
 MAX_BURST_TOKENS = 8  # What speculation may yield with the first token,
 MAX_BURST_CHUNKS = 17  # and in a later step, with llama.cpp's longest usual draft.
-MIN_PACE_MS = 1.0  # A server with less than this a token is so fast that buffering hides nothing.
+MIN_PACE_MS = 1.0  # A server with less than this per token is so fast that buffering hides nothing.
 MIN_HELD_MS = 20.0
 MAX_LINGER_SHARE = 0.05  # Of a request's time.
 # Of the requests. Past these shares, the figures that a distortion touches are unknown.

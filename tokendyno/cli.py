@@ -26,7 +26,7 @@ SHORTAGES = WRITE_FAILURES | {
 
 
 class WatchedCommand(OptionsByHeading):
-    """Any command may have to wait: for a download, say, or a large file."""
+    """A command that shows what it is waiting for, such as a download or a large file."""
 
     def invoke(self, ctx: Any) -> Any:
         from reports.render.waits import waits_shown
@@ -66,23 +66,23 @@ def build_app() -> typer.Typer:
     return app
 
 
-def _plain(text: str) -> str:
-    """A message may quote a file or a server, whose control codes must not reach the terminal."""
+def _escaped(text: str) -> str:
+    """Escape control codes, since a message may quote a file or a server."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
-def _complaint(error: BaseException) -> str | None:
-    """What to tell the user, or None if the fault is ours."""
+def _message_for(error: BaseException) -> str | None:
+    """Return the message for a user's mistake, or None if the error is a bug."""
     if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(_complaint, error.exceptions)), None)
+        return next(filter(None, map(_message_for, error.exceptions)), None)
     if isinstance(error, OSError) and (advice := SHORTAGES.get(error.errno or 0)):
         place = f": {error.filename}" if error.filename else ""
         return f"{error.strerror}{place}. {advice}"
     return str(error) if isinstance(error, UsageError | EngineError) else None
 
 
-class Outlet(io.FileIO):
-    """A standard stream that drops what cannot be delivered, so that the exit code is the run's."""
+class LenientStream(io.FileIO):
+    """A standard stream that ignores failed writes, so that they do not change the exit code."""
 
     def __init__(self, stream: TextIO, harmless: type[OSError]) -> None:
         super().__init__(stream.fileno(), "w", closefd=False)
@@ -99,7 +99,7 @@ class Outlet(io.FileIO):
 
 
 def _lenient(stream: TextIO, harmless: type[OSError]) -> TextIO:
-    raw = io.BufferedWriter(Outlet(stream, harmless))
+    raw = io.BufferedWriter(LenientStream(stream, harmless))
     return io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
 
 
@@ -116,8 +116,8 @@ def main(arguments: list[str] | None = None) -> None:
     except KeyboardInterrupt:  # While the commands load, before typer takes it over.
         sys.exit(ExitCode.INTERRUPTED)
     except Exception as error:
-        if complaint := _complaint(error):
-            print(f"Error: {_plain(without_keys(complaint))}", file=sys.stderr)
+        if message := _message_for(error):
+            print(f"Error: {_escaped(without_keys(message))}", file=sys.stderr)
             sys.exit(ExitCode.BAD_INPUT)
         print(without_keys(traceback.format_exc()), end="", file=sys.stderr)
         print("This is a bug in tokendyno. Please report it with the lines above.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Our packages have common names, and a user's own module of such a name hides them."""
+"""Detects a user's module that has the same name as one of our packages, and so hides it."""
 
 import sys
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ PACKAGES = ("harness", "reports", "workloads")
 
 
 def refuse_if_shadowed() -> None:
-    """One message, in place of a baffling ImportError from deep inside a run."""
+    """Stop with one clear message, in place of an ImportError from deep inside a run."""
     shadows = [f"{path} hides {name}" for name in PACKAGES if (path := _shadow_of(name))]
     if not shadows:
         return
@@ -25,7 +25,7 @@ def refuse_if_shadowed() -> None:
 
 
 def _shadow_of(name: str) -> Path | None:
-    """Found without running it. A folder with no __init__.py hides nothing."""
+    """Find a module that hides this package, without running it."""
     spec = find_spec(name)
     if not spec or not spec.origin:
         return None
@@ -35,7 +35,7 @@ def _shadow_of(name: str) -> Path | None:
 
 
 def _is_the_command() -> bool:
-    """Either way of starting it imports this package before any of the command's own code runs."""
+    """Return whether Python was started as the tokendyno command, by script or with -m."""
     if sys.argv[:1] == ["-m"]:  # Python is still looking for the module, which it names here.
         return sys.orig_argv[-len(sys.argv)].endswith("tokendyno")
     return any(Path(program).name == "tokendyno" for program in sys.argv[:1])

@@ -1,4 +1,4 @@
-"""Do two engines compute the same function? A fast wrong engine must not win.
+"""Checks that two engines give the same answers, so that a fast but wrong engine cannot win.
 
 Correct 16-bit engines part ways wherever two tokens are nearly tied, at times on the first one. So
 the text is not judged. At the first token where they part, both have read the same tokens: a
@@ -22,14 +22,16 @@ LEAST_QUANTISED_SHARE = 0.5  # Of the same top token. Below this, no precision i
 UNSPELLED = ""
 
 
-class Step(Struct, frozen=True):
+class ChosenToken(Struct, frozen=True):
+    """One token of a greedy answer, with the alternatives that the engine considered."""
+
     token: str
     logprobs: dict[str, float]  # Of the likeliest few.
 
 
 class Answer(Struct, frozen=True):
     text: str
-    steps: tuple[Step, ...] = ()  # Empty from a server without logprobs.
+    steps: tuple[ChosenToken, ...] = ()  # Empty from a server without logprobs.
 
 
 class Answers(Struct, frozen=True, kw_only=True):
@@ -72,7 +74,7 @@ def agreement(ours: Answers, reference: Answers) -> Agreement:
 
 
 def reconsidered(results: Results) -> tuple[Agreement, ...]:
-    """The limits here suit 16 bits. Where fewer may explain a failure, fidelity decides."""
+    """Withdraw a failed agreement if lower precision may explain it and fidelity is good."""
     records = {record.label: record for record in results.environment.engines}
     shares = {found.engine: found.top1_share.value for found in results.fidelity}
 
@@ -95,13 +97,13 @@ def reconsidered(results: Results) -> tuple[Agreement, ...]:
 
 
 def round_differently(records: Iterable[EngineRecord]) -> bool:
-    """Two kinds of engine choose their own scales, even for formats with the same name."""
+    """Return whether two kinds of engine quantise. Each has its own scales for a format."""
     precisions = [(each.kind, each.precision) for each in records if each.precision]
     return len({kind for kind, each in precisions if each.quantised or each.quantised_kv}) > 1
 
 
-def _compare(ours: Sequence[Step], theirs: Sequence[Step]) -> tuple[float, float]:
-    """The share of tokens before they part, and the gap where they do."""
+def _compare(ours: Sequence[ChosenToken], theirs: Sequence[ChosenToken]) -> tuple[float, float]:
+    """Return the share of tokens before two answers diverge, and the logprob gap there."""
     for at, (our, their) in enumerate(zip(ours, theirs, strict=False)):
         if our.token != their.token:
             gap = max(_regret(our, their.token), _regret(their, our.token))
@@ -111,8 +113,8 @@ def _compare(ours: Sequence[Step], theirs: Sequence[Step]) -> tuple[float, float
     return 1.0, 0.0
 
 
-def _regret(step: Step, other: str) -> float:
-    """How much less likely than its own choice it finds `other`. Beyond its list, at least this."""
+def _regret(step: ChosenToken, other: str) -> float:
+    """Return how much lower `other`'s logprob is than the chosen token's, or a bound on that."""
     if step.token == UNSPELLED or not step.logprobs:
         return 0.0
     listed = step.logprobs.values()

@@ -1,4 +1,4 @@
-"""KL and top-1 agreement between two engines that have read the same tokens."""
+"""Computes KL and top-1 agreement between two engines that have read the same tokens."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,23 +12,23 @@ from harness.results.fidelity import Fidelity
 from harness.results.metrics import CONFIDENCE, Estimate
 
 RESAMPLES = 2000
-MIN_PROMPTS = 8  # Fewer give no interval worth the name.
+MIN_PROMPTS = 8  # Fewer give no useful interval.
 # Servers work out logprobs in float32, so what a list leaves over is known no better than this.
 LEAST_REST = 1e-5
 LEAST_LOGPROB = -100.0
-LEAST_KL = 1e-4  # Reports tell no smaller figures apart. Rounding to 16 bits costs about this much.
+LEAST_KL = 1e-4  # Rounding to 16 bits costs about this, so reports treat less as equal.
 UNQUANTISED_BITS = 16
 
 
 class Prediction(Struct, frozen=True, array_like=True):
-    """What an engine expects after some tokens."""
+    """An engine's distribution over the next token, and the token that it chose."""
 
     token: int  # The one that it went on with.
     logprobs: dict[int, float] = {}  # Of the likeliest few. Empty if it gives none.
 
     @property
     def favourites(self) -> set[int]:
-        """Its likeliest tokens: 16-bit logits often tie."""
+        """The likeliest tokens. There may be several, since 16-bit logits often tie."""
         best = max(self.logprobs.values(), default=None)
         return {token for token, each in self.logprobs.items() if each == best} or {self.token}
 
@@ -47,7 +47,7 @@ Pair = tuple[Prediction, Prediction]
 
 
 def fidelity(engine: str, reference: str, prompts: Sequence[Sequence[Pair]]) -> Fidelity | None:
-    """From each prompt's pairs. None if too few prompts have any."""
+    """Compute fidelity from each prompt's pairs. Return None if too few prompts have any."""
     top1_share = _mean(prompts, lambda theirs, ours: bool(theirs.favourites & ours.favourites))
     if top1_share is None:
         return None
@@ -62,7 +62,7 @@ def fidelity(engine: str, reference: str, prompts: Sequence[Sequence[Pair]]) -> 
 
 
 def until_they_part(reference: Continuation, ours: Continuation) -> list[Pair]:
-    """Without teacher forcing, two engines share a history only up to their first difference."""
+    """Pair two engines' predictions up to and including the first token on which they differ."""
     pairs: list[Pair] = []
     if reference.prompt == ours.prompt:
         for theirs, our in zip(reference.predictions, ours.predictions, strict=False):
@@ -73,7 +73,7 @@ def until_they_part(reference: Continuation, ours: Continuation) -> list[Pair]:
 
 
 def kl_divergence(reference: Prediction, ours: Prediction) -> float | None:
-    """A lower bound on KL(p ‖ q), from each side's list of its likeliest tokens.
+    """Compute a lower bound on KL(p ‖ q) from each side's list of its likeliest tokens.
 
     KL is the sum over tokens of p ln(p/q) − p + q, and no such term is negative. The tokens on both
     lists give theirs exactly. The rest give at least what they would as one token.
@@ -93,19 +93,22 @@ def kl_divergence(reference: Prediction, ours: Prediction) -> float | None:
 
 
 def regret(reference: Prediction, ours: Prediction) -> float | None:
-    """For a choice beyond the reference's list, the least that it can be."""
+    """Return how much lower the reference's logprob is for our token than for its own.
+
+    If our token is not on its list, this is a lower bound.
+    """
     listed = reference.logprobs.values()
     return max(listed) - reference.logprobs.get(ours.token, min(listed)) if listed else None
 
 
 def precision_of(record: EngineRecord) -> Precision | None:
-    """A server that we did not start may still say what its weights are in."""
+    """Return an engine's precision, as we set it or as the server reports it."""
     told = record.settings.get("dtype")
     return record.precision or (Precision.of("float16", told) if told else None)
 
 
 def precision_rank(record: EngineRecord) -> tuple[float, float]:
-    """Higher is more precise. An unknown one is below any unquantised one, and above the rest."""
+    """Rank engines by precision. An unknown one falls between unquantised and quantised ones."""
     if precision := precision_of(record):
         return precision.weight_bits or 0, precision.kv_bits or 0
     return UNQUANTISED_BITS - 1, 0
@@ -129,7 +132,7 @@ def _term(p: float, q: float) -> float:
 def _mean(
     prompts: Sequence[Sequence[Pair]], figure: Callable[[Prediction, Prediction], float | None]
 ) -> Estimate | None:
-    """The mean over tokens. Its bootstrap draws whole prompts, whose tokens are not independent."""
+    """Estimate a mean over tokens. The bootstrap draws whole prompts, as their tokens correlate."""
     found = ([value for pair in pairs if (value := figure(*pair)) is not None] for pairs in prompts)
     totals = np.array([(sum(values), len(values)) for values in found if values], dtype=float)
     if len(totals) < MIN_PROMPTS:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from harness.answers.agreement import Answer, Answers, Step, comparable
+from harness.answers.agreement import Answer, Answers, ChosenToken, comparable
 from harness.engines.engine import Engine
 from harness.engines.logprobs import BY_ID, OPENAI_TOP_TOKENS, Choice, NoAnswer
 from harness.engines.probe import Match, compare_tokenizers
@@ -115,5 +115,5 @@ def _answer(choice: Choice, spell: Callable[[str], str]) -> Answer:
         # The likeliest goes in last, to stand for all that have the same comparable form.
         ranked = sorted((each.logprob, each.token) for each in top if each.logprob is not None)
         best = {comparable(spell(name)): logprob for logprob, name in ranked}
-        steps.append(Step(comparable(spell(position.token)), best))
+        steps.append(ChosenToken(comparable(spell(position.token)), best))
     return Answer(choice.text, tuple(steps))

@@ -1,4 +1,4 @@
-"""A cell's figures, as a pure function of its raw records."""
+"""Computes a cell's figures from its raw records."""
 
 from collections import Counter
 from typing import Any, TypeVar
@@ -39,8 +39,8 @@ DEFINITIONS = {
     "Total tok/s": "Input and output tokens together.",
     "Concurrency": "Requests in flight at the client, or sessions under way where requests are "
     "turns. Batch is the engine's own running count.",
-    "Goodput": "Requests a second that succeeded and met every limit of the SLO.",
-    "Fairness": "Jain's index of the tenants' output tokens for each second that they waited.",
+    "Goodput": "Requests per second that succeeded and met every limit of the SLO.",
+    "Fairness": "Jain's index of the tenants' output tokens per second of waiting.",
 }
 
 
@@ -142,7 +142,7 @@ def _sessions(records: Records, times: Latencies) -> Sessions | None:
 
 
 def _busy_ns(starts_ns: NDArray[np.int64], ends_ns: NDArray[np.int64]) -> int:
-    """How long at least one of these spans lasted."""
+    """Return the time during which at least one of these spans was open."""
     order = np.argsort(starts_ns)
     starts_ns, reached_ns = starts_ns[order], np.maximum.accumulate(ends_ns[order])
     gaps_ns = (starts_ns[1:] - reached_ns[:-1]).clip(min=0)
@@ -157,7 +157,7 @@ def _with_grades(metrics: Metrics, ok: Table) -> Metrics:
 
 
 def _with_speculation(metrics: Metrics, ok: Table) -> Metrics:
-    """Each step gives one token of its own, and those of its draft that stood."""
+    """Add the figures of speculative decoding. A step yields one token plus accepted drafts."""
     drafted, accepted = (
         int(ok[f"{kind}_tokens"].clip(min=0).sum()) for kind in ("drafted", "accepted")
     )
@@ -173,7 +173,7 @@ def distribution(values: Floats) -> Distribution:
 
 
 def _summary(values: NDArray[np.floating[Any]]) -> Distribution:
-    """Reorders its argument: a long run's gaps are too many to copy."""
+    """Summarise values, reordering them in place: a long run has too many gaps to copy."""
     if not len(values):
         return Distribution()
     mean, std = float(values.mean(dtype=np.float64)), float(values.std())
@@ -217,7 +217,7 @@ def _failures(records: Records) -> tuple[Failure, ...]:
 
 
 def _members(rows: Table, column: str) -> dict[int, NDArray[np.intp]]:
-    """The rows that have each value. A trace can have thousands of tenants."""
+    """Group row numbers by a column's value. It sorts, as a trace can have many tenants."""
     order = np.argsort(rows[column], kind="stable")
     values, starts = np.unique(rows[column][order], return_index=True)
     return dict(zip(values.tolist(), np.split(order, starts[1:]), strict=False))
@@ -248,7 +248,10 @@ def _groups(
 
 
 def _fairness(rows: Table, times: Latencies) -> float | None:
-    """Of each tenant's pace and not its throughput, which only mirrors how much it asked for."""
+    """Compute Jain's index of each tenant's tokens per second of waiting.
+
+    Throughput would not do, since it only mirrors how much each tenant asked for.
+    """
     if _total(rows["output_tokens"][times.ok]) is None:
         return None
     paces = np.array(

@@ -1,6 +1,6 @@
-"""The ways in which a stream misrepresents the model behind it, and the figures that each spoils.
+"""Finds the ways in which a stream hides the model's timing, and the figures that each spoils.
 
-metrics.py leaves those figures out, and rules/stream.py says why.
+compute.py leaves those figures out, and verdict/rules/stream.py explains why to the user.
 """
 
 from dataclasses import dataclass
@@ -26,8 +26,8 @@ ENDS = ("e2e_ms", "requests_per_s", "input_tokens_per_s", "goodput_per_s", *OUTP
 @dataclass(frozen=True)
 class Distortion:
     code: str
-    shown: Mask  # By which successful requests.
-    sizes: NDArray[np.number[Any]]  # How much in each, in tokens, chunks or milliseconds.
+    shown: Mask  # The successful requests that show it.
+    sizes: NDArray[np.number[Any]]  # Its size in each: tokens, chunks or milliseconds.
     figures: tuple[str, ...]
     tolerated: int  # Up to this many requests are left out. With more, the figures are unknown.
 
@@ -46,11 +46,11 @@ def distortions(records: Records) -> list[Distortion]:
     too_low = ok & (claimed > 0) & (claimed < rows["least_output_tokens"])
     too_high = ok & (most > 0) & (claimed > most)
     first_tokens = _held_with_the_first(records, arrivals) * (ok & ~too_high)
-    # A draft that stood comes at once with no buffer.
+    # Accepted draft tokens arrive together even without a buffer.
     buffered = first_tokens - rows["accepted_tokens"].clip(min=0) > thresholds.MAX_BURST_TOKENS
     one_burst = ~buffered & (first_tokens > arrivals.tokens / 2)
     in_blocks = ok & ~buffered & _in_blocks(records, arrivals)
-    # A late finish reason is put down to tokens with no text only while the usage is credible.
+    # Tokens without text can explain a late finish reason, but only if the usage is credible.
     finished_ns = np.where(too_high, rows["last_token_ns"], rows["finished_ns"])
     lingered_ms = (rows["end_ns"] - finished_ns) / NS_PER_MS
     negligible_ms = _negligible_linger_ms(records, arrivals)
@@ -71,7 +71,7 @@ def distortions(records: Records) -> list[Distortion]:
 
 
 def _held_with_the_first(records: Records, arrivals: Bursts) -> Floats:
-    """The tokens of each first burst that would have taken time to generate. Otherwise 0."""
+    """Count the tokens in each first burst, or 0 if they needed no noticeable time to make."""
     rows = records.requests
     first, later = arrivals.first_tokens, arrivals.tokens - arrivals.first_tokens
     span_ms = _span_ms(records)
@@ -86,20 +86,23 @@ def _held_with_the_first(records: Records, arrivals: Bursts) -> Floats:
 
 
 def _in_blocks(records: Records, arrivals: Bursts) -> Mask:
-    """After the first token, events came in larger bursts than any draft has."""
+    """Mark requests whose later chunks came in larger bursts than speculation can explain."""
     pace_ms = _span_ms(records) / arrivals.tokens.clip(min=1)
     many = arrivals.mean_chunks > thresholds.MAX_BURST_CHUNKS
     return many & _took_time(records, arrivals.mean_chunks, pace_ms)
 
 
 def _took_time(records: Records, tokens: Floats, pace_ms: Floats) -> Mask:
-    """Tokens also bunch up when a server is very fast, or while the client is busy."""
+    """Mark bursts too long to be explained by a very fast server or by a busy client."""
     noticeable_ms = thresholds.MIN_HELD_MS + _client_delay_ms(records)
     return (pace_ms >= thresholds.MIN_PACE_MS) & (tokens * pace_ms > noticeable_ms)
 
 
 def _negligible_linger_ms(records: Records, arrivals: Bursts) -> Floats:
-    """How long a stream may stay open after its reply. An uncounted end token takes a step."""
+    """Return how long each stream may stay open after its reply without distorting E2E.
+
+    An end token that the usage does not count takes one more step.
+    """
     rows = records.requests
     e2e_ms = (rows["end_ns"] - rows["sent_ns"]) / NS_PER_MS
     step_ms = _span_ms(records) / (arrivals.tokens - 1).clip(min=1)
@@ -115,6 +118,6 @@ def _span_ms(records: Records) -> Floats:
 
 
 def _client_delay_ms(records: Records) -> float:
-    """As long as the usual freeze of a worker. One rare freeze does not excuse every request."""
+    """Estimate a worker's usual delay in reading. One rare freeze does not count."""
     delays = (min(4 * each.loop_lag_ms, each.max_loop_lag_ms) for each in records.header.workers)
     return max(delays, default=0.0)

@@ -8,7 +8,7 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.metrics import student
+from harness.metrics import student_t
 from harness.results.metrics import CONFIDENCE, Estimate
 
 PRIOR_PRECISION = 0.25  # Low enough that three samples on a quiet machine give a bound.
@@ -22,23 +22,23 @@ class LogRatio(Struct, frozen=True):
     degrees: float
 
     def reach(self, alpha: float) -> float:
-        """How far from the mean the one-sided bound at this level lies."""
-        return student.critical_value(alpha, self.degrees) * self.error
+        """Return the distance from the mean to the one-sided bound at level `alpha`."""
+        return student_t.critical_value(alpha, self.degrees) * self.error
 
     def p_value(self) -> float:
-        """The chance of a mean this far above 0, if a and b were the same."""
+        """Return the chance of a mean this far above 0, if a and b were the same."""
         if self.error == 0:
             return 0.0 if self.mean > 0 else 1.0
-        return student.tail(self.mean / self.error, self.degrees)
+        return student_t.tail(self.mean / self.error, self.degrees)
 
     def with_more(self, factor: float) -> Self:
-        """What `factor` times as many samples of the same kind would give."""
+        """Return the estimate that `factor` times as many similar samples would give."""
         degrees = (self.degrees + 1) * factor - 1
         return replace(self, error=self.error / math.sqrt(factor), degrees=degrees)
 
 
 class SequentialLogRatio(LogRatio, frozen=True):
-    """Its bounds and p-value hold however often they are looked at, and whenever sampling stops.
+    """A log ratio whose bounds and p-value stay valid however often they are looked at.
 
     The evidence against a mean is the t statistic's likelihood ratio, mixed over a normal prior on
     the effect size (Lai, 1976). By Ville's inequality, the chance that it ever reaches 1 ÷ alpha
@@ -46,7 +46,7 @@ class SequentialLogRatio(LogRatio, frozen=True):
     """
 
     def reach(self, alpha: float) -> float:
-        """Infinite while the samples are too few for any bound."""
+        """Return the distance to the bound, which is infinite while samples are too few."""
         count = self.degrees + 1
         spread = count + PRIOR_PRECISION
         root = (PRIOR_PRECISION / spread / ((1 + 1 / alpha) / 2) ** 2) ** (1 / count)
@@ -66,27 +66,27 @@ class SequentialLogRatio(LogRatio, frozen=True):
 
 
 def mean(samples: Sequence[float]) -> Estimate:
-    """Of a figure that cannot be negative, such as a rate or a time: its interval ends at 0."""
+    """Estimate the mean of a rate or a time. The interval never goes below 0."""
     centre, count = fmean(samples), len(samples)
     if count < 2:
         return Estimate(centre)
     error = math.sqrt(variance(samples) / count)
-    reach = student.critical_value((1 - CONFIDENCE) / 2, count - 1) * error
+    reach = student_t.critical_value((1 - CONFIDENCE) / 2, count - 1) * error
     return Estimate(centre, max(centre - reach, 0.0), centre + reach)
 
 
 def samples_for(factor: float, count: int, most: int) -> int:
-    """How many samples like these `count` would narrow their interval by `factor`, up to `most`."""
+    """Return how many samples, up to `most`, narrow the interval of `count` by `factor`."""
 
     def reach(samples: int) -> float:
-        return student.critical_value((1 - CONFIDENCE) / 2, samples - 1) / math.sqrt(samples)
+        return student_t.critical_value((1 - CONFIDENCE) / 2, samples - 1) / math.sqrt(samples)
 
     enough = (more for more in range(count + 1, most) if reach(more) * factor <= reach(count))
     return next(enough, max(most, count + 1))
 
 
 def log_ratio(a: Sequence[float], b: Sequence[float], *, paired: bool) -> LogRatio:
-    """Each side needs two positive samples or more. Unpaired samples get Welch's treatment."""
+    """Estimate ln(a ÷ b) from two or more positive samples per side, by Welch if unpaired."""
     logs_a, logs_b = [math.log(x) for x in a], [math.log(x) for x in b]
     if paired:
         gaps = [x - y for x, y in zip(logs_a, logs_b, strict=True)]
@@ -98,7 +98,7 @@ def log_ratio(a: Sequence[float], b: Sequence[float], *, paired: bool) -> LogRat
 
 
 def ratio(a: Sequence[float], b: Sequence[float], *, paired: bool) -> Estimate:
-    """a ÷ b for positive samples. Pair them when a[i] and b[i] ran back to back."""
+    """Estimate a ÷ b for positive samples. Pair them when a[i] and b[i] ran back to back."""
     if min(len(a), len(b)) < 2:
         return Estimate(math.exp(fmean(map(math.log, a)) - fmean(map(math.log, b))))
     found = log_ratio(a, b, paired=paired)
@@ -107,7 +107,7 @@ def ratio(a: Sequence[float], b: Sequence[float], *, paired: bool) -> Estimate:
 
 
 def holm(p_values: Sequence[float], alpha: float) -> list[bool]:
-    """Which tests are significant, when the chance of any false alarm is held to alpha."""
+    """Mark the significant tests, holding the chance of any false alarm to `alpha`."""
     significant = [False] * len(p_values)
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         if p_values[index] > alpha / (len(p_values) - rank):

@@ -1,4 +1,4 @@
-"""Times drawn from raw records: of each request, between chunks, and the steady window."""
+"""Derives times from raw records: each request's latencies, gaps, and the steady window."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Bursts:
 
 
 def latencies(records: Records, spoiled: Mapping[str, Mask] | None = None) -> Latencies:
-    """`spoiled` has the requests that each figure, such as "ttft_ms", must leave out."""
+    """Compute each request's latencies. `spoiled` marks the requests to leave out of a figure."""
     rows = records.requests
     ok = rows["outcome"] == Outcome.OK
 
@@ -79,18 +79,18 @@ def latencies(records: Records, spoiled: Mapping[str, Mask] | None = None) -> La
 
 
 def answered_ns(rows: Table) -> NDArray[np.int64]:
-    """When the first token came, or else when the request ended: not every reply is streamed."""
+    """Return when each first token came, or when the request ended if none was streamed."""
     return np.where(rows["first_token_ns"] == UNKNOWN, rows["end_ns"], rows["first_token_ns"])
 
 
 def steady_window_ns(records: Records) -> tuple[int, int] | None:
-    """The part of a cell that is under its full load, without the ramp before or the tail after."""
+    """Find the part of a cell that is under full load, between the ramp and the tail."""
     sent, ok = records.sent, records.ok
     if not len(ok):
         return None
     start_ns, end_ns = int(ok["end_ns"].min()), int(sent["sent_ns"].max())
     if records.header.load.concurrency:
-        # Full once each stream has a token; no longer so once one ends and is not replaced.
+        # The load is full from when every stream has a token until one ends and is not replaced.
         first_wave = ok[ok["sent_ns"] < start_ns]
         start_ns = min(start_ns, int(answered_ns(first_wave).max(initial=0)))
         end_ns = int(sent["end_ns"][sent["end_ns"] > end_ns].min(initial=records.end_ns))
@@ -98,7 +98,7 @@ def steady_window_ns(records: Records) -> tuple[int, int] | None:
 
 
 def tokens_between(records: Records, start_ns: int, end_ns: int) -> int:
-    """Tokens of successful requests, each credited to the moment when it arrived."""
+    """Count the tokens of successful requests that arrived between two moments."""
     ok, tokens = records.requests["outcome"] == Outcome.OK, 0
     for block in records.chunk_blocks():
         inside = (block["time_ns"] > start_ns) & (block["time_ns"] <= end_ns)
@@ -136,7 +136,7 @@ def _gaps(records: Records, wanted: Mask) -> tuple[NDArray[np.float32], Floats]:
 
 
 def _gap_blocks(records: Records) -> Iterator[tuple[NDArray[np.intp], NDArray[np.int64], Floats]]:
-    """Each gap between two chunks of one choice: its request's row, its start and its length."""
+    """Yield the gaps between chunks of one choice: each one's request row, start and length."""
     for block in records.chunk_blocks(overlap=1):
         rows, times_ns = _rows_of(records, block), block["time_ns"]
         same = (rows[1:] == rows[:-1]) & (block["choice"][1:] == block["choice"][:-1])
@@ -152,7 +152,7 @@ def _ms(spans_ns: NDArray[np.int64], known: Mask) -> Floats:
 
 
 def sustained_rate(records: Records) -> float | None:
-    """The output tok/s that a slice's load would keep up if it went on.
+    """Estimate the output tok/s that a slice's load would sustain if it went on.
 
     The tail runs at a shrinking batch, and is left out. The steady window alone would miss the
     first prompts' prefill, so it is given as much of the opening ramp as restores the workload's

@@ -53,8 +53,8 @@ class EngineRecord(Struct, frozen=True, kw_only=True):
     first_token_s: float | None = None  # From the start of the process.
     notes: tuple[str, ...] = ()
     handicaps: tuple[str, ...] = ()  # Why this build is slower than the engine can be.
-    error: str | None = None  # Why it did not start or did not last, with the end of its log.
-    conditions: Conditions | None = None  # Drawn together from the run, by `conditions_of`.
+    error: str | None = None  # Why it did not start, or died, with the end of its log.
+    conditions: Conditions | None = None  # Worked out from the run by `conditions_of`.
 
 
 class Agreement(Struct, frozen=True, kw_only=True):

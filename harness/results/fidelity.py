@@ -6,12 +6,12 @@ from harness.results.metrics import Estimate
 
 
 class Fidelity(Struct, frozen=True, kw_only=True):
-    """Where the engine is the reference itself, this is the noise floor."""
+    """One engine's distance from the reference. For the reference itself, it is the noise floor."""
 
     engine: str
     reference: str
-    kl: Estimate | None  # KL(reference ‖ engine) in nats a token. None: one gave no logprobs.
+    kl: Estimate | None  # KL(reference ‖ engine) in nats per token. None without logprobs.
     top1_share: Estimate  # How often the two would pick the same token.
     tokens: int
-    # How much less likely than its own choice the reference finds the engine's, in nats a token.
+    # The reference's logprob of its own choice minus that of the engine's, in nats per token.
     regret: Estimate | None = None

@@ -1,4 +1,4 @@
-"""What a dry run would do. Reports show it, and so it lies apart from what can start an engine."""
+"""The answer of `--dry-run`: the engines and loads that a run would have."""
 
 from msgspec import Struct
 

@@ -28,7 +28,7 @@ class DeviceTime(Struct, frozen=True, kw_only=True):
 
 
 class TraceSummary(Struct, frozen=True, kw_only=True):
-    """In a trace of a CPU, the kernels are operators, each less the operators that it calls."""
+    """The time in one trace. On a CPU, the kernels are operators, counted by their self time."""
 
     device: Literal["gpu", "cpu"] = "gpu"
     device_name: str | None = None
@@ -45,7 +45,7 @@ class TraceSummary(Struct, frozen=True, kw_only=True):
     tensor_core_share: float | None = None  # Of kernel time: in kernels known to use them.
     flash_attention: bool = False
     output_tokens: int | None = None  # Generated during the trace, where it says.
-    damaged_events: int = 0  # Left out, for want of a possible start and duration.
+    damaged_events: int = 0  # Left out because their start or duration is impossible.
 
 
 class Profile(Struct, frozen=True, kw_only=True):

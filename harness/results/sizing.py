@@ -72,7 +72,7 @@ class Figures(Struct, frozen=True, kw_only=True):
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
-    """One load on one replica, which the fit never saw."""
+    """Predicted and measured figures for a load on one replica that calibration did not use."""
 
     engine: str
     workload: str
@@ -84,7 +84,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
     @property
     def errors(self) -> dict[str, float | None]:
-        """Predicted ÷ measured − 1, of the throughput and the medians."""
+        """The relative error of the predicted throughput and of each predicted median."""
         ours, real = self.predicted, self.measured
         pairs = {
             "tok/s": (ours.output_tokens_per_s, real.output_tokens_per_s),
@@ -96,7 +96,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
 
 class Probed(Struct, frozen=True, kw_only=True):
-    """The most that any probe asked. Past these a prediction is an extrapolation."""
+    """The largest values that any probe reached. Beyond them, a prediction extrapolates."""
 
     input_tokens: int
     context_tokens: int
@@ -115,13 +115,14 @@ class Calibration(Struct, frozen=True, kw_only=True):
 
     @property
     def misfit(self) -> tuple[str, ...]:
-        """Why nothing that it predicts should be trusted, if so."""
+        """The reasons not to trust this calibration's predictions, if there are any."""
         if not self.held_out:
-            return ("No probe was left to check the model, so its error is not known.",)
+            return ("No probe was left to check the simulator, so its error is not known.",)
         errors = [check.errors for check in self.held_out]
         worst = {name: max(abs(each[name] or 0) for each in errors) for name in POOR_FIT}
         off = [f"{name} by {error:.0%}" for name, error in worst.items() if error > POOR_FIT[name]]
-        text = f"The model fits this server badly: on held-out probes it missed {', '.join(off)}."
+        missed = f"on held-out probes it missed {', '.join(off)}"
+        text = f"The simulator does not match this server well: {missed}."
         return (text,) if off else ()
 
 
@@ -137,7 +138,7 @@ class Prediction(Figures, frozen=True, kw_only=True):
 
 
 class Fleet(Struct, frozen=True, kw_only=True):
-    """So many replicas behind one router."""
+    """The prediction for a number of replicas behind one router."""
 
     routing: Routing
     replicas: int
@@ -150,7 +151,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
     replicas: int | None  # None: it was idle, with one request at a time.
     comparison: Comparison
-    meets_slo: bool | None  # None: the cell cannot tell.
+    meets_slo: bool | None  # None: the cell is invalid, or hides a limited figure.
     reason: str
 
 
@@ -163,8 +164,8 @@ class Sizing(Struct, frozen=True, kw_only=True):
     routing: Routing
     replicas: int | None  # None: no number of them was found to meet the SLO.
     predicted_replicas: int | None  # Before any measurement could overrule it.
-    basis: Literal["measured", "predicted"] = "predicted"  # Whether a trial bears `replicas` out.
-    limit: str = ""  # What binds, or why there is no number.
+    basis: Literal["measured", "predicted"] = "predicted"  # Whether a trial confirmed `replicas`.
+    limit: str = ""  # The limiting metric, or why there is no number.
     predicted_headroom: float | None = None  # The load can grow by this share.
     cost_per_hour: float | None = None
     cost_per_million_tokens: float | None = None  # Output tokens, at this rate.

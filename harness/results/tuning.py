@@ -19,7 +19,9 @@ class Stage(StrEnum):
 
 class Ending(StrEnum):
     MEASURED = "measured"
-    DROPPED = "dropped"  # By us: it was hopeless, time ran out, or the client fell behind.
+    DROPPED = (
+        "dropped"  # We stopped it: it was far behind, time ran out, or the client fell behind.
+    )
     FAILED = "failed"  # It did not start, hung, gave an invalid cell, or answered wrongly.
 
 
@@ -48,7 +50,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
 class Contribution(Struct, frozen=True, kw_only=True):
     flag: Choice
-    gain: float | None  # The objective with it ÷ without. None: no figure was had without it.
+    gain: float | None  # The objective with it ÷ without. None if that was not measured.
     kept: bool
     needed: bool = False  # Without it the winner fails, or its objective is 0.
 
@@ -56,7 +58,7 @@ class Contribution(Struct, frozen=True, kw_only=True):
 class Tuning(Struct, frozen=True, kw_only=True):
     engine: str
     flags: tuple[str, ...] = ()  # What to add to the defaults.
-    command: tuple[str, ...] = ()  # The whole of it.
+    command: tuple[str, ...] = ()  # The whole command line.
     gain: Estimate | None = None  # Of `challenger` ÷ the defaults, so under 1 for a latency.
     confirmed: bool = False
     finished: bool = False  # Until then, all of this is of the best trial so far.

@@ -1,4 +1,4 @@
-"""Each engine's greedy answers are kept in the run folder, so that later runs can be checked."""
+"""Stores each engine's greedy answers in the run folder, and checks them against each other."""
 
 import hashlib
 import os
@@ -19,14 +19,14 @@ DIGEST = "sha256:"
 
 
 def store_answers(path: Path, answers: Answers) -> None:
-    """Runs get shared, so a model's full path is kept only as a digest."""
+    """Save an engine's answers. Runs get shared, so a model's full path is kept as a digest."""
     if answers.weights and os.path.isabs(answers.weights):
         answers = replace(answers, weights=_digest(answers.weights))
     write_atomically(path, msgspec.json.encode(answers))
 
 
 def stored_answers(folder: Path) -> dict[str, Answers]:
-    """By label. A published run has none."""
+    """Read each engine's answers, by label. A published run has none."""
     return {
         answers.engine: replace(answers, weights=answers.weights and _digest(answers.weights))
         for answers in engine_files(folder, SUFFIX, Answers)
@@ -34,7 +34,7 @@ def stored_answers(folder: Path) -> dict[str, Answers]:
 
 
 def _digest(weights: str) -> str:
-    """One folder has several names: a stored plan spells it otherwise than the flag did."""
+    """Hash a model's path after normalising it, since a stored plan may spell it differently."""
     if weights.startswith(DIGEST):
         return weights
     name = from_home(os.path.abspath(os.path.expanduser(weights)))
@@ -49,7 +49,7 @@ def judge_agreement(journal: Journal) -> None:
 
 
 def agreements(answers: Sequence[Answers]) -> tuple[Agreement, ...]:
-    """Each against the first before it that has the same weights, or else against the first."""
+    """Check each engine against the first earlier one with the same weights, or else the first."""
     found = []
     for index, ours in enumerate(answers[1:], 1):
         alike = [other for other in answers[:index] if other.weights == ours.weights]

@@ -1,4 +1,4 @@
-"""The chooser of `bench` and `profile`: every cell of the schedule, in its order."""
+"""The chooser of `bench` and `profile`, which measures every cell of the schedule in order."""
 
 from harness.plan.schedule import PlannedCell
 from harness.results.findings import Verdict
@@ -33,6 +33,6 @@ async def enumerate_cells(runner: Runner, timed: bool = True) -> None:
 
 
 def is_sound(results: Results) -> bool:
-    """Whether every cell describes the work that was asked for, and no engine answers wrongly."""
+    """Return whether no cell is invalid, and no engine failed or gave wrong answers."""
     valid = all(cell.verdict is not Verdict.INVALID for cell in results.cells)
     return valid and not results.has_faulty_engine

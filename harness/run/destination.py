@@ -1,4 +1,4 @@
-"""Which folder a run goes into, and whether it may write there."""
+"""Chooses a run's folder, and checks that the run may write there."""
 
 import fcntl
 import itertools
@@ -19,10 +19,10 @@ RUNS = Path("runs")
 def folder_and_plan(
     out: Path | None, plan: Path | None, flags: Table, resume: bool
 ) -> tuple[Path, Path | None]:
-    """A resumed run is the latest unless one is named, and has its own plan unless given one."""
+    """Choose the run folder and plan file. A resume defaults to the latest run and its plan."""
     folder = out or (_latest_folder() if resume else _new_folder())
     kept = resume and (folder / PLAN).exists()
-    if resume and not (kept or plan or flags):  # Or a slip of the hand would start the default run.
+    if resume and not (kept or plan or flags):  # A typo must not start the default run.
         raise PlanError(f"There is no run to resume in {folder}: it has no {PLAN}.")
     return folder, plan or (folder / PLAN if kept else None)
 

@@ -1,5 +1,8 @@
-"""A run's fidelity. Each engine continues real text while it is loaded, and the reference scores
-that afterwards, so the engines need never be loaded together."""
+"""Measures a run's fidelity.
+
+Each engine continues real text while it is loaded, and the reference scores that afterwards, so the
+engines never need to be loaded together.
+"""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -38,7 +41,7 @@ SAME_ENDING_TOKENS = 4
 Loader = Callable[[PlannedEngine], Awaitable[Server]]
 
 
-class Written(Struct, frozen=True):
+class EngineContinuations(Struct, frozen=True):
     """What one engine wrote after each prompt. The run folder keeps it."""
 
     engine: str
@@ -48,20 +51,22 @@ class Written(Struct, frozen=True):
     def has_logprobs(self) -> bool:
         return any(step.logprobs for each in self.continuations for step in each.predictions)
 
-    def shares_vocabulary(self, other: "Written") -> bool:
-        """By the end of the first prompt, since only one of them may put a BOS token in front."""
+    def shares_vocabulary(self, other: "EngineContinuations") -> bool:
+        """Compare how the first prompt's tokens end, since only one side may add a BOS token."""
         ours, theirs = (side.continuations[0].prompt for side in (self, other))
         return ours[-SAME_ENDING_TOKENS:] == theirs[-SAME_ENDING_TOKENS:]
 
-    def against(self, reference: "Written") -> Fidelity | None:
-        """For when the reference cannot score. It rests on fewer tokens."""
+    def against(self, reference: "EngineContinuations") -> Fidelity | None:
+        """Compute fidelity from fewer tokens, for when the reference cannot score."""
         prompts = list(map(until_they_part, reference.continuations, self.continuations))
         return fidelity(self.engine, reference.engine, prompts)
 
 
-def stored_continuations(folder: Path) -> dict[str, Written]:
-    """By label. A published run has none."""
-    return {written.engine: written for written in engine_files(folder, SUFFIX, Written)}
+def stored_continuations(folder: Path) -> dict[str, EngineContinuations]:
+    """Read each engine's continuations, by label. A published run has none."""
+    return {
+        written.engine: written for written in engine_files(folder, SUFFIX, EngineContinuations)
+    }
 
 
 class FidelityCheck:
@@ -72,7 +77,7 @@ class FidelityCheck:
         self._judged = False
 
     async def record(self, servers: Iterable[Server]) -> None:
-        """One engine after another, and each only once."""
+        """Have each engine continue the text, one at a time, unless it has done so already."""
         for server in servers if self._wanted() else ():
             await self._record(server)
 
@@ -84,12 +89,12 @@ class FidelityCheck:
         path = self._journal.engine_file(label, SUFFIX)
         path.unlink(missing_ok=True)
         with self._journal.aside("Measuring fidelity"):
-            written = Written(label, await continue_text(server.up))
+            written = EngineContinuations(label, await continue_text(server.up))
             write_atomically(path, msgspec.json.encode(written))
         self._asked.add(label)
 
     async def compare(self, engine: PlannedEngine, reference: PlannedEngine, load: Loader) -> None:
-        """Give one engine its figure now, whatever the plan says."""
+        """Measure one engine's fidelity now, even if the plan does not ask for it."""
         for each in (engine, reference):
             await self._record(await load(each))
         stored = stored_continuations(self._journal.folder)
@@ -99,7 +104,7 @@ class FidelityCheck:
             self._add(ours, theirs, scored.get(ours.engine, []))
 
     async def judge(self, load: Loader | None) -> None:
-        """Give each engine its figure. `load` starts one if need be. None: they ran elsewhere."""
+        """Compute each engine's fidelity. `load` starts an engine, and is None on a cluster."""
         if self._judged or not self._wanted():
             return
         self._judged = True
@@ -128,8 +133,11 @@ class FidelityCheck:
         self._judged = True
 
     def _wanted(self) -> bool:
-        """Some reasons show only once engines are up: a running server's precision, and answers
-        that part by more than the agreement check can judge."""
+        """Return whether to measure fidelity.
+
+        Two reasons show only once the engines are up: a running server's precision, and answers
+        that differ by more than the agreement check can judge.
+        """
         if self._schedule.measures_fidelity or self._schedule.plan.fidelity is False:
             return self._schedule.measures_fidelity
         records = self._records()
@@ -142,12 +150,14 @@ class FidelityCheck:
     def _records(self) -> tuple[EngineRecord, ...]:
         return self._journal.results.environment.engines
 
-    def _choose(self, written: Mapping[str, Written]) -> EngineRecord | None:
-        """The plan's reference, or else the most precise engine that can score."""
+    def _choose(self, written: Mapping[str, EngineContinuations]) -> EngineRecord | None:
+        """Pick the plan's reference, or else the most precise engine that can score."""
         records = [record for record in self._records() if record.label in written]
         if (named := self._schedule.plan.reference) is not None:
             if named not in written:
-                raise UsageError(f"There is no fidelity: its reference, {named}, wrote nothing.")
+                raise UsageError(
+                    f"Fidelity was not measured: its reference, {named}, gave no text."
+                )
             return next(record for record in records if record.label == named)
 
         def merit(record: EngineRecord) -> tuple[object, ...]:
@@ -156,8 +166,10 @@ class FidelityCheck:
 
         return max(records, key=merit, default=None)
 
-    def _pending(self, written: Mapping[str, Written], reference: Written) -> list[Written]:
-        """Those that lack a figure against this reference, and can have one."""
+    def _pending(
+        self, written: Mapping[str, EngineContinuations], reference: EngineContinuations
+    ) -> list[EngineContinuations]:
+        """List the engines that can be scored against this reference and have not been yet."""
         journal, label = self._journal, reference.engine
         journal.change(fidelity=tuple(f for f in journal.results.fidelity if f.reference == label))
         done = {found.engine for found in journal.results.fidelity}
@@ -170,7 +182,7 @@ class FidelityCheck:
         return pending
 
     async def _scored(
-        self, reference: Server, pending: Sequence[Written]
+        self, reference: Server, pending: Sequence[EngineContinuations]
     ) -> dict[str, list[list[Pair]]]:
         if not reference.down:
             self._journal.tell(Progress(stage=f"{reference.spec.label} · scoring, for fidelity"))
@@ -178,7 +190,9 @@ class FidelityCheck:
                 return await score(reference.up, {w.engine: w.continuations for w in pending})
         return {}
 
-    def _add(self, ours: Written, reference: Written, scored: list[list[Pair]]) -> None:
+    def _add(
+        self, ours: EngineContinuations, reference: EngineContinuations, scored: list[list[Pair]]
+    ) -> None:
         figure = fidelity(ours.engine, reference.engine, scored)
         if figure is None and ours is not reference:
             figure = ours.against(reference)
@@ -187,14 +201,16 @@ class FidelityCheck:
             self._journal.change(fidelity=(*self._journal.results.fidelity, figure))
 
 
-def _scoring(record: EngineRecord, written: Written) -> Scoring:
+def _scoring(record: EngineRecord, written: EngineContinuations) -> Scoring:
     predictor = adapters().get(record.kind, Adapter).predictor
     return predictor.scoring if written.has_logprobs else Scoring.NONE
 
 
 def _unscored(label: str, reference: str, figure: Fidelity | None) -> str:
     if figure is None:
-        return f"{label} has no fidelity: too few of its answers can be set beside {reference}'s."
+        return (
+            f"{label} has no fidelity: too few of its answers can be compared with {reference}'s."
+        )
     return (
         f"{reference} could not score {label}'s tokens, so that fidelity counts only the "
         f"{figure.tokens} tokens up to where their answers part."

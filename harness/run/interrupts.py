@@ -1,4 +1,4 @@
-"""Run the harness's coroutine so that Ctrl-C, SIGTERM and a closed terminal stop it in order."""
+"""Runs the harness so that Ctrl-C, SIGTERM or a closed terminal stops it cleanly."""
 
 import asyncio
 import signal
@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 def run_to_end(work: Coroutine[Any, Any, Result]) -> Result:
-    """Raises KeyboardInterrupt after any of those, once the engines have stopped."""
+    """Run a coroutine. After a signal, let it stop its engines, then raise KeyboardInterrupt."""
     if _loop_is_running():
         return _in_a_thread(work)
     try:
@@ -39,7 +39,7 @@ async def _with_signals(work: Coroutine[Any, Any, Result]) -> Result:
 
 
 def _in_a_thread(work: Coroutine[Any, Any, Result]) -> Result:
-    """For a notebook, whose own loop has this thread. An interrupt arrives here, not there."""
+    """Run a coroutine in another thread, because a notebook's event loop occupies this one."""
     interrupted = Future[None]()
 
     async def until_interrupted() -> Result:
@@ -57,7 +57,7 @@ def _in_a_thread(work: Coroutine[Any, Any, Result]) -> Result:
 
 @contextmanager
 def _sigint_raising() -> Iterator[None]:
-    """A loop's own handler only asks that loop to cancel a task, which it cannot while we wait."""
+    """Make SIGINT raise KeyboardInterrupt, since the blocked event loop cannot handle it."""
     theirs = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(theirs):
         yield

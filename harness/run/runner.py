@@ -30,7 +30,7 @@ from harness.run.assess import Circumstances, assess
 from harness.run.interrupts import run_to_end
 from harness.run.journal import Journal, Setup, open_journal
 from harness.run.server import Server, Watchdog
-from harness.run.servers import Servers
+from harness.run.server_group import Servers
 from harness.telemetry.rates import device_rates
 from harness.telemetry.rows import write_samples
 from tokendyno_errors import UsageError, WriteError

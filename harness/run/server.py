@@ -1,4 +1,4 @@
-"""One engine for as long as it is loaded: how to reach it, its sampler, and whether it lasts."""
+"""Tracks one loaded engine: how to reach it, its telemetry sampler, and whether it is alive."""
 
 import asyncio
 import time
@@ -66,10 +66,11 @@ class Server:
         return self.targets[step.workload.name]
 
     def obstacle(self, step: LoadStep) -> str | None:
+        """Say why this load cannot be sent, or return None if it can."""
         return self.down or self.refusals.get(step.workload.name)
 
     async def come_to_rest(self) -> None:
-        """Its threads may spin on after a load, as OpenMP's do, and slow the next engine."""
+        """Wait for the engine to go idle. Its threads may spin on and slow the next engine."""
         if self.engine is None or self.restless:
             return
         processes = engine_processes(self.engine.pid, self.engine.url)
@@ -81,7 +82,7 @@ class Server:
         self.restless = True
 
     async def examine(self, timeout_s: float) -> None:
-        """After failed requests: find out whether the engine itself is gone."""
+        """Check, after failed requests, whether the engine has died or hangs."""
         if not self.up.alive() or not await self.up.responsive():
             self.give_up("stopped serving")
             return
@@ -92,6 +93,7 @@ class Server:
         self.give_up(f"hangs: it left a one-token request unanswered for {wait_s:g} s, twice")
 
     def give_up(self, how: str) -> None:
+        """Mark the engine as down, and record why with the end of its log."""
         ending = self.up.process.ending() if self.up.process else None
         self.down = f"{self.spec.label} {ending or how}."
         tail = self.up.log_tail()
@@ -106,7 +108,7 @@ class Server:
 
 
 class Watchdog:
-    """Notices an engine that dies or hangs under load, whose every request would wait its turn."""
+    """Notices an engine that dies or hangs under load, before every request times out."""
 
     def __init__(self, server: Server, timeout_s: float) -> None:
         self._server = server
@@ -120,7 +122,7 @@ class Watchdog:
             self._heard, self._errors_when_heard = time.monotonic(), progress.errors
 
     async def watch(self, load: Coroutine[Any, Any, Records]) -> Records | None:
-        """None if the server went down first, and the load was broken off."""
+        """Run a load. If the server goes down first, cancel the load and return None."""
         sending, watching = asyncio.create_task(load), asyncio.create_task(self._until_down())
         try:
             await asyncio.wait((sending, watching), return_when=asyncio.FIRST_COMPLETED)

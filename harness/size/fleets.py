@@ -14,7 +14,7 @@ from harness.results.sizing import Calibration, Figures, Fleet, Routing
 from harness.size.demand import Demand, capacity_per_s, independent
 from harness.size.simulator.recording import figures_of, metrics_of, outline_of
 from harness.size.simulator.simulation import Simulation
-from harness.verdict.rules.shape import queue_growth
+from harness.verdict.rules.steadiness import queue_growth
 from workloads.workload import Workload
 
 MOST_SIMULATED = 16  # At a steady rate, a larger fleet is scaled down to this many replicas.

@@ -1,4 +1,4 @@
-"""What limited a cell's speed, from its telemetry: the likeliest limit first, with its evidence."""
+"""Works out from a cell's telemetry what limited its speed, and gives the evidence."""
 
 import re
 
@@ -38,7 +38,7 @@ class Advice(Struct, frozen=True, kw_only=True):
 def diagnose(
     cell: Cell, engine: EngineRecord | None, advice: Advice | None = None
 ) -> tuple[Diagnosis, ...]:
-    """Nothing for an invalid cell: its findings say why its speed means nothing."""
+    """List what limited a cell, likeliest first. An invalid cell gets no diagnosis."""
     telemetry = cell.telemetry
     if telemetry is None or cell.verdict == Verdict.INVALID:
         return ()
@@ -59,7 +59,7 @@ def diagnose(
 
 
 def up_to_date(cell: Cell) -> tuple[Diagnosis, ...]:
-    """A stored cell's limits. Where none was found, its telemetry may tell more today."""
+    """Return a stored cell's diagnosis, applying the current rules again where it was unclear."""
     telemetry = cell.telemetry
     return tuple(
         _cpu(cell, telemetry) or _unclear(cell, telemetry)
@@ -70,7 +70,10 @@ def up_to_date(cell: Cell) -> tuple[Diagnosis, ...]:
 
 
 def _saturated_front_end(telemetry: Telemetry) -> ProcessUse | None:
-    """Only a process apart from the model's can tell: a thread that waits for a GPU spins."""
+    """Find an API process with a saturated thread.
+
+    It must be separate from the model's process, where a thread spins while it waits for the GPU.
+    """
     if not any(p.cpu_cores > WORKING_PROCESS and not p.front_end for p in telemetry.processes):
         return None
     front_ends = [process for process in telemetry.processes if process.front_end]
@@ -79,7 +82,7 @@ def _saturated_front_end(telemetry: Telemetry) -> ProcessUse | None:
 
 
 def _front_end(cell: Cell, telemetry: Telemetry, advice: Advice) -> Diagnosis | None:
-    """A full thread is the limit if requests pile up in it. Failing a count, if the GPU idles."""
+    """Blame a saturated API thread if requests queue there or, with no such data, the GPU idles."""
     process = _saturated_front_end(telemetry)
     if process is None:
         return None
@@ -139,7 +142,10 @@ def _kv_capacity(cell: Cell, telemetry: Telemetry, advice: Advice) -> Diagnosis 
 def _batch_limit(
     cell: Cell, telemetry: Telemetry, engine: EngineRecord, advice: Advice
 ) -> Diagnosis | None:
-    """A queue is also what a burst of prompts leaves, so the batch must be seen at its limit."""
+    """Blame the batch limit if requests queued while the batch was at that limit.
+
+    A queue alone is not enough, since a burst of prompts leaves one too.
+    """
     server = telemetry.server
     if not _has_queue(telemetry) or server.batch is None:
         return None
@@ -182,7 +188,7 @@ def _host(cell: Cell, telemetry: Telemetry, advice: Advice) -> Diagnosis | None:
 
 
 def _device(cell: Cell, telemetry: Telemetry) -> Diagnosis | None:
-    """Steps take turns at reading and multiplying, so the two shares also count together."""
+    """Blame memory bandwidth or compute if either, or the two together, are near the peak."""
     shares = _device_shares(cell, telemetry)
     if shares is None:
         return None
@@ -223,7 +229,7 @@ def _fewer_bytes(cell: Cell) -> str:
 
 
 def _device_shares(cell: Cell, telemetry: Telemetry) -> tuple[float, float, str] | None:
-    """The hardware's counters where it has them, and else the ceiling's estimate."""
+    """Return the shares of bandwidth and compute in use, from GPU counters or the ceiling."""
     gpu = telemetry.gpu
     if gpu.dram_activity and gpu.tensor_activity is not None:
         evidence = (
@@ -242,7 +248,7 @@ def _device_shares(cell: Cell, telemetry: Telemetry) -> tuple[float, float, str]
 
 
 def _cpu(cell: Cell, telemetry: Telemetry) -> Diagnosis | None:
-    """Without a GPU. Threads that wait for each other spin, so this says nothing of how well."""
+    """Blame the CPU if there is no GPU and the cores were busy, even if only with spinning."""
     used, host = sum(process.cpu_cores for process in telemetry.processes), telemetry.host
     if telemetry.gpu != GpuUse() or host is None or used < FULL * host.cores:
         return None
@@ -300,7 +306,7 @@ def _lightly_loaded(cell: Cell) -> bool:
 
 
 def _too_short(cell: Cell, telemetry: Telemetry) -> bool:
-    """The GPU seems to have idled, but for no longer than its counters can be off."""
+    """Return whether the GPU's apparent idle time is within the error of its counters."""
     busy = telemetry.gpu.utilisation
     if busy is None or busy >= BUSY_GPU or not cell.duration_s:
         return False

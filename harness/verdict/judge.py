@@ -1,11 +1,11 @@
-"""Whether a cell's figures can be trusted. A new rule is one function and one line here."""
+"""Decides whether a cell's figures can be trusted. A new rule is one function, listed here."""
 
 from collections.abc import Callable, Iterable
 
 from harness.load.records import Records
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.metrics import Metrics
-from harness.verdict.rules import client, replies, shape, stream, work
+from harness.verdict.rules import client, replies, steadiness, stream, work
 
 RULES: tuple[Callable[[Records, Metrics], Finding | None], ...] = (
     client.worker_lost,
@@ -26,17 +26,18 @@ RULES: tuple[Callable[[Records, Metrics], Finding | None], ...] = (
     client.send_lag,
     client.loop_lag,
     client.clock_uncertain,
-    shape.cold_start,
-    shape.server_paused,
-    lambda records, _: shape.queue_growth(records),
-    shape.mostly_ramp,
-    shape.few_samples,
+    steadiness.cold_start,
+    steadiness.server_paused,
+    lambda records, _: steadiness.queue_growth(records),
+    steadiness.mostly_ramp,
+    steadiness.few_samples,
 )
 
 _GRAVEST_FIRST = (Severity.INVALID, Severity.SUSPECT, Severity.NOTE)
 
 
 def judge(records: Records, metrics: Metrics) -> tuple[Finding, ...]:
+    """Apply every rule to a cell, and return the findings with the most severe first."""
     findings = stream.distorted(records, metrics)
     findings += [finding for rule in RULES if (finding := rule(records, metrics))]
     return tuple(sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.severity)))

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import tokendyno
-from harness.answers.agreement import Answer, Answers, Step
+from harness.answers.agreement import Answer, Answers, ChosenToken
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
 from harness.results.folder import load_results, save_results
@@ -27,7 +27,7 @@ def store(name, cells, token=None):
     Path(name, "engines").mkdir(parents=True)
     save_results(Path(name), side(cells).results)
     if token:
-        step = Step(token, {"other": -9.0, "right": -9.0, "wrong": -9.0} | {token: 0.0})
+        step = ChosenToken(token, {"other": -9.0, "right": -9.0, "wrong": -9.0} | {token: 0.0})
         answers = Answers(engine="e", weights="w", answers=(Answer(token, (step,)),))
         Path(name, "engines/e.answers.json").write_bytes(msgspec.json.encode(answers))
     return name

@@ -1,4 +1,4 @@
-"""tokendyno bench"""
+"""`tokendyno bench` compares engines on the same work."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""tokendyno capacity"""
+"""`tokendyno capacity` finds the highest rate that meets an SLO."""
 
 import typer
 

@@ -22,7 +22,7 @@ def compare(
     allow_different: AllowDifferent = None,
     summary: SummaryOption = None,
 ) -> None:
-    """Set runs side by side, and list what differs between them.
+    """Show runs side by side, and list what differs between them.
 
     \b
     Examples:

@@ -1,4 +1,4 @@
-"""tokendyno fit"""
+"""`tokendyno fit` estimates how a model fits on a GPU."""
 
 from typing import Annotated
 

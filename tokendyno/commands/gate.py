@@ -1,4 +1,4 @@
-"""tokendyno gate"""
+"""`tokendyno gate` decides whether a candidate is slower than a baseline."""
 
 import os
 from functools import partial
@@ -33,10 +33,10 @@ _sides, _limits, _files = map(under, ("Sides", "Decision", "Files"))
 def gate(
     options: RunOptions,
     baseline: Annotated[str, _sides("--baseline", "RUN|SPEC", SIDE)],
-    candidate: Annotated[str, _sides("--candidate", "RUN|SPEC", "Likewise.")],
+    candidate: Annotated[str, _sides("--candidate", "RUN|SPEC", "The same, for the candidate.")],
     baseline_command: Annotated[str | None, _sides("--baseline-command", "CMD", COMMAND)] = None,
     candidate_command: Annotated[
-        str | None, _sides("--candidate-command", "CMD", "Likewise.")
+        str | None, _sides("--candidate-command", "CMD", "The same, for the candidate.")
     ] = None,
     margin: Annotated[str, _limits("--margin", "SHARE", "The slowdown to allow: 5%.")] = "5%",
     budget: Annotated[
@@ -53,10 +53,13 @@ def gate(
     ] = None,
     max_kl: Annotated[
         float | None,
-        _limits("--max-kl", "X", "The most KL from the baseline to allow, in nats a token."),
+        _limits("--max-kl", "X", "The most KL from the baseline to allow, in nats per token."),
     ] = None,
     allow_inconclusive: Annotated[
-        bool, _limits("--allow-inconclusive", None, "Exit with 0, not 3, when noise hides it.")
+        bool,
+        _limits(
+            "--allow-inconclusive", None, "Exit with 0, not 3, when the result is inconclusive."
+        ),
     ] = False,
     allow_different: AllowDifferent = None,
     markdown: Annotated[Path | None, _files("--markdown", "FILE", "Write the decision.")] = None,
@@ -114,7 +117,7 @@ def _decide(
     rules: "GateRules",
     budget: Budget,
 ) -> tuple["Decision", Path | None, list[Path]]:
-    """With the folder for the gate's own files, and the runs that hold the two sides' figures."""
+    """Run the gate. Also return the folder for its files, and the runs with both sides' figures."""
     from harness.gate.inputs import StoredRun, judge_runs, open_sides, plan_gate
 
     old, new = open_sides(texts, commands)

@@ -1,4 +1,4 @@
-"""The options that commands share. Each of RunOptions stands for a key of a plan."""
+"""The options that commands share. Each field of RunOptions stands for a key of a plan."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def under(heading: str) -> Callable[..., Any]:
-    """Makes options that `--help` lists under this heading."""
+    """Return a function that makes options which `--help` lists under this heading."""
 
     def option(name: str, metavar: str | None, text: str) -> Any:
         return typer.Option(
@@ -92,7 +92,8 @@ class RunOptions:
         float | None, _engines("--kv-cache-gb", "GB", "KV memory. Default: what the load needs.")
     ] = None
     prefix_cache: Annotated[
-        bool | None, _engines("--prefix-cache/--no-prefix-cache", None, "Default: on.")
+        bool | None,
+        _engines("--prefix-cache/--no-prefix-cache", None, "Reuse cached prefixes. Default: on."),
     ] = None
     tokenizer: Annotated[
         Text, _engines("--tokenizer", "M", "The model whose tokenizer a running server uses.")
@@ -122,7 +123,7 @@ class RunOptions:
         int | None, _work("--context", "N", "The longest request. Default: the model's context.")
     ] = None
     overflow: Annotated[
-        Text, _work("--overflow", "POLICY", "For longer ones: refuse, clip, scale or drop.")
+        Text, _work("--overflow", "POLICY", "For longer requests: refuse, clip, scale or drop.")
     ] = None
     endpoint: Annotated[
         Text, _work("--endpoint", "E", f"{', '.join(PROTOCOLS)}. Default: {DEFAULT_ENDPOINT}.")
@@ -136,7 +137,7 @@ class RunOptions:
         Text,
         _load("--concurrency", "N,N", "A closed loop: this many requests, or sessions, at once."),
     ] = None
-    rate: Annotated[Text, _load("--rate", "R,R", "An open loop: requests a second.")] = None
+    rate: Annotated[Text, _load("--rate", "R,R", "An open loop: requests per second.")] = None
     replay: Annotated[bool, _load("--replay", None, "Follow the trace's own timestamps.")] = False
     arrival: Annotated[
         Text, _load("--arrival", "KIND", "At a rate: poisson (the default), constant or gamma.")
@@ -146,14 +147,16 @@ class RunOptions:
     ] = None
     requests: Annotated[int | None, _load("--requests", "N", "Requests in each cell.")] = None
     requests_per_stream: Annotated[
-        int | None, _load("--requests-per-stream", "N", "Or this many times the concurrency.")
+        int | None, _load("--requests-per-stream", "N", "Requests in each cell, per stream.")
     ] = None
-    duration: Annotated[Text, _load("--duration", "S", "Or send for this many seconds.")] = None
+    duration: Annotated[Text, _load("--duration", "S", "Seconds of load in each cell.")] = None
     warmup: Annotated[
         int | None,
         _load("--warmup", "N", "Untimed requests before each cell. Default: one short round."),
     ] = None
-    timeout: Annotated[Text, _load("--timeout", "S", "For one request. Default: 600.")] = None
+    timeout: Annotated[
+        Text, _load("--timeout", "S", "Seconds to allow a request. Default: 600.")
+    ] = None
     cancel: Annotated[Text, _load("--cancel", "SHARE", "Requests that hang up midway: 5%.")] = None
     slo: Annotated[
         Text, _load("--slo", "LIMITS", "Such as ttft.p99=500ms,tpot.p99=50ms. Gives goodput.")
@@ -166,7 +169,7 @@ class RunOptions:
     repeats: Annotated[
         int | None, _run("--repeats", "R", "Cells at each load. Default: 3, and 5 in a gate.")
     ] = None
-    seed: Annotated[int | None, _run("--seed", "N", "For lengths and arrivals.")] = None
+    seed: Annotated[int | None, _run("--seed", "N", "The seed of lengths and arrivals.")] = None
     agreement: Annotated[
         bool | None,
         _checks("--agreement/--no-agreement", None, "Compare the engines' answers. Default: on."),
@@ -180,14 +183,19 @@ class RunOptions:
         ),
     ] = None
     reference: Annotated[
-        Text, _checks("--reference", "LABEL", "For fidelity. Default: the most precise engine.")
+        Text,
+        _checks(
+            "--reference",
+            "LABEL",
+            "Measure fidelity against this engine. Default: the most precise.",
+        ),
     ] = None
     telemetry: Annotated[
         bool | None,
         _checks("--telemetry/--no-telemetry", None, "Counters and ceilings. Default: on."),
     ] = None
     gpu_price: Annotated[
-        float | None, _run("--gpu-price", "PRICE", "For a GPU-hour. Gives the cost of tokens.")
+        float | None, _run("--gpu-price", "PRICE", "Price per GPU-hour, for the cost of tokens.")
     ] = None
     tags: Annotated[
         Texts, _run("--tag", "KEY=VALUE", "Store this in the results, such as commit=abc123.")
@@ -201,7 +209,7 @@ class RunOptions:
     summary: SummaryOption = None
 
     def located(self) -> "RunOptions":
-        """With the run folder settled, and with its own plan if it is resumed."""
+        """Return these options with the run folder chosen, and its plan if the run is resumed."""
         from harness.run.destination import folder_and_plan
 
         out, plan_file = folder_and_plan(self.out, self.plan_file, self.flags(), self.resume)
@@ -213,7 +221,7 @@ class RunOptions:
         return self.out
 
     def flags(self) -> dict[str, Any]:
-        """What was given, as the keys of a plan."""
+        """Return the options that were given, as the keys of a plan."""
         given = asdict(self) | {"replay": self.replay or None}
         given |= dict.fromkeys(("plan_file", "out", "resume", "summary"))
         if self.headers:
@@ -253,7 +261,7 @@ def with_run_options_but(*names: str) -> Callable[[Command], Command]:
 
 
 def _refuse_model_as_plan(file: Path | None) -> None:
-    """`serve` and `fit` take a model in this place, so it is an easy slip."""
+    """Catch a model given in place of the plan file, which is where `serve` and `fit` take it."""
     if file and file.suffix.lower() != ".toml" and not os.path.exists(file):
         raise UsageError(f"There is no plan file {file}. If it is a model, write --model {file}")
 

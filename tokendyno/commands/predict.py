@@ -1,4 +1,4 @@
-"""tokendyno predict"""
+"""`tokendyno predict` simulates other loads from a `size` run."""
 
 import dataclasses
 from pathlib import Path
@@ -25,14 +25,14 @@ def predict(
         typer.Option("--engine", metavar="LABEL", help="Only this one of the run's engines."),
     ] = None,
     replicas: Annotated[
-        int, typer.Option("--replicas", metavar="N", help="They share each load.")
+        int, typer.Option("--replicas", metavar="N", help="Replicas that share each load.")
     ] = 1,
     routing: RoutingOption = "round-robin",
     as_json: JsonOption = False,
 ) -> None:
     """Predict other lengths, loads and replica counts from a `size` run.
 
-    It starts nothing and sends nothing. What the options leave unsaid is as in the run's own plan.
+    It starts nothing and sends nothing. Options default to the run's own plan.
 
     \b
     Examples:

@@ -1,4 +1,4 @@
-"""tokendyno profile"""
+"""`tokendyno profile` captures and compares profiler traces."""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""tokendyno size"""
+"""`tokendyno size` finds how many replicas a load needs."""
 
 from typing import Annotated
 
@@ -19,19 +19,21 @@ def size(
     routing: RoutingOption = "round-robin",
     budget: Annotated[
         str,
-        typer.Option("--budget", metavar="TIME", help="To calibrate each engine, once it is up."),
+        typer.Option(
+            "--budget", metavar="TIME", help="Time to calibrate each engine, after it starts."
+        ),
     ] = "3m",
     check: Annotated[
         bool,
-        typer.Option("--check", help="Size nothing: measure these loads beside their predictions."),
+        typer.Option("--check", help="Only compare predictions with measurements."),
     ] = False,
 ) -> None:
     """Find how many replicas serve a load within an SLO, and their cost.
 
-    It calibrates a model of the engine with a few probes, simulates fleets behind a router, and
-    then measures one replica at its share of the load. The measurement overrules the model.
+    It calibrates a simulator of the engine with a few probes, simulates fleets behind a router, and
+    then measures one replica at its share of the load. The measurement overrules the simulator.
     Without --rate it sizes for the trace's own peaks. --duration or --requests sets the length of
-    that measurement. `tokendyno predict` asks the same model about other loads.
+    that measurement. `tokendyno predict` asks the same simulator about other loads.
 
     \b
     Examples:

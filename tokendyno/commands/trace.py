@@ -1,4 +1,4 @@
-"""tokendyno trace"""
+"""`tokendyno trace` summarises profiler traces."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""tokendyno tune"""
+"""`tokendyno tune` searches for an engine's best settings."""
 
 from typing import Annotated
 
@@ -27,7 +27,7 @@ def tune(
     max_kl: Annotated[
         float | None,
         typer.Option(
-            metavar="X", help="Also try lower precisions, up to this KL in nats a token: 0.02."
+            metavar="X", help="Also try lower precisions, up to this KL in nats per token: 0.02."
         ),
     ] = None,
 ) -> None:

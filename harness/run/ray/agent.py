@@ -37,14 +37,14 @@ class Update(Struct, kw_only=True):
 
 
 class Agent:
-    """The run has a process of its own, which stops its engines when this actor goes."""
+    """Runs a node's part in a child process, which stops its engines when this actor ends."""
 
     def __init__(self) -> None:
         self._updates: asyncio.Queue[bytes] = asyncio.Queue()
         self._relaying: asyncio.Task[None] | None = None
 
     async def call(self, message: bytes) -> bytes:
-        """The first message is the Assignment. It answers within a second, news or none."""
+        """Return the next update, or an empty one after a second. The first call starts the run."""
         self._relaying = self._relaying or asyncio.create_task(self._relay(message))
         try:
             async with asyncio.timeout(QUIET_S):
@@ -57,7 +57,7 @@ class Agent:
             await self._run(assignment)
         except (asyncio.IncompleteReadError, OSError):
             # If the run ended in order, the harness has heard so and never reads this.
-            ending = Update(done=True, error="its run ended without a word")
+            ending = Update(done=True, error="its process ended unexpectedly")
             self._updates.put_nowait(msgspec.msgpack.encode(ending))
 
     async def _run(self, assignment: bytes) -> None:

@@ -1,4 +1,4 @@
-"""One node's part of a plan: an ordinary run in a scratch folder, sent home cell by cell."""
+"""Runs one node's part of a plan in a scratch folder, and sends each cell to the harness."""
 
 import asyncio
 import os
@@ -24,6 +24,8 @@ from tokendyno_errors import UsageError
 
 
 class Courier:
+    """Sends progress, changed results and new files to the harness."""
+
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self.journal: Journal | None = None
         self._writer = writer
@@ -81,6 +83,6 @@ async def serve(channel: socket.socket) -> None:
 
 
 def main() -> None:
-    """Serves the socket that is its standard input."""
+    """Serve the socket that is this process's standard input."""
     with suppress(KeyboardInterrupt):
         run_to_end(serve(socket.socket(fileno=os.dup(0))))

@@ -1,4 +1,4 @@
-"""A plan whose engines are placed on a Ray cluster: the nodes run side by side, into one folder."""
+"""Runs a plan's engines on their Ray nodes at the same time, and gathers one run folder."""
 
 import asyncio
 from collections.abc import Sequence
@@ -71,7 +71,7 @@ class _Driver:
             self._fail_the_rest(group, f"The node {group[0].node} failed: {error.rstrip('.')}.")
 
     def _assignment(self, group: Group) -> Assignment:
-        """A node loads its engines from its own cores, as any run does."""
+        """Build a node's part of the plan. The node sends the load itself, without Ray."""
         engines = tuple(replace(engine, node=None) for engine in group)
         steps, fidelity = self.schedule.steps, self.schedule.measures_fidelity
         return Assignment(
@@ -105,7 +105,7 @@ class _Driver:
                 journal.set_engine(replace(record, settings=settings, node=record.node or node))
 
     def _describe(self, group: Group, new: Environment) -> None:
-        """The hardware that matters is the nodes', not that of the machine that waits for them."""
+        """Record the nodes' hardware in the environment, in place of this machine's."""
         whole, machines = self.journal.results.environment, self.machines.values()
         cores = {machine.cpu_count for machine in machines}
         environment = replace(
@@ -127,7 +127,8 @@ class _Driver:
         for record in journal.results.environment.engines:
             if record.label in labels:
                 journal.set_engine(replace(record, error=record.error or reason))
-        for planned in self.schedule.cells(group, range(self.schedule.plan.repeats * self.timed)):
+        repeats = range(self.schedule.plan.repeats if self.timed else 0)
+        for planned in self.schedule.cells(group, repeats):
             if not journal.find(planned):
                 blank = cells.blank(planned)
                 journal.add_cell(cells.with_fault(blank, cells.ENGINE_FAILED, reason))

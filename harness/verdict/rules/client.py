@@ -1,4 +1,4 @@
-"""Did the client offer the load that it was asked for, and time it truly?"""
+"""Rules that check that the client sent the load that was asked for, and timed it correctly."""
 
 from harness import thresholds
 from harness.load.records import Records
@@ -18,14 +18,14 @@ def worker_lost(records: Records, metrics: Metrics) -> Finding | None:
     return Finding(
         code="worker_lost",
         severity=Severity.INVALID,
-        message=f"{len(lost)} of {len(workers)} load workers did not last, so the server had less "
-        f"than its load. On {lost[0].host or 'one host'}: {lost[0].lost}.",
+        message=f"{len(lost)} of {len(workers)} load workers were lost, so the server got only "
+        f"part of its load. On {lost[0].host or 'one host'}: {lost[0].lost}.",
         advice="Check that host's memory, disk and network, and run the cell again.",
     )
 
 
 def client_saturated(records: Records, metrics: Metrics) -> Finding | None:
-    """A worker with no CPU to spare measures itself."""
+    """Flag a load worker with no CPU to spare, since it may have limited the speed."""
     shares = [
         worker.cpu_s / worker.wall_s
         for worker in records.header.workers
@@ -42,7 +42,7 @@ def client_saturated(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def loop_lag(records: Records, metrics: Metrics) -> Finding | None:
-    """Tokens that wait to be read get late timestamps."""
+    """Flag a worker that read its sockets late, which gives tokens late timestamps."""
     worst = max(records.header.workers, key=lambda worker: worker.loop_lag_ms, default=None)
     if worst is None or worst.loop_lag_ms <= _tolerable_lag_ms(metrics):
         return None
@@ -56,7 +56,7 @@ def loop_lag(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def send_lag(records: Records, metrics: Metrics) -> Finding | None:
-    """An open loop that falls behind its schedule offers a lower rate than it claims."""
+    """Flag an open loop that fell behind its schedule, and so offered a lower rate."""
     sent = records.sent
     if records.header.load.concurrency or not len(sent):
         return None
@@ -79,7 +79,7 @@ def send_lag(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def rate_not_offered(records: Records, metrics: Metrics) -> Finding | None:
-    """A turn cannot leave before its session is ready for it, whatever the rate."""
+    """Flag a rate that was not reached because turns had to wait for their sessions."""
     rate, sent = records.header.load.rate, records.sent
     if rate is None or metrics.sessions is None:
         return None
@@ -96,7 +96,7 @@ def rate_not_offered(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def low_concurrency(records: Records, metrics: Metrics) -> Finding | None:
-    """Counts only the time when a stream had a request to send, so ramp and tail do not matter."""
+    """Flag a closed loop that kept too few requests in flight while it had some to send."""
     asked, sent = records.header.load.concurrency, records.sent
     if not asked or not len(sent) or metrics.requests_failed > metrics.requests_ok:
         return None
@@ -125,7 +125,7 @@ def low_concurrency(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def clock_uncertain(records: Records, metrics: Metrics) -> Finding | None:
-    """Each latency is taken on one clock, but the cell's duration spans them all."""
+    """Flag workers' clocks that differ enough to distort the cell's duration."""
     workers = records.header.workers
     worst_ms = max((worker.clock_uncertainty_ns for worker in workers), default=0) / NS_PER_MS
     duration_ms = (records.end_ns - records.start_ns) / NS_PER_MS

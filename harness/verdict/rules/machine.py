@@ -1,4 +1,4 @@
-"""Findings about the machine that a cell ran on: it was not ours alone, or not at its best."""
+"""Rules that check that the machine was neither shared nor slowed during a cell."""
 
 from harness.results.findings import Finding, Severity
 from harness.results.telemetry import Telemetry
@@ -19,7 +19,7 @@ def machine_findings(telemetry: Telemetry | None) -> list[Finding]:
 
 
 def cpu_contention(telemetry: Telemetry) -> Finding | None:
-    """Other programs do harm when they take much and leave little."""
+    """Flag other programs that took much of the CPU and left little of it free."""
     host = telemetry.host
     if host is None or host.others_cores < MAX_OTHERS_CPU_SHARE * host.cores:
         return None
@@ -34,7 +34,7 @@ def cpu_contention(telemetry: Telemetry) -> Finding | None:
 
 
 def gpu_throttled(telemetry: Telemetry) -> Finding | None:
-    """The power cap does not count: any heavy load meets it, in production too."""
+    """Flag a GPU slowed by heat or a hardware brake. The power cap is normal under load."""
     share = telemetry.gpu.throttled_share
     if share is None or share <= MAX_THROTTLED_SHARE:
         return None
@@ -59,7 +59,7 @@ def gpu_shared(telemetry: Telemetry) -> Finding | None:
 
 
 def profiler_on(telemetry: Telemetry) -> Finding | None:
-    """A profiler adds work to every kernel launch, so the figures are not the engine's own."""
+    """Flag an attached profiler, which adds work to every kernel launch."""
     if telemetry.profiler is None:
         return None
     return Finding(

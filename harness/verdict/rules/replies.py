@@ -1,4 +1,4 @@
-"""Could the replies be used, and was speculation given work that it can be judged by?"""
+"""Rules on whether replies were usable, and whether speculation had realistic work."""
 
 from harness.answers.structured_output import Grade
 from harness.load.records import Records
@@ -15,7 +15,7 @@ FAULTS = {
 
 
 def invalid_replies(records: Records, metrics: Metrics) -> Finding | None:
-    """The speed stands, but it is that of replies which a client would have to throw away."""
+    """Note replies that a client would have to throw away. The measured speed still holds."""
     counts = {text: count for each, text in FAULTS.items() if (count := _count(metrics, each))}
     if not counts:
         return None
@@ -33,8 +33,11 @@ def invalid_replies(records: Records, metrics: Metrics) -> Finding | None:
 def ungraded_replies(records: Records, metrics: Metrics) -> Finding | None:
     in_text = _count(metrics, Grade.ANSWERED_IN_TEXT)
     unusable = _count(metrics, Grade.SCHEMA_UNUSABLE)
-    causes = [f"{in_text:,} answered in text, as their tool_choice allowed"] * bool(in_text)
-    causes += [f"{unusable:,} had a schema that is broken or has a remote $ref"] * bool(unusable)
+    causes = []
+    if in_text:
+        causes.append(f"{in_text:,} answered in text, as their tool_choice allowed")
+    if unusable:
+        causes.append(f"{unusable:,} had a schema that is broken or has a remote $ref")
     if not causes:
         return None
     return Finding(
@@ -47,8 +50,9 @@ def ungraded_replies(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def speculation_on_random(random_words: bool, random_weights: bool) -> Finding | None:
-    """For an engine that speculates. Noise is either unguessable, or a loop that is all guessed."""
-    causes = ["random words"] * random_words + ["random weights"] * random_weights
+    """Flag speculation on random text or weights, where drafts all fail or all succeed."""
+    present = {"random words": random_words, "random weights": random_weights}
+    causes = [cause for cause in present if present[cause]]
     if not causes:
         return None
     return Finding(

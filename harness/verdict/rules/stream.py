@@ -1,4 +1,4 @@
-"""Did the stream show the model's tokens as they were generated?"""
+"""Rules that check that the stream showed the model's tokens as they were generated."""
 
 import numpy as np
 
@@ -55,6 +55,7 @@ EXPLANATIONS = {
 
 
 def distorted(records: Records, metrics: Metrics) -> list[Finding]:
+    """Explain each way in which the stream hid a figure."""
     findings = []
     for distortion in distortions(records):
         evidence, hidden, advice = EXPLANATIONS[distortion.code]
@@ -76,7 +77,7 @@ def distorted(records: Records, metrics: Metrics) -> list[Finding]:
 
 
 def coalesced_chunks(records: Records, metrics: Metrics) -> Finding | None:
-    """Small bunches are how speculation works, and a stream cannot tell that from a gateway's."""
+    """Note tokens that came in small bunches, whether from speculation or from a gateway."""
     if not (metrics.ttft_ms.count or metrics.itl_ms.count):
         return None
     ok, arrivals = records.requests["outcome"] == Outcome.OK, bursts(records)
@@ -106,7 +107,7 @@ def coalesced_chunks(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def empty_chunks(records: Records, metrics: Metrics) -> Finding | None:
-    """They are padding or special tokens, and with several tokens a chunk the count cannot say."""
+    """Note replies that began with empty chunks, which may be padding or special tokens."""
     count = int((records.ok["unexplained_chunks"] > 0).sum())
     if not metrics.ttft_ms.count or count <= thresholds.MAX_MISCOUNTED_SHARE * metrics.requests_ok:
         return None

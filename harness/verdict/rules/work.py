@@ -1,4 +1,4 @@
-"""Did the server do the work that it was asked for?"""
+"""Rules that check that the server did the work that it was asked for."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ FAILURE_ADVICE = {
 
 
 def failed_requests(records: Records, metrics: Metrics) -> Finding | None:
-    """A request that fails does no work, and frees its place sooner than one that succeeds."""
+    """Flag failed requests, which do no work and free their place sooner than the others."""
     if not metrics.requests_failed:
         return None
     total = len(records.requests)
@@ -48,7 +48,7 @@ def nothing_measured(records: Records, metrics: Metrics) -> Finding | None:
     if metrics.requests_ok:
         return None
     if metrics.requests_failed > thresholds.MAX_FAILED_SHARE * len(records.requests):
-        return None  # The failures say it better.
+        return None  # failed_requests reports this.
     return Finding(
         code="nothing_measured",
         severity=Severity.INVALID,
@@ -58,11 +58,11 @@ def nothing_measured(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def wrong_output_length(records: Records, metrics: Metrics) -> Finding | None:
-    """An engine that stops early does less work, and so looks faster than it is."""
+    """Flag replies of the wrong length. An engine that stops early looks faster than it is."""
     ok = records.ok
     ok = ok[ok["output_tokens"] != UNKNOWN]
     if metrics.output_tokens is None and len(ok) == metrics.requests_ok:
-        return None  # Counted in a way that the text contradicts.
+        return None  # The text contradicts the server's count.
     if not len(ok := ok[ok["asked_output_tokens"] > 0]):
         return None
     asked, delivered = ok["asked_output_tokens"], ok["output_tokens"]
@@ -91,7 +91,7 @@ def wrong_output_length(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def prompt_mismatch(records: Records, metrics: Metrics) -> Finding | None:
-    """A server that truncates prompts, or has another tokenizer, prefills something else."""
+    """Flag a server that counts other prompt lengths: it truncates, or has another tokenizer."""
     if metrics.input_tokens is None or not records.header.exact_prompts:
         return None
     ok = records.ok
@@ -110,7 +110,7 @@ def prompt_mismatch(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def prompts_cut(records: Records, metrics: Metrics) -> Finding | None:
-    """The exact length of a text prompt may be unknown, but it cannot be less than its words."""
+    """Flag truncated text prompts. Their exact length is unknown, but is at least their words."""
     ok = records.ok
     ok = ok[ok["input_tokens"] != UNKNOWN]
     if records.header.exact_prompts or not len(ok):
@@ -133,7 +133,7 @@ def prompts_cut(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def _is_limit(count: int, estimates: NDArray[np.int32]) -> bool:
-    """Whether the longest prompts' count is a cut: unlike prompts share it, or it is round.
+    """Return whether the top token count looks like a cut: round, or shared by unlike prompts.
 
     Code and scripts without spaces have too few words to show one.
     """
@@ -144,7 +144,7 @@ def _is_limit(count: int, estimates: NDArray[np.int32]) -> bool:
 
 
 def cache_reuse(records: Records, metrics: Metrics) -> Finding | None:
-    """Prompts that are already in the prefix cache skip their prefill."""
+    """Flag more or fewer cached prompt tokens than the workload intends."""
     ok, intended = records.ok, records.header.intended_reuse
     ok = ok[ok["input_tokens"] > 0]
     # A request's later choices may find its own prompt in the cache.
@@ -176,7 +176,7 @@ def cache_reuse(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def uncleared_cache(metrics: Metrics, sent_before: bool) -> Finding | None:
-    """For the user's own prompts, on a server whose cache could be neither salted nor flushed."""
+    """Flag the user's own prompts when the server's cache could be neither salted nor cleared."""
     if not metrics.requests_ok or (metrics.cached_tokens is not None and not sent_before):
         return None
     when = "earlier in this run" if sent_before else "in another run"

@@ -1,14 +1,21 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.answers.agreement import Answer, Answers, Step, agreement, comparable, reconsidered
+from harness.answers.agreement import (
+    Answer,
+    Answers,
+    ChosenToken,
+    agreement,
+    comparable,
+    reconsidered,
+)
 from harness.precision import Precision
 from harness.results.engines import EngineRecord
 from harness.results.fidelity import Fidelity
 from harness.results.metrics import Estimate
 from harness.results.run import Environment, Results
 
-SAME = Step("the", {"the": -0.1})
+SAME = ChosenToken("the", {"the": -0.1})
 
 
 def answers(*each, weights="model"):
@@ -16,7 +23,9 @@ def answers(*each, weights="model"):
 
 
 def choosing(token, **logprobs):
-    return Answer(token, (SAME, Step(token, logprobs), Step("later", {"later": -1.0})))
+    return Answer(
+        token, (SAME, ChosenToken(token, logprobs), ChosenToken("later", {"later": -1.0}))
+    )
 
 
 CAT = choosing("cat", cat=-1.0, dog=-1.1, hen=-3.0)

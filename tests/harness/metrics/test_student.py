@@ -3,7 +3,7 @@ import math
 import pytest
 from scipy import stats
 
-from harness.metrics.student import critical_value, tail
+from harness.metrics.student_t import critical_value, tail
 
 DEGREES = [1, 1.001, 1.37, 2, 3, 4.5, 9, 29.99, 200, 5_000, 1_000_000]
 

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from harness.answers.agreement import Answer, Answers, Step
+from harness.answers.agreement import Answer, Answers, ChosenToken
 from harness.run.agreement_check import SUFFIX, agreements, store_answers, stored_answers
 
 
 def store(folder, label, weights, token):
-    answer = Answer(token, (Step(token, {"cat": -9.0, "dog": -9.0, token: -0.1}),))
+    answer = Answer(token, (ChosenToken(token, {"cat": -9.0, "dog": -9.0, token: -0.1}),))
     answers = Answers(engine=label, weights=weights, answers=(answer,))
     (folder / "engines").mkdir(exist_ok=True)
     store_answers(folder / "engines" / f"{label}{SUFFIX}", answers)

@@ -70,7 +70,7 @@ def test_a_variant_serves_a_smaller_file_after_long_prompts_too(in_turn):
 
 
 def test_a_finished_run_resumes_without_starting_anything(in_turn, monkeypatch):
-    monkeypatch.setattr("harness.run.servers.Servers.load", None)
+    monkeypatch.setattr("harness.run.server_group.Servers.load", None)
     resumed = tokendyno.run(out=in_turn.folder, resume=True)
     assert resumed.results.fidelity == in_turn.results.fidelity
 

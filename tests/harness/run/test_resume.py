@@ -45,7 +45,7 @@ def test_a_server_that_was_down_in_between_is_still_held_to_its_model(
 
     bench(tmp_path, engines[:1], warmup=0)
     with monkeypatch.context() as patch:
-        patch.setattr("harness.run.servers.start", down)
+        patch.setattr("harness.run.server_group.start", down)
         failed = bench(tmp_path, engines[:1], warmup=0, resume=True, repeats=2)
     assert failed.environment.engines[0].error == "It is down."
     servers[0].behave(Behaviour(model="other"))

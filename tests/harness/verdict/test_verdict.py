@@ -10,7 +10,7 @@ from harness.load.spec import Load
 from harness.metrics.compute import measure
 from harness.protocols.outcome import Outcome
 from harness.verdict.judge import judge, verdict_of
-from harness.verdict.rules.shape import queue_growth
+from harness.verdict.rules.steadiness import queue_growth
 from tests.harness.metrics.made_records import MS, closed_loop, records_of, request
 
 FOUR = Load(concurrency=4)

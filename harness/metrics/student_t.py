@@ -9,7 +9,7 @@ MAX_STEPS = 1000
 
 
 def tail(t: float, degrees: float) -> float:
-    """The chance of a value above `t`."""
+    """Return the chance of a value above `t`."""
     if t < 0:
         return 1 - tail(-t, degrees)
     if t * t in (0, math.inf):
@@ -25,7 +25,7 @@ def tail(t: float, degrees: float) -> float:
 
 @lru_cache(maxsize=1024)
 def critical_value(alpha: float, degrees: float) -> float:
-    """The `t` whose tail is `alpha`."""
+    """Return the `t` whose upper tail has probability `alpha`."""
     if alpha > 0.5:
         return -critical_value(1 - alpha, degrees)
     # The tail is convex, and fatter than the normal one, so Newton's steps never overshoot.
@@ -48,7 +48,7 @@ def _log_beta(a: float, b: float) -> float:
 
 
 def _continued_fraction(a: float, b: float, x: float) -> float:
-    """1 / (1 + d1 / (1 + d2 / ...)) of the incomplete beta function, by Lentz's method."""
+    """Evaluate the incomplete beta function's continued fraction by Lentz's method."""
     value, upper, lower = 1.0, 1.0, 0.0
     for n in range(1, MAX_STEPS):
         m = n // 2

@@ -1,19 +1,18 @@
-"""Was the run steady enough, and long enough, for its figures to mean something?"""
+"""Rules that check that a cell was steady and long enough for its figures to mean something."""
 
 import numpy as np
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from harness import thresholds
 from harness.load.records import Records
 from harness.metrics.timing import NS_PER_MS, answered_ns, latencies
 from harness.results.findings import Finding, Severity
-from harness.results.metrics import Metrics
-
-LATENCIES = ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "stall_ms")
+from harness.results.metrics import Distribution, Metrics
 
 
 def cold_start(records: Records, metrics: Metrics) -> Finding | None:
-    """The first request of a new shape can spend seconds in a compiler.
+    """Flag a long silence during the first requests, as when the server compiles a new shape.
 
     The first wave is slow for an innocent reason too: its prompts come together, and wait for each
     other's prefill. It is allowed that long, at the pace that later requests show.
@@ -50,7 +49,7 @@ def cold_start(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def _stalled_single_wave(records: Records, metrics: Metrics) -> Finding | None:
-    """With no later requests to go by: no engine prefills more slowly than it decodes."""
+    """Flag a cold start without later requests to compare: prefill is never slower than decode."""
     per_chunk, outputs = metrics.tokens_per_chunk or 0, metrics.output_tokens or 0
     paced = metrics.ttft_ms.count and metrics.itl_ms.count and outputs
     if not paced or per_chunk > thresholds.MAX_TOKENS_PER_CHUNK:
@@ -73,12 +72,12 @@ def _stalled_single_wave(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def server_paused(records: Records, metrics: Metrics) -> Finding | None:
-    """Every stream fell silent at once, for longer than the waiting prompts' prefill explains."""
+    """Flag a silence on every stream at once that is too long for prefill to explain."""
     worst_ms, usual_ms = metrics.stall_ms.max or 0, metrics.itl_ms.p50 or 0
     if worst_ms <= max(_noticeable_ms(records), thresholds.PAUSE_FACTOR * usual_ms):
         return None
     if any(worker.max_loop_lag_ms > worst_ms / 2 for worker in records.header.workers):
-        return None  # The client's own doing.
+        return None  # The client froze, not the server.
     request = records.requests["request"][np.nanargmax(latencies(records).stall)]
     own = [block["time_ns"][block["request"] == request] for block in records.chunk_blocks()]
     times_ns = np.sort(np.concatenate(own))
@@ -106,7 +105,7 @@ def server_paused(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def queue_growth(records: Records) -> Finding | None:
-    """Past its capacity, a server's latency depends on how long the run happens to be."""
+    """Flag a queue that kept growing, since latency then depends on the length of the run."""
     ok = records.ok
     if records.header.load.rate is None or len(ok) < thresholds.MIN_REQUESTS_FOR_TREND:
         return None
@@ -153,9 +152,9 @@ def mostly_ramp(records: Records, metrics: Metrics) -> Finding | None:
 def few_samples(records: Records, metrics: Metrics) -> Finding | None:
     figures = tuple(
         f"{name}.{statistic}"
-        for name in LATENCIES
+        for name, spread in asdict(metrics).items()
         for statistic, needed in thresholds.MIN_SAMPLES.items()
-        if 0 < getattr(metrics, name).count < needed
+        if isinstance(spread, Distribution) and 0 < spread.count < needed
     )
     if not figures:
         return None
@@ -171,7 +170,7 @@ def few_samples(records: Records, metrics: Metrics) -> Finding | None:
 
 
 def _silences_ms(records: Records, start_ns: int, end_ns: int) -> NDArray[np.float64]:
-    """Of all streams together: a request that only waits its turn proves nothing."""
+    """Return the gaps between tokens over all streams together, so that queueing is no silence."""
     times_ns = [block["time_ns"][block["time_ns"] <= end_ns] for block in records.chunk_blocks()]
     return np.diff(np.sort(np.concatenate([[start_ns], *times_ns]))) / float(NS_PER_MS)
 

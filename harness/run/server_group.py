@@ -1,4 +1,4 @@
-"""The engines that are loaded now: brought up together, checked, and stopped together."""
+"""Starts, checks and stops the group of engines that are loaded together."""
 
 import asyncio
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Servers:
         self._fidelity = FidelityCheck(schedule, journal)
 
     async def ready_for(self, planned: PlannedCell) -> Server:
-        """An engine that is not loaded takes the device over, with the others of its group."""
+        """Return a cell's server, first loading its group in place of the current one if needed."""
         if not self.has(planned.engine):
             await self.load(self._schedule.group_of(planned.engine))
         server = self._loaded[planned.engine.label]
@@ -63,7 +63,7 @@ class Servers:
         await self._fidelity.record(self._loaded.values())
 
     async def judge_fidelity(self) -> None:
-        """After the timed cells. A reference that is no longer loaded is started again, alone."""
+        """Score fidelity after the timed cells, restarting the reference engine if needed."""
         await self._fidelity.judge(None if self._schedule.plan.placed else self._alone)
 
     def forgo_fidelity(self) -> None:
@@ -140,7 +140,7 @@ class Servers:
                 await server.sampler.__aenter__()  # Server.close ends it.
 
     def _stop_if_nothing_can_run(self) -> None:
-        """A refusal is the user's to put right. If anything else can run, it costs only cells."""
+        """Stop the run if preflight refused every workload. Otherwise only report refusals."""
         servers = self._loaded.values()
         refusals = [text for server in servers for text in server.refusals.values()]
         alone = len(servers) == len(self._schedule.engines) and not self._journal.results.cells
