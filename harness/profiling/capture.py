@@ -24,7 +24,7 @@ from harness.load.target import Target
 from harness.profiling.cupti_library import built_library, injection_environment
 from harness.profiling.events import TOKENS_KEY
 from harness.profiling.recorders import CuptiRecorder, Recorder, Recording, RouteRecorder
-from harness.profiling.summary import summarise_trace
+from harness.profiling.trace_summary import summarise_trace
 from harness.progress import Progress
 from harness.results.profile import Profile
 from harness.results.run import Point

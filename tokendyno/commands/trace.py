@@ -26,7 +26,7 @@ def trace(
       tokendyno trace rank0.1712.pt.trace.json.gz
       tokendyno trace before.json.gz after.json.gz
     """
-    from harness.profiling.summary import summarise_trace
+    from harness.profiling.trace_summary import summarise_trace
     from reports.formats import render_json
     from reports.render.terminal import show
     from reports.views.trace import trace_document

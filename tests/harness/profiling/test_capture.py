@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness.profiling import cupti_library
-from harness.profiling.summary import summarise_trace
+from harness.profiling.trace_summary import summarise_trace
 from harness.results.folder import load_results
 from tests.harness.telemetry.fakes import build_driver, build_library
 from tokendyno_errors import ProfileError

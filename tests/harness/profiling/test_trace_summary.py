@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 from msgspec.structs import replace
 
-from harness.profiling.summary import summarise_trace
+from harness.profiling.trace_summary import summarise_trace
 from reports.views.trace import overview
 from tests.harness.profiling.traces import STEP, span, write
 from tokendyno_errors import ProfileError
