@@ -66,10 +66,15 @@ def assess(
             return None
 
     metrics = measure(records, known.slo)
-    telemetry = samples and optional("Telemetry", lambda: summarise(samples, metrics.output_tokens))
+    telemetry = chart = None
+    if samples:
+        telemetry = optional("Telemetry", lambda: summarise(samples, metrics.output_tokens))
+        chart = optional("The timeline", lambda: timeline(samples))
     metrics = _with_server_speculation(metrics, telemetry)
     findings = _findings(records, metrics, telemetry, known)
-    model, rates = known.model, known.device_rates
+    model, rates, best = known.model, known.device_rates, None
+    if model and rates:
+        best = optional("The ceiling", lambda: ceiling(model, records, rates, telemetry))
     is_steady_slice = blank.is_slice and metrics.steady_output_tokens_per_s
     cell = replace(
         blank,
@@ -78,10 +83,8 @@ def assess(
         verdict=verdict_of(findings),
         sustained_tokens_per_s=sustained_rate(records) if is_steady_slice else None,
         telemetry=telemetry,
-        timeline=samples and telemetry and optional("Telemetry", lambda: timeline(samples)),
-        ceiling=model
-        and rates
-        and optional("The ceiling", lambda: ceiling(model, records, rates, telemetry)),
+        timeline=chart,
+        ceiling=best,
         cost_per_million_tokens=cost_per_million_tokens(
             known.gpu_price, telemetry, metrics.output_tokens_per_s
         ),
