@@ -21,6 +21,15 @@ class EventParser:
 
     def feed(self, data: bytes) -> list[tuple[bytes, bytes]]:
         """Return the name and data of each event that these bytes complete."""
+        # Nearly every read is one whole event on one line, which needs no state.
+        end = data.find(b"\n")
+        if (
+            data[end:] == b"\n\n"
+            and data[:6] == b"data: "
+            and not (self._size or self._partial or self._after_cr or end > MAX_EVENT_BYTES)
+            and data.find(b"\r") < 0
+        ):
+            return [(b"", data[6:end])]
         events = []
         for line in self._lines(data):
             self._size += len(line)

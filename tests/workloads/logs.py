@@ -46,6 +46,28 @@ COMPLETION = {"model": "gpt", "prompt": "Once upon a time", "stop": ["\n"], "max
 EMBEDDING = {"model": "embed", "input": ["one two three four five", "six"]}
 RESPONSE = {"model": "gpt", "input": "Say hello.", "max_output_tokens": 16}
 
+AGENT = {
+    "model": "claude",
+    "max_tokens": 200,
+    "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
+    "messages": [
+        {"role": "user", "content": "Is it raining in Oslo, and in Rome?"},
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "Oslo first.", "signature": "c2ln"},
+                {"type": "tool_use", "id": "c1", "name": "weather", "input": {"city": "Oslo"}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "It rains."}],
+        },
+    ],
+    "tools": [{"name": "weather", "input_schema": CITY}],
+    "tool_choice": {"type": "any"},
+}
+
 
 def write_log(folder, records, name="log.jsonl"):
     path = folder / name

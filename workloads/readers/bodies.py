@@ -7,7 +7,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from workloads.body import LIMIT_KEYS, PROMPT_KEYS, Body, Json, dig, inputs_of, limit_key, objects
+from workloads.body import (
+    LIMIT_KEYS,
+    PROMPT_KEYS,
+    Body,
+    Json,
+    as_object,
+    dig,
+    inputs_of,
+    limit_key,
+    objects,
+)
 from workloads.counting import TokenCounter
 from workloads.features import is_structured
 from workloads.readers import columns
@@ -25,7 +35,7 @@ ROUTE_ENDS = {
     "responses": "responses",
     "v1/messages": "messages",
 }
-WRAPPERS = ("body", "request", "requestbody", "payload", "proxyserverrequest")
+WRAPPERS = ("body", "request", "requestbody", "payload", "proxyserverrequest", "params")
 URLS = ("url", "path", "endpoint", "route", "requesturl", "requestpath")
 ANSWER_LENGTHS = (*columns.OUTPUT, "responseusagecompletiontokens", "responseusageoutputtokens")
 # What a gateway writes beside a body's own fields.
@@ -57,6 +67,11 @@ MODEST_KEYS = {
 # Beside `messages`, only Anthropic's API has these fields and these kinds of content block.
 ANTHROPIC_KEYS = {"system", "stop_sequences", "anthropic_version", "output_config"}
 ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
+# The fields that OpenAI's chat and Anthropic's API have in common.
+SHARED_KEYS = {
+    *("model", "messages", "max_tokens", "stream", "temperature", "top_p", "top_k"),
+    *("metadata", "thinking"),
+}
 OWN_END_NOTE = (
     "Requests that stop at the model's own end token, so engines may generate different "
     "amounts: {:,}."
@@ -85,7 +100,36 @@ def is_body(row: Row) -> bool:
     return all(key_of(key) in MODEST_KEYS for key in keys)
 
 
-def read_body(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
+def is_anthropic_log(sample: list[Row]) -> bool:
+    """Say whether some chats in the sample are Anthropic's, and none is clearly OpenAI's."""
+    chats = [chat for row in sample if (chat := _sampled_chat(row))]
+    own = [_is_anthropic(chat) for chat in chats]
+    return any(own) and all(a or _suits_both_apis(chat) for a, chat in zip(own, chats, strict=True))
+
+
+def _sampled_chat(row: Row) -> Json:
+    """Rebuild the top level of a chat body from a sample's row, which has only dotted names."""
+    for key in WRAPPERS:
+        if isinstance(text := row.get(key), str):
+            body = as_object(valid_text(text).encode())
+            return body if "messages" in body else {}
+    name = next((name for name in row.names.values() if name.split(".")[-1] == "messages"), None)
+    if name is None:
+        return {}
+    prefix = name.removesuffix("messages")
+    inner = {
+        name.removeprefix(prefix).partition(".")[0]: row.get(key)
+        for key, name in row.names.items()
+        if name.startswith(prefix)
+    }
+    about = LOG_KEYS | {*URLS, *columns.TIME, *columns.TENANT, *columns.CLASS, *columns.SESSION}
+    return {name: value for name, value in inner.items() if key_of(name) not in about}
+
+
+def read_body(
+    row: Row, fields: Fields, counter: TokenCounter, plain_chat: str = "chat"
+) -> Iterator[Keyed]:
+    """Read one record. `plain_chat` is the protocol of a chat that would suit either API."""
     url = row.take(URLS)
     if url is not None and _named_route(url) is None:
         fields.tally[
@@ -95,7 +139,7 @@ def read_body(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed
         return
     request = fields.request(row, input_tokens=0, output_tokens=0)
     logged = _without_credentials(_take_body(row), fields)
-    route = _named_route(url) or _implied_route(logged)
+    route = _named_route(url) or _implied_route(logged, plain_chat)
     body = Body(
         route=route, json=_encoded(logged, fields), verbatim=fields.spec.bodies == "verbatim"
     )
@@ -182,12 +226,15 @@ def _encoded(logged: Json, fields: Fields) -> str:
 
 def _named_route(url: object) -> str | None:
     path = str(url).partition("?")[0].strip().rstrip("/").lower()
+    path = "v1/" + path.lstrip("/")  # Other APIs have routes that end in /messages too.
     return next((route for end, route in ROUTE_ENDS.items() if path.endswith(end)), None)
 
 
-def _implied_route(logged: Json) -> str:
+def _implied_route(logged: Json, plain_chat: str) -> str:
     if "messages" in logged:
-        return "messages" if _is_anthropic(logged) else "chat"
+        if _is_anthropic(logged):
+            return "messages"
+        return plain_chat if _suits_both_apis(logged) else "chat"
     if "prompt" in logged:
         return "completions"
     generates = objects(logged.get("input")) or not RESPONSES_KEYS.isdisjoint(logged)
@@ -195,7 +242,7 @@ def _implied_route(logged: Json) -> str:
 
 
 def _is_anthropic(logged: Json) -> bool:
-    blocks = [b for turn in objects(logged["messages"]) for b in objects(turn.get("content"))]
+    blocks = [b for turn in objects(logged.get("messages")) for b in objects(turn.get("content"))]
     return (
         not ANTHROPIC_KEYS.isdisjoint(logged)
         or any("input_schema" in tool for tool in objects(logged.get("tools")))
@@ -203,6 +250,12 @@ def _is_anthropic(logged: Json) -> bool:
             b.get("type") in ANTHROPIC_BLOCKS or "source" in b or "signature" in b for b in blocks
         )
     )
+
+
+def _suits_both_apis(logged: Json) -> bool:
+    turns = objects(logged["messages"])
+    plain = all(turn.get("role") in ("user", "assistant") and not _is_rich(turn) for turn in turns)
+    return plain and "max_tokens" in logged and SHARED_KEYS.issuperset(logged)
 
 
 def _input_lengths(logged: Json, counter: TokenCounter) -> tuple[int, ...]:

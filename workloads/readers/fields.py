@@ -17,6 +17,7 @@ from workloads.readers.rows import Rows
 from workloads.readers.session_columns import DELAY_PER_S, Sessions
 from workloads.request import Request
 from workloads.spec import WorkloadSpec
+from workloads.usage import Details, Usage
 
 DEFAULT_OUTPUT_TOKENS = 256
 MAX_NAMED_FIELDS = 500
@@ -77,7 +78,26 @@ class Fields:
     def input_tokens(self, row: Row) -> int:
         if self.input is None:
             raise RowError("it has no prompt and no input length.")
-        return token_count(row.pop(self.input, None), self._names[self.input], self._mark)
+        name = self._names[self.input]
+        if self.input not in ("inputtokens", "usageinputtokens") or row.first([self.input]) is None:
+            return token_count(row.pop(self.input, None), name, self._mark)
+        return self._prompt_in_usage(row, self.input.removesuffix("inputtokens"))
+
+    def _prompt_in_usage(self, row: Row, prefix: str) -> int:
+        """Add the cached tokens to `input_tokens`, if the row's provider leaves them out."""
+
+        def take(field: str) -> int | None:
+            key = row.first([prefix + key_of(field)])
+            return token_count(row.pop(key), self._names[key], self._mark) if key else None
+
+        has_details = prefix + key_of("input_tokens_details.cached_tokens") in row
+        usage = Usage(
+            input_tokens=take("input_tokens"),
+            input_tokens_details=Details() if has_details else None,
+            cache_read_input_tokens=take("cache_read_input_tokens"),
+            cache_creation_input_tokens=take("cache_creation_input_tokens"),
+        )
+        return usage.prompt or 0
 
     def output_tokens(self, row: Row, *, optional: bool) -> int:
         """Return the row's output length, or else its token limit, or else a default."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from workloads.counting import TokenCounter
 from workloads.readers import columns
 from workloads.readers.agents import read_agent_trace
-from workloads.readers.bodies import is_body, read_body
+from workloads.readers.bodies import is_anthropic_log, is_body, read_body
 from workloads.readers.columns import Row, key_of
 from workloads.readers.conversations import is_conversation, read_dataset, read_sharegpt
 from workloads.readers.fields import Fields
@@ -41,6 +42,7 @@ FORMATS = (
 )
 BATCH = Format("OpenAI batch of request bodies", "", read_body)
 BODIES = Format("Request bodies", "", read_body)
+MESSAGES = Format("Anthropic Messages requests", "", partial(read_body, plain_chat="messages"))
 AGENTS = Format("Agent trace", "", read_agent_trace)
 DATASET = Format("Conversations", "", read_dataset)
 PROMPTS = Format("Prompts", "", read_prompt)
@@ -55,7 +57,7 @@ def recognise(sample: list[Row], spec: WorkloadSpec) -> Format | None:
     if spec.bodies != "text" and present >= {"customid", "url"}:
         return BATCH
     if spec.bodies == "verbatim" or (spec.bodies != "text" and any(map(is_body, sample))):
-        return BODIES
+        return MESSAGES if is_anthropic_log(sample) else BODIES
     for known in FORMATS:
         if present.issuperset(map(key_of, known.signature.split())):
             return known

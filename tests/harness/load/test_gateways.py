@@ -18,7 +18,7 @@ from workloads.workload import Workload
 WORDS = (" the", " of", " time", " and", " a", " in")
 PLAIN = generated(100, 5, [" the"] * 40)
 NOTES = {"few_samples", "coalesced_chunks", "single_burst"}
-CAPTURES = sorted((Path(__file__).parent / "captures").glob("*/*.sse"))
+CAPTURES = sorted((Path(__file__).parents[1] / "protocols/captures").glob("*/*.sse"))
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import pytest
 
 from harness.protocols import chat
 from tests.workloads.logs import (
+    AGENT,
     COMPLETION,
     EMBEDDING,
     IMAGE,
@@ -184,3 +185,47 @@ def test_memory_does_not_grow_with_a_log(tmp_path, monkeypatch, when):
             tracemalloc.stop()
 
     assert peak_bytes(600) - peak_bytes(300) < 300 * 400  # A body has 1,200 bytes.
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda body: body,
+        lambda body: {"url": "https://api.anthropic.com/v1/messages?beta=true", "body": body},
+        lambda body: {"path": "/messages", "request": json.dumps(body)},
+        lambda body: {"custom_id": "1", "params": body},
+        lambda body: {"timestamp": 1, "request": json.dumps(body)},
+        lambda body: {"timestamp": 1, "usage": {"output_tokens": 3}} | body,
+    ],
+)
+def test_a_log_of_messages_requests_stays_on_that_route(tmp_path, record):
+    workload = load(write_log(tmp_path, [record(PLAIN), record(AGENT)]))
+    assert bodies(workload) == [PLAIN, AGENT]
+    assert [request.body.route for request in workload.requests] == ["messages"] * 2
+    text = workload.requests[1].own_text
+    assert all(part in text for part in ("Be brief.", "input_schema", "It rains.", '"city":"Oslo"'))
+
+
+def test_other_routes_and_chats_are_not_taken_for_messages(tmp_path):
+    urls = ["/v1/messages/count_tokens", "/v1/threads/7/messages"]
+    others = [{"url": url, "body": AGENT} for url in urls]
+    workload = load(write_log(tmp_path, [*others, AGENT, TOOLS, PLAIN]))
+    assert [request.body.route for request in workload.requests] == ["messages", "chat", "chat"]
+
+
+def test_a_request_with_a_thinking_budget_keeps_its_limit(tmp_path):
+    thinks = PLAIN | {"system": "Think.", "max_tokens": 2000, "usage": {"output_tokens": 9}}
+    budget = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
+    workload = load(write_log(tmp_path, [thinks, thinks | budget]))
+    assert [request.output_tokens for request in workload.requests] == [9, 2000]
+
+
+def test_a_log_of_usage_counts_the_cached_tokens_once(tmp_path):
+    cache = {"cache_read_input_tokens": 900, "cache_creation_input_tokens": 30}
+    usages = [
+        {"input_tokens": 70} | cache,
+        {"input_tokens": 0} | cache,
+        {"input_tokens": 1000, "input_tokens_details": {"cached_tokens": 900}} | cache,
+    ]
+    log = write_log(tmp_path, [{"usage": usage | {"output_tokens": 5}} for usage in usages])
+    assert [request.input_tokens for request in load(log).requests] == [1000, 930, 1000]

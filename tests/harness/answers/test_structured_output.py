@@ -9,11 +9,12 @@ from harness.load.raw_reply import Trace
 from harness.load.worker_commands import Expected
 from harness.protocols.outcome import Outcome
 from harness.protocols.tool_calls import Call, Message
-from tests.workloads.logs import CITY, SCHEMA, TOOLS, WEATHER
+from tests.workloads.logs import AGENT, CITY, SCHEMA, TOOLS, WEATHER
 
 OSLO = '{"city": "Oslo"}'
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 NAMED = TOOLS | {"tools": [WEATHER, CLOCK], "tool_choice": CLOCK}
+OTHER_TOOL = {"type": "tool", "name": "clock"}
 LINKED = {"$ref": "#/$defs/city", "$defs": {"city": CITY}}
 
 
@@ -36,6 +37,13 @@ def calls(*pairs, **fields):
         (NAMED, calls(("clock", "{}")), Grade.VALID),
         (NAMED, calls(("clock", "3")), Grade.OFF_SCHEMA),
         ({"functions": [WEATHER["function"]]}, calls(("weather", "{}")), Grade.OFF_SCHEMA),
+        (AGENT, calls(("weather", OSLO)), Grade.VALID),
+        (AGENT, calls(("weather", "{}")), Grade.OFF_SCHEMA),
+        (AGENT, Message("It rains."), Grade.NO_TOOL_CALL),
+        (AGENT | {"tool_choice": {"type": "auto"}}, Message("Rain."), Grade.ANSWERED_IN_TEXT),
+        (AGENT | {"tool_choice": {"type": "none"}}, calls(("weather", OSLO)), Grade.WRONG_TOOL),
+        (AGENT | {"tool_choice": OTHER_TOOL}, calls(("weather", OSLO)), Grade.WRONG_TOOL),
+        ({"output_config": {"format": {"schema": CITY}}}, Message("{}"), Grade.OFF_SCHEMA),
         (SCHEMA, Message(f" {OSLO}\n"), Grade.VALID),
         (SCHEMA, Message('{"city": "Oslo", "rain": true}'), Grade.OFF_SCHEMA),
         (SCHEMA, Message(f"```json\n{OSLO}\n```"), Grade.NOT_JSON),
@@ -48,6 +56,11 @@ def calls(*pairs, **fields):
 )
 def test_a_reply_is_graded_by_what_its_request_asked(asked, message, expected):
     assert grade(asked, [message]) is expected
+
+
+def test_a_reply_that_used_up_its_limit_was_cut_off_whatever_the_server_says():
+    asked, half = AGENT | {"max_tokens": 4}, [calls(("weather", '{"ci'))]
+    assert (grade(asked, half, 4), grade(asked, half, 3)) == (Grade.CUT_OFF, Grade.NOT_JSON)
 
 
 def test_a_remote_schema_is_never_fetched():
