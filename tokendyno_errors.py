@@ -25,6 +25,10 @@ class CheckpointError(UsageError):
     """The model cannot be found, read, written or exported."""
 
 
+class WorkloadError(UsageError):
+    """A workload that cannot be found, read or fitted."""
+
+
 class SpecError(UsageError):
     """An engine's specification is invalid."""
 

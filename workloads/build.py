@@ -6,10 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokendyno_errors import suggest
+from tokendyno_errors import WorkloadError, suggest
 from tokendyno_waits import waiting
 from workloads.counting import TokenCounter
-from workloads.errors import WorkloadError
 from workloads.fitting import fit, scale
 from workloads.frozen import looks_frozen, thaw
 from workloads.generate.embedding_batches import batched

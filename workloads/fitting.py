@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
 
+from tokendyno_errors import WorkloadError
 from workloads.counting import TokenCounter
-from workloads.errors import WorkloadError
 from workloads.request import Request
 from workloads.spec import Overflow
 

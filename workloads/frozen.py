@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError
 from workloads.request import Request
 from workloads.text import open_text, read_head
 from workloads.workload import Workload

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError
 from workloads.fitting import keep
 from workloads.generate.mix import MAX_REQUESTS
 from workloads.request import Request

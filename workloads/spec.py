@@ -10,8 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from tokendyno_errors import suggest
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError, suggest
 from workloads.generate.lengths import parse_lengths
 from workloads.generate.mix import MAX_REQUESTS
 from workloads.generate.presets import PRESETS

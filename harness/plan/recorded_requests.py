@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from harness.plan.schedule import step_maker
 from harness.plan.schema import Plan
 from harness.results.folder import frozen_file, is_of_first_release, load_results
+from tokendyno_errors import WorkloadError
 from workloads.build import build
-from workloads.errors import WorkloadError
 from workloads.frozen import thaw
 from workloads.spec import WorkloadSpec
 

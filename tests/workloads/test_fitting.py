@@ -1,8 +1,8 @@
 import pytest
 
 from tests.workloads.samples import FILES, arrivals, lengths, load, save
+from tokendyno_errors import WorkloadError
 from workloads.build import build
-from workloads.errors import WorkloadError
 from workloads.frozen import freeze, thaw
 from workloads.generate.prompts import Prompts
 from workloads.spec import WorkloadSpec

@@ -6,8 +6,8 @@ from statistics import fmean, median
 import pytest
 
 from tests.workloads.samples import FILES, arrivals, lengths, load, save, save_lines, summary_of
+from tokendyno_errors import WorkloadError
 from workloads.build import build
-from workloads.errors import WorkloadError
 from workloads.frozen import freeze, thaw
 from workloads.spec import WorkloadSpec
 

@@ -52,9 +52,9 @@ def workload(
     from reports.formats import render_json
     from reports.render.terminal import show
     from reports.views.workload import presets_document, workload_document
+    from tokendyno_errors import WorkloadError
     from workloads import frozen
     from workloads.build import build
-    from workloads.errors import WorkloadError
     from workloads.generate.presets import PRESETS
     from workloads.spec import spec_from_words
     from workloads.summary import inspect

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from tokendyno_errors import WorkloadError
 from workloads.body import Body, as_json
-from workloads.errors import WorkloadError
 from workloads.request import Request
 
 

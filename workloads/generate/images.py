@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError
 from workloads.generate.lengths import parse_lengths
 from workloads.request import Request
 

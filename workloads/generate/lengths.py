@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError
 
 MAX_TOKENS = 2**24
 _GRID_POINTS = 4096

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from tokendyno_errors import suggest
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError, suggest
 from workloads.generate.lengths import Lengths, parse_lengths
 from workloads.generate.mix import Mix, RequestClass
 from workloads.text import read_toml

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from tokendyno_errors import WorkloadError
 from workloads.counting import TokenCounter
-from workloads.errors import WorkloadError
 from workloads.generate.corpus import passages, text_ending_with
 from workloads.request import Request
 

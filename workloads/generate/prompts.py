@@ -8,8 +8,8 @@ import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
+from tokendyno_errors import WorkloadError
 from workloads.body import Json
-from workloads.errors import WorkloadError
 from workloads.generate.images import picture_url
 from workloads.generate.vocabulary import load_tokenizer, vocabulary_of
 from workloads.request import Request

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from tokendyno_errors import WorkloadError
 from workloads.counting import TokenCounter
-from workloads.errors import WorkloadError
 from workloads.readers.columns import Row, RowError, quote
 from workloads.readers.fields import Fields, label, listing
 from workloads.readers.length_traces import Keyed, block_tokens, hash_ids

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from itertools import count, islice
 from typing import Any
 
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError
 from workloads.readers import columns
 from workloads.readers.arrivals import Arrivals, time_column
 from workloads.readers.columns import Names, Row, RowError, choose, key_of

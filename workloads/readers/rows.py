@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, TextIO
 
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError
 from workloads.readers import columns, delimited, json_records
 from workloads.readers.columns import Row, choose, key_of
 from workloads.readers.delimited import Header

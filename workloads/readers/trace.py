@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tokendyno_errors import WorkloadError
 from workloads.counting import BYTES_PER_TOKEN, TokenCounter
-from workloads.errors import WorkloadError
 from workloads.fitting import keep
 from workloads.readers.agents import THINK_CAP_S, traces_in
 from workloads.readers.columns import Row, RowError

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.workloads.samples import load, save
-from workloads.errors import WorkloadError
+from tokendyno_errors import WorkloadError
 from workloads.generate.corpus import text_ending_with
 from workloads.generate.natural_text import TASKS
 from workloads.generate.prompts import Prompts

@@ -5,9 +5,8 @@ from statistics import correlation, fmean
 import pytest
 
 from tests.workloads.samples import FILES, lengths, load, save
-from tokendyno_errors import UsageError
+from tokendyno_errors import UsageError, WorkloadError
 from workloads.build import build
-from workloads.errors import WorkloadError
 from workloads.generate.presets import PRESETS
 from workloads.spec import WorkloadSpec, parse_spec, parse_window
 

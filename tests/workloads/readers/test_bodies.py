@@ -16,8 +16,8 @@ from tests.workloads.logs import (
     write_log,
 )
 from tests.workloads.samples import arrivals, load, save
+from tokendyno_errors import WorkloadError
 from workloads import json_stream, reuse
-from workloads.errors import WorkloadError
 from workloads.frozen import freeze
 from workloads.spec import WorkloadSpec
 from workloads.summary import inspect

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.workloads.samples import arrivals, lengths, load, save, save_lines
+from tokendyno_errors import WorkloadError
 from workloads import json_stream
-from workloads.errors import WorkloadError
 from workloads.request import Message
 
 TEXTS = ["Name a river.", "The Ebro.", "A longer one?", "The Amazon is far longer."]

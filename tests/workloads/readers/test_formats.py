@@ -4,8 +4,8 @@ import tracemalloc
 import pytest
 
 from tests.workloads.samples import FILES, arrivals, lengths, load, save, summary_of
+from tokendyno_errors import WorkloadError
 from workloads import json_stream
-from workloads.errors import WorkloadError
 from workloads.request import Message
 
 
