@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 import tokendyno
 from harness.plan.reading import make_plan
@@ -107,6 +108,15 @@ def test_a_setting_that_hangs_is_stopped(cli, monkeypatch):
     monkeypatch.setattr("harness.tune.search.PATIENCE_S", 0)
     monkeypatch.setattr("harness.tune.search.START_PATIENCE", 1.5)
     assert " after " in lost_because('{ fault = ["hang"] }')
+
+
+def test_a_hopeless_trial_is_dropped_whatever_its_progress_is_called(cli, monkeypatch):
+    tell = Journal.tell
+    monkeypatch.setattr(Journal, "tell", lambda journal, p: tell(journal, replace(p, stage="x")))
+    monkeypatch.setattr("harness.tune.search.Search.is_hopeless", lambda *_: True)
+    run = tokendyno.tune(plan_with("{ itl_ms = [1000] }"), budget="9m", out="run")
+    _, slow = run.results.tuning[0].trials
+    assert slow.ending is Ending.DROPPED and "far behind the best" in slow.reason
 
 
 def test_a_faster_setting_with_other_answers_never_wins(cli, monkeypatch):
