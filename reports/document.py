@@ -166,6 +166,14 @@ def section(heading: str, blocks: Sequence[Block]) -> list[Block]:
     return [Heading(heading), *blocks] if blocks else []
 
 
+def folded(summary: str, blocks: Sequence[Block]) -> list[Block]:
+    return [Details(summary, blocks)] if blocks else []
+
+
+def note_list(notes: Sequence[Note]) -> list[Block]:
+    return [Notes(notes)] if notes else []
+
+
 def mentions_cell(block: Block) -> bool:
     match block:
         case Paragraph(text):

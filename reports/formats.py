@@ -123,15 +123,11 @@ def deliver(
     elif output is None:
         sys.stdout.buffer.write(render(document, exports, str(form), summary).encode())
     else:
-        form = form or _format_of(output)
+        form = form or SUFFIXES.get(output.suffix.lower())
+        if form is None:
+            raise UsageError(f"Cannot tell a format from the name {output}. Add --format.")
         with files.writing(output):
             if form == "markdown" and not summary:
                 files.write_markdown(document, output, files.pictures(document))
             else:
                 output.write_bytes(render(document, exports, form, bool(summary)).encode())
-
-
-def _format_of(output: Path) -> str:
-    if form := SUFFIXES.get(output.suffix.lower()):
-        return form
-    raise UsageError(f"Cannot tell a format from the name {output}. Add --format.")

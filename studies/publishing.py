@@ -24,18 +24,19 @@ RELATIVE_PATH = re.compile(r'(?<=")\.\.?/[^"]*')
 
 
 def publish(run: Path, folder: Path) -> Results:
-    """Copy a run to `folder`. Replace an earlier run's files there, and leave other files."""
-    results = summary(load_results(run))
-    source = (run if run.is_dir() else run.parent) / PLAN
-    plan = _moved_plan(source, folder) if source.exists() else None
+    """Copy a run to `folder`, replacing an earlier run. If it is already there, only redraw it."""
+    results, source = load_results(run), run if run.is_dir() else run.parent
+    if source.resolve() != folder.resolve():
+        results = summary(results)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / PLAN).unlink(missing_ok=True)
+        if (source / PLAN).exists():
+            (folder / PLAN).write_text(_moved_plan(source / PLAN, folder), encoding="utf-8")
+        save_results(folder, results)
     document = run_document(results)
     drawn = files.pictures(document)
-    folder.mkdir(parents=True, exist_ok=True)
-    for stale in [*folder.glob("charts/*.svg"), *folder.glob(PLAN)]:
+    for stale in folder.glob("charts/*.svg"):
         stale.unlink()
-    if plan:
-        (folder / PLAN).write_text(plan, encoding="utf-8")
-    save_results(folder, results)
     files.write_markdown(document, folder / files.MARKDOWN, drawn)
     return results
 

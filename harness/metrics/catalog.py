@@ -63,12 +63,15 @@ class Metric:
 
     def read(self, cell: Metrics | Figures | Group) -> float | None:
         """Return the metric's value in a cell, or None if it was not measured."""
-        if self.reader:
-            return self.reader(cell)
-        found: Any = cell
-        for key in self.name.split("."):
-            found = getattr(found, key, None)
-        return None if found is None else float(found)
+        return self.reader(cell) if self.reader else read_path(cell, self.name)
+
+
+def read_path(cell: object, path: str) -> float | None:
+    """Return the figure at a dotted path, or None if any part of the path was not measured."""
+    found: Any = cell
+    for key in path.split("."):
+        found = getattr(found, key, None)
+    return None if found is None else float(found)
 
 
 def rate(name: str, heading: str, unit: str, meaning: str = "") -> Metric:

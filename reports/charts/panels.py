@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from reports.charts.chart import Line, Lines, Panel, Scatter, Spreads, Stacks, Trend
 from reports.charts.legend import MOST_LABEL_CHARACTERS, Legend, shortened
@@ -37,6 +37,9 @@ NARROW = Page(4.1, 0.8, 52, 20, 3)
 
 def draw_panel(axes: Axes, panel: Panel, beside: Panel | None, legend: Legend, page: Page) -> float:
     """Draw the panel, and return its height in inches."""
+    if isinstance(panel, Lines | Trend | Scatter):
+        axes.set_ylabel(one_line(panel.y_label), labelpad=6)
+        axes.grid(axis="y")
     match panel:
         case Lines():
             _lines(axes, panel, legend)
@@ -75,28 +78,25 @@ def _folded(label: str, page: Page) -> str:
     return label if fits else textwrap.fill(label, page.label_characters, break_on_hyphens=False)
 
 
-def _tick(value: float, _position: int) -> str:
+def _tick(value: float, _position: float = 0) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _lines(axes: Axes, panel: Lines, legend: Legend) -> None:
     for line in panel.lines:
         _line(axes, line, panel.markers, legend)
-    axes.set_ylabel(one_line(panel.y_label), labelpad=6)
-    axes.grid(axis="y")
     _scale_heights(axes, panel)
     levels = sorted({x for line in panel.lines for x in line.x})
     if panel.x_levels and levels and levels[0] > 0:
         if levels[-1] - levels[0] + 1 != len(levels):  # Counts such as 3, 4, 5 are evenly apart.
             axes.set_xscale("log")
-        axes.set_xticks(_spaced_ticks(levels))
+        ticks = _spaced_ticks(levels)
+        axes.set_xticks(ticks, [_tick(level) for level in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
     else:
         axes.margins(x=0.08 if panel.markers else 0)
         axes.set_xlim(left=0)
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(FuncFormatter(_tick))
+        _linear(axes.xaxis, 6)
     _label_points(axes, panel, legend)
 
 
@@ -120,6 +120,12 @@ def _logarithmic(axis: Axis, low: float, high: float) -> None:
     steps = (1, 2, 5) if span < 20 else (1, 3) if span < 200 else (1,)
     axis.set_major_locator(LogLocator(subs=steps))
     axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(_tick)
+
+
+def _linear(axis: Axis, most_gaps: int, integer: bool = False) -> None:
+    axis.set_major_locator(MaxNLocator(most_gaps, steps=[1, 2, 5, 10], integer=integer))
+    axis.set_major_formatter(_tick)
 
 
 def _scale_heights(axes: Axes, panel: Lines) -> None:
@@ -132,7 +138,7 @@ def _scale_heights(axes: Axes, panel: Lines) -> None:
         _logarithmic(axes.yaxis, *axes.get_ylim())
     else:
         axes.set_ylim(0, 1.1 * max(heights, default=1.0))
-        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+        _linear(axes.yaxis, 6)
 
 
 def _spaced_ticks(levels: Sequence[float]) -> list[float]:
@@ -179,11 +185,8 @@ def _trend(axes: Axes, panel: Trend, legend: Legend) -> None:
     margin = max(0.6, 0.02 * (max(runs) - min(runs)))
     axes.set_xlim(min(runs) - margin, max(runs) + margin)
     axes.set_ylim(max(min(heights) - room, 0), max(heights) + 2 * room)
-    axes.set_ylabel(one_line(panel.y_label), labelpad=6)
-    axes.grid(axis="y")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=axis is axes.xaxis))
-        axis.set_major_formatter(FuncFormatter(_tick))
+    _linear(axes.xaxis, 5, integer=True)
+    _linear(axes.yaxis, 5)
 
 
 def _scatter(axes: Axes, panel: Scatter, legend: Legend) -> None:
@@ -199,15 +202,12 @@ def _scatter(axes: Axes, panel: Scatter, legend: Legend) -> None:
     (legend.handles["frontier"],) = axes.plot(
         *zip(*frontier, strict=True), color=INK, linestyle=(0, (4, 3)), linewidth=1, **ring
     )
-    axes.set_ylabel(one_line(panel.y_label), labelpad=6)
-    axes.grid()
+    axes.grid(axis="x")
     axes.set_xscale("log")
     axes.set_xlim(min(dot.x for dot in panel.dots) / 3, max(dot.x for dot in panel.dots) * 3)
     _logarithmic(axes.xaxis, *axes.get_xlim())
     axes.set_ylim(0, 1.2 * max(dot.y for dot in panel.dots))
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(FuncFormatter(_tick))
+    _linear(axes.yaxis, 6)
 
 
 def _spreads(axes: Axes, panel: Spreads, places: Sequence[int], legend: Legend) -> None:
@@ -223,8 +223,7 @@ def _spreads(axes: Axes, panel: Spreads, places: Sequence[int], legend: Legend) 
         _logarithmic(axes.xaxis, least, most)
     else:
         axes.set_xlim(0, most * 1.08)
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+        _linear(axes.xaxis, 4)
 
 
 def _stacks(axes: Axes, panel: Stacks, places: Sequence[int], legend: Legend, page: Page) -> None:
@@ -241,5 +240,4 @@ def _stacks(axes: Axes, panel: Stacks, places: Sequence[int], legend: Legend, pa
         axes.annotate(total, (left, y), (5, 0), textcoords="offset points", va="center")
     longest = max((sum(row.parts.values()) for row in panel.rows), default=0)
     axes.set_xlim(0, 1.18 * longest or 1)
-    axes.xaxis.set_major_locator(MaxNLocator(page.ticks, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+    _linear(axes.xaxis, page.ticks)

@@ -16,6 +16,7 @@ from reports.document import (
     Tone,
     advising_once,
     mentions_cell,
+    note_list,
     one_line,
 )
 from reports.numbers import counted, listed
@@ -81,7 +82,7 @@ def _blocks(shown: Summary, whole: Summary) -> list[Block]:
     notes = [*shown.alarms, *shown.limits, *shown.findings]
     if any(map(mentions_cell, [*shown.answer, *shown.tables, Notes(notes)])):
         notes.append(Note(CELL_DEFINITION, tone=Tone.MUTED))
-    blocks: list[Block] = [*shown.answer, *shown.tables, *([Notes(notes)] if notes else [])]
+    blocks: list[Block] = [*shown.answer, *shown.tables, *note_list(notes)]
     if step := shown.next_step:
         blocks.append(Code(f"# Next: {one_line(step.purpose)}\n{step.command}"))
     return [*blocks, Paragraph(_left_out(shown, whole), Tone.MUTED)]

@@ -28,17 +28,21 @@ from reports.document import (
     section,
     with_cell_defined,
 )
+from reports.grouping import grouped
 from reports.numbers import MISSING, listed
 from reports.views import capacity
 from reports.views.bench import answer, bottlenecks, findings, ranking, setup
-from reports.views.bench.grid import Grid, grid_of, grouped
+from reports.views.bench.grid import Grid, grid_of
 from reports.views.bench.next_step import step
 from reports.views.report import measurements, title
 from tokendyno_errors import UsageError
 
 Runs = Mapping[str, Results]
+Facts = dict[str, str | None]
 
 MOST_NAMED = 6
+INCIDENTAL_FLAGS = {"--port", "--profile-dir"}  # They change with each start, and affect no figure.
+UNSET = "not given"
 
 
 def run_names(paths: Sequence[Path]) -> list[str]:
@@ -261,20 +265,13 @@ def _doubts(runs: Runs, grid: Grid, allowed: Collection[Aspect]) -> list[Block]:
     return [Paragraph(" ".join(dict.fromkeys(doubts)), Tone.BAD)] if doubts else []
 
 
-Facts = dict[str, str | None]
-
-# These change from one start to the next, and do not affect speed.
-INCIDENTAL_FLAGS = {"--port", "--profile-dir"}
-UNSET = "not given"
-
-
-def differences(runs: Mapping[str, Results]) -> list[Block]:
+def differences(runs: Runs) -> list[Block]:
     if rows := rows_that_differ(runs):
         return [Table(["", *runs], rows, prose=range(1, len(runs) + 1))]
     return [Paragraph("The runs recorded the same hardware, versions, flags and workloads.")]
 
 
-def rows_that_differ(runs: Mapping[str, Results]) -> list[list[str]]:
+def rows_that_differ(runs: Runs) -> list[list[str]]:
     """Build a row per difference. A fact that only one run recorded does not count."""
     labelled = any(len(results.environment.engines) > 1 for results in runs.values())
     engines = [
@@ -289,7 +286,9 @@ def rows_that_differ(runs: Mapping[str, Results]) -> list[list[str]]:
             for results, engine in zip(runs.values(), namesakes, strict=True)
         ]
         rows += _condition_rows(f"{name} ", sides)
-        rows += _rows(f"{name} ", [_address(engine) for engine in namesakes])
+        rows += _rows(
+            f"{name} ", [{"URL": e.url} if e and not e.command else {} for e in namesakes]
+        )
         rows += _rows(f"{name} ", _flags_of_all(namesakes))
     return rows
 
@@ -325,10 +324,6 @@ def _run_facts(results: Results) -> Facts:
         "engines": ", ".join(engine.label for engine in environment.engines),
         "workloads": ", ".join(workloads),
     }
-
-
-def _address(engine: EngineRecord | None) -> Facts:
-    return {"URL": engine.url} if engine and not engine.command else {}
 
 
 def _flags_of_all(engines: Sequence[EngineRecord | None]) -> list[Facts]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from harness.results.doctor import Check, Checkup, State
-from reports.document import Block, Code, Document, Note, Notes, Table, Text, Tone, section
+from reports.document import Block, Code, Document, Note, Table, Text, Tone, note_list, section
 
 TONES = {State.FOUND: Tone.GOOD, State.WEAK: Tone.WARN, State.MISSING: Tone.MUTED}
 
@@ -24,4 +24,4 @@ def _checks(checks: Sequence[Check]) -> list[Block]:
     rows = [(each.name, Text(each.state, TONES[each.state]), each.detail) for each in checks]
     table = Table(("name", "state", "detail"), rows, keys=2, prose=[2])
     notes = [Note(f"{each.name}: {each.advice}") for each in checks if each.advice]
-    return [table, Notes(notes)] if notes else [table]
+    return [table, *note_list(notes)]

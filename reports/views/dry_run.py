@@ -10,9 +10,9 @@ from reports.document import (
     Document,
     Heading,
     Note,
-    Notes,
     Paragraph,
     Table,
+    note_list,
 )
 from reports.numbers import counted, whole
 
@@ -33,9 +33,8 @@ def preview_document(preview: Preview) -> Document:
             prose=[4],
             caption=CELL_DEFINITION,
         ),
+        *note_list([Note(text) for text in preview.notes]),
     ]
-    if preview.notes:
-        blocks.append(Notes([Note(text) for text in preview.notes]))
     cells = sum(len(step.engines) for step in preview.steps) * preview.repeats
     facts = (preview.model, counted(preview.repeats, "repeat"), counted(cells, "cell"))
     return Document("Dry run", blocks, " · ".join(filter(None, facts)))

@@ -2,7 +2,7 @@
 
 from harness.devices.host import binary_size
 from harness.results.fit import BATCHES, USABLE_SHARE, CardFit, Fit
-from reports.document import Block, Document, Note, Notes, Paragraph, Table, Tone
+from reports.document import Block, Document, Note, Paragraph, Table, Tone, note_list
 from reports.numbers import MISSING, number, size, whole
 
 
@@ -15,17 +15,13 @@ def fit_document(fit: Fit) -> Document:
         blocks += _ceilings([each for each in fit.cards if each.ceilings])
     notes = [Note(note, tone=Tone.WARN) for note in fit.notes]
     if any(each.card.rates is None for each in fit.cards):
-        notes.append(
-            Note(
-                "The top speed of a card cannot be estimated without its memory bandwidth.",
-                "Run `tokendyno bench` on that card to measure it.",
-            )
-        )
+        text = "The top speed of a card cannot be estimated without its memory bandwidth."
+        notes.append(Note(text, "Run `tokendyno bench` on that card to measure it."))
     lengths = f"{whole(fit.input_tokens)} in / {whole(fit.output_tokens)} out"
     details = [str(fit.precision), lengths]
     details += [f"context {whole(fit.context)}"] if fit.context else []
     details += [f"revision {fit.revision[:12]}"] if fit.revision else []
-    return Document(fit.model, [*blocks, *([Notes(notes)] if notes else [])], " · ".join(details))
+    return Document(fit.model, [*blocks, *note_list(notes)], " · ".join(details))
 
 
 def _weights(fit: Fit) -> str:

@@ -10,16 +10,17 @@ from reports.document import (
     Document,
     NextCommand,
     Note,
-    Notes,
     Paragraph,
     Summary,
     Table,
     Text,
     Tone,
+    note_list,
     section,
     with_cell_defined,
 )
 from reports.files import render_html, writing
+from reports.grouping import collected
 from reports.numbers import MISSING, counted, listed, number, with_interval
 from reports.render import junit, markdown
 from reports.views.bench.next_step import step
@@ -70,7 +71,7 @@ def gate_document(
     blocks = [
         answer,
         *_table(decision.checks, decision, CAPTION),
-        *([Notes(notes)] if notes else []),
+        *note_list(notes),
         *section("Where the time went", _breakdowns(decision)),
     ]
     return Document(
@@ -81,10 +82,8 @@ def gate_document(
 def _summary(decision: Decision, answer: Paragraph, runs: Sequence[Path]) -> Summary:
     """Summarise the worst checks first. A check with no figures has no row, so it is an alarm."""
     checks = sorted(decision.checks, key=lambda check: -list(Outcome).index(check.outcome))
-    unmeasured: dict[str, list[Check]] = {}
-    for check in checks:
-        if check.outcome is not Outcome.PASS and not check.candidate:
-            unmeasured.setdefault(check.reason, []).append(check)
+    failed = (check for check in checks if check.outcome is not Outcome.PASS)
+    unmeasured = collected((check.reason, check) for check in failed if not check.candidate)
     alarms = [_reason(alike, decision) for alike in unmeasured.values()]
     others = [check for check in checks if check.candidate or check.outcome is Outcome.PASS]
     return Summary(

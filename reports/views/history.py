@@ -24,9 +24,11 @@ from reports.document import (
     Table,
     Text,
     Tone,
+    note_list,
     section,
 )
 from reports.formats import Exports, render_json
+from reports.grouping import grouped
 from reports.numbers import counted, listed, number
 from reports.render import spreadsheet
 from reports.views import summary_export
@@ -40,14 +42,13 @@ MOST_NAMED = 3
 
 
 def history_document(history: History, folder: Path) -> Document:
-    unused = _unused(history)
     blocks = [
         _answer(history),
         *section("Changes", _changes(history.changes)),
         *section("Drift", _drifts(history.drifts)),
         *section("Changed conditions", _breaks(history)),
         *section("Series", [FileOnly(list(_charts(history))), _series(history.series)]),
-        *section("Not used", [Notes(unused)] if unused else []),
+        *section("Not used", note_list(_unused(history))),
     ]
     first, last = (history.runs[at].started[:10] for at in (0, -1))
     dates = first if first == last else f"{first} to {last}"
@@ -120,12 +121,9 @@ def _key(key: SeriesKey) -> tuple[str, Point, str]:
     return key.engine, key.point, key.metric
 
 
-def _tags(tags: dict[str, str]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in tags.items())
-
-
 def _named(run: str, tags: dict[str, str]) -> str:
-    return f"{run} ({_tags(tags)})" if tags else run
+    pairs = ", ".join(f"{key}={value}" for key, value in tags.items())
+    return f"{run} ({pairs})" if tags else run
 
 
 def _answer(history: History) -> Paragraph:
@@ -174,8 +172,7 @@ def _changes(changes: Sequence[Change]) -> list[Block]:
         for each in changes
         if each.settings
     }
-    notes = [Notes([Note(text) for text in settings])] if settings else []
-    return [Table(columns, rows, keys=3, caption=caption), *notes]
+    return [Table(columns, rows, keys=3, caption=caption), *note_list(list(map(Note, settings)))]
 
 
 def _drifts(drifts: Sequence[Drift]) -> list[Block]:
@@ -227,11 +224,9 @@ def _sparkline(values: Sequence[float]) -> str:
 def _charts(history: History) -> Iterator[Chart]:
     """Yield a chart per engine and load, with a panel per metric."""
     places = {each.run: place for place, each in enumerate(history.runs, 1)}
-    cells: dict[tuple[str, Point], dict[str, list[Series]]] = {}
-    for series in history.series:
-        cells.setdefault(_key(series)[:2], {}).setdefault(series.metric, []).append(series)
-    for count, ((engine, point), metrics) in enumerate(cells.items(), 1):
-        panels = [_panel(each, history, places) for each in metrics.values()]
+    loads = grouped(history.series, lambda series: (series.engine, series.point))
+    for count, ((engine, point), own) in enumerate(loads.items(), 1):
+        panels = [_panel(each, history, places) for each in grouped(own, _key).values()]
         for at in range(0, len(panels), MOST_PANELS):
             name = f"history {count} {at // MOST_PANELS + 1} {engine} {point}"
             yield Chart(name, f"{engine} · {point}", panels[at : at + MOST_PANELS])

@@ -6,7 +6,8 @@ from statistics import median
 from harness.metrics.catalog import GOODPUT, THROUGHPUT, Metric, find_metric
 from harness.results.run import Point
 from harness.results.sizing import Comparison, Prediction
-from reports.document import Block, Document, Entry, Note, Notes, Table, Tone
+from reports.document import Block, Document, Entry, Note, Table, Tone, note_list
+from reports.grouping import collected
 from reports.numbers import MISSING, counted, number
 
 RATES = (THROUGHPUT, "requests_per_s", GOODPUT)
@@ -23,7 +24,10 @@ def predictions_document(predictions: Sequence[Prediction]) -> Document:
         [each.engine, load_of(each), *(number(metric.read(each)) for metric in metrics)]
         for each in predictions
     ]
-    headings = ["engine", "load", *(metric.heading for metric in metrics)]
+    names = [
+        each.unit if each.is_rate and each.name != GOODPUT else each.heading for each in metrics
+    ]
+    headings = ["engine", "load", *names]
     caption = "Every figure is predicted, and none was measured. Times are in ms."
     doubts = ((f"{p.engine} · {load_of(p)}", text) for p in predictions for text in p.caveats)
     blocks = [Table(headings, rows, keys=2, caption=caption), *caveat_notes(doubts, len(rows))]
@@ -37,23 +41,17 @@ def load_of(item: Prediction | Comparison) -> str:
 
 def caveat_notes(doubts: Iterable[tuple[str, str]], total: int) -> list[Block]:
     """Turn (name, caveat) pairs into notes. A caveat on all `total` names is given unnamed."""
-    about: dict[str, list[str]] = {}
-    for name, text in doubts:
-        about.setdefault(text, []).append(name)
+    about = collected((text, name) for name, text in doubts)
     notes = [
         Note(text if len(names) == total else f"{'; '.join(names)} — {text}", tone=Tone.WARN)
         for text, names in about.items()
     ]
-    return [Notes(notes)] if notes else []
+    return note_list(notes)
 
 
 def _error(comparison: Comparison, metric: Metric) -> float | None:
     predicted, measured = metric.read(comparison.predicted), metric.read(comparison.measured)
     return predicted / measured - 1 if predicted and measured else None
-
-
-def signed(error: float | None) -> str:
-    return MISSING if error is None else f"{error:+.1%}"
 
 
 def side_by_side(comparisons: Sequence[Comparison], caption: str = "") -> list[Block]:
@@ -64,7 +62,8 @@ def side_by_side(comparisons: Sequence[Comparison], caption: str = "") -> list[B
         for basis, figures in (("predicted", each.predicted), ("measured", each.measured)):
             rows.append([*names, basis, *(number(metric.read(figures)) for metric in COMPARED)])
             names = ["", ""]
-        rows.append([*names, "error", *(signed(_error(each, metric)) for metric in COMPARED)])
+        errors = [_error(each, metric) for metric in COMPARED]
+        rows.append([*names, "error", *(MISSING if e is None else f"{e:+.1%}" for e in errors)])
     caption = f"{caption} Times are in ms.".strip()
     return (
         [Table(["engine", "load", "", *COMPARED_HEADINGS], rows, keys=3, caption=caption)]

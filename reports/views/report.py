@@ -12,6 +12,7 @@ from reports.document import (
     Note,
     Paragraph,
     Summary,
+    folded,
     section,
     with_cell_defined,
 )
@@ -33,6 +34,7 @@ from reports.views.bench import (
     utilisation,
 )
 from reports.views.bench.grid import Grid, grid_of
+from reports.views.bench.tables import point_table
 
 
 def run_document(results: Results, run: Path | None = None) -> Document:
@@ -115,16 +117,14 @@ def measurements(grid: Grid) -> list[Block]:
     """Build the charts and tables of figures, which `compare` shows too."""
     if not columns.any_measured(grid.points):
         return []
-    speed = [
-        *charts.throughput(grid),
-        *throughput.tables_by_kind(grid),
-        *utilisation.requests(grid),
-    ]
+    requests = point_table(grid, utilisation.REQUESTS)
+    counts = folded("Request counts, duration and steady throughput", requests)
+    speed = [*charts.throughput(grid), *throughput.tables_by_kind(grid), *counts]
     return [
         *section("Throughput", speed),
-        *section("Speculation", utilisation.speculation(grid)),
+        *section("Speculation", point_table(grid, utilisation.SPECULATION)),
         *section("Latency", [*charts.latency(grid), *utilisation.latency(grid)]),
-        *section("Sessions", utilisation.sessions(grid)),
+        *section("Sessions", point_table(grid, utilisation.SESSIONS, "Times in ms.")),
         *section("Latency per tenant and class", tenants.blocks(grid)),
         *section("Other metrics", utilisation.other_metrics(grid)),
         *section("Utilisation", [*charts.timelines(grid), *utilisation.utilisation(grid)]),

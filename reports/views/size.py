@@ -94,10 +94,8 @@ def _name(sizing: Sizing, sizings: Sequence[Sizing]) -> str:
     parts = [sizing.engine]
     if len({each.workload for each in sizings}) > 1:
         parts.append(sizing.workload)
-    if (
-        sum((each.engine, each.workload) == (sizing.engine, sizing.workload) for each in sizings)
-        > 1
-    ):
+    same_engine = [each for each in sizings if each.engine == sizing.engine]
+    if sum(each.workload == sizing.workload for each in same_engine) > 1:
         parts.append(f"{sizing.rate:g} req/s")
     return " · ".join(parts)
 
@@ -224,13 +222,14 @@ def models(calibrations: Sequence[Calibration]) -> list[Block]:
 def _described(calibration: Calibration) -> dict[str, str]:
     server, probed = calibration.server, calibration.probed
     limit = whole(server.batch_limit) if server.batch_limit else f"{probed.streams:,} or more"
-    batching = isinstance(server, BatchingModel)
+    if isinstance(server, BatchingModel):
+        manner, times = "in shared steps", _steps(server, probed.kv_tokens)
+    else:
+        manner, times = "each in its own slot", _slot(server)
     return {
-        "serves requests": "in shared steps" if batching else "each in its own slot",
+        "serves requests": manner,
         "batch limit": limit,
-        **(
-            _steps(server, probed.kv_tokens) if isinstance(server, BatchingModel) else _slot(server)
-        ),
+        **times,
         "caches prefixes": "yes" if server.caches_prefixes else "no",
         "longest prompt tested, tokens": whole(probed.input_tokens),
         "calibration time, min:s": clock(calibration.probing_s),

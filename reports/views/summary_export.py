@@ -40,11 +40,9 @@ def rows(results: Results) -> list[dict[str, object]]:
     }
     found: list[dict[str, object]] = []
     for point in grid.points:
-        level = point.level
-        names = point.engine, point.workload, level.concurrency, level.rate
-        row: dict[str, object] = dict(
-            zip(LEADING, (*names, len(point.cells), point.verdict.value), strict=True)
-        )
+        names = point.engine, point.workload, point.level.concurrency, point.level.rate
+        leading = (*names, len(point.cells), point.verdict.value)
+        row: dict[str, object] = dict(zip(LEADING, leading, strict=True))
         for column in WITH_INTERVAL:
             estimate = point.estimate(column.figure)
             for suffix, part in (("", "value"), (".low", "low"), (".high", "high")):

@@ -72,14 +72,9 @@ def details(summary: TraceSummary, top: int) -> list[Block]:
         [number(gap.time_us), _ms(gap.at_us), short_name(gap.after, 28), short_name(gap.before, 28)]
         for gap in summary.gaps
     ]
-    blocks: list[Block] = [
-        Table([_noun(summary), "class", "count", "ms", "share"], kernels, prose=[1])
-    ]
-    if gaps:
-        blocks.append(
-            Table(["idle gap, µs", "starts at, ms", "after", "before"], gaps, prose=[2, 3])
-        )
-    return blocks
+    by_kernel = Table([_noun(summary), "class", "count", "ms", "share"], kernels, prose=[1])
+    by_gap = Table(["idle gap, µs", "starts at, ms", "after", "before"], gaps, prose=[2, 3])
+    return [by_kernel, by_gap] if gaps else [by_kernel]
 
 
 def class_times(summaries: Sequence[TraceSummary]) -> tuple[list[dict[str, float]], bool]:

@@ -27,6 +27,7 @@ from reports.document import (
     Tone,
     section,
 )
+from reports.grouping import grouped
 from reports.numbers import MISSING, clock, counted, listed, number, with_interval
 from reports.views.bench import bottlenecks, columns, findings, throughput, utilisation
 from reports.views.bench.grid import Grid
@@ -297,10 +298,10 @@ def _table(tuning: Tuning, trials: Sequence[Trial], caption: str = "") -> Table:
 
 def _chart(results: Results, tuning: Tuning) -> Chart:
     roles = {tuning.baseline: BASE, tuning.challenger: RIVAL}
-    groups = {name: list[Trial]() for name in (OTHER, BASE, RIVAL, LOST)}
-    for trial in tuning.trials:
-        groups[LOST if trial.value is None else roles.get(trial.engine, OTHER)].append(trial)
-    groups = {name: trials for name, trials in groups.items() if trials}
+    groups = grouped(
+        tuning.trials, lambda t: LOST if t.value is None else roles.get(t.engine, OTHER)
+    )
+    groups = {name: groups[name] for name in NAMES if name in groups}
     minutes = tuning.trials[-1].ended_s > 600
     per_s = 1 / 60 if minutes else 1
     over_time = [_best_so_far(tuning, per_s)] + [

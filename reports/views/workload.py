@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reports.document import Bar, Block, Document, Heading, Note, Notes, Paragraph, Table, Tone
+from reports.document import Bar, Block, Document, Heading, Note, Paragraph, Table, Tone, note_list
 from reports.numbers import MISSING, clock, number, whole
 from workloads.generate.presets import PRESETS
 from workloads.summary import LengthSummary, Summary
@@ -20,10 +20,8 @@ def presets_document() -> Document:
 def workload_document(summary: Summary) -> Document:
     """Show the totals before and after fitting, and the lengths and arrivals that are sent."""
     sent = summary.fitted or summary
-    blocks: list[Block] = [_totals(summary)]
-    if notes := dict.fromkeys(summary.notes + sent.notes):
-        blocks.append(Notes([Note(text) for text in notes]))
-    blocks += [Heading("Lengths"), _percentiles(sent)]
+    notes = note_list([Note(text) for text in dict.fromkeys(summary.notes + sent.notes)])
+    blocks = [_totals(summary), *notes, Heading("Lengths"), _percentiles(sent)]
     blocks += _histogram("input tokens", sent.input_lengths)
     blocks += _histogram("output tokens", sent.output_lengths)
     blocks += _arrivals(sent)

@@ -126,6 +126,16 @@ def test_a_published_run_has_no_raw_records_and_no_machine_paths(run_folder, tmp
     assert published.environment.command == ("tokendyno", "bench", "--repeats", "1")
 
 
+def test_publishing_a_published_run_again_leaves_its_results_alone(tmp_path):
+    folder = tmp_path / "results/any"
+    folder.mkdir(parents=True)
+    save_results(folder, results([cell("a", 8, 100.123456789)]))
+    stored = (folder / "results.json").read_bytes()
+    publish_run(folder, "any", tmp_path)
+    assert (folder / "results.json").read_bytes() == stored
+    assert "a gives 100 output tok/s" in (folder / "report.md").read_text()
+
+
 @pytest.mark.parametrize("root", ["/another/copy", "../..", str(CHECKOUT)])
 def test_a_published_plan_still_finds_its_workload(run_folder, tmp_path, root):
     plan = make_plan(STUDIES["fairness"].plan(cpu=False))

@@ -4,18 +4,10 @@ from collections.abc import Collection, Sequence
 
 from harness.results.findings import Verdict
 from reports.document import Block, Note, Notes, Paragraph, Tone
+from reports.grouping import grouped
 from reports.numbers import listed, number
 from reports.views.bench import columns, noise
-from reports.views.bench.grid import (
-    Figure,
-    Grid,
-    Level,
-    Point,
-    grouped,
-    is_tie,
-    name_levels,
-    token_rate,
-)
+from reports.views.bench.grid import Figure, Grid, Level, Point, is_tie, name_levels, token_rate
 
 Rankings = dict[Level, list[Point]]  # The points at each load, lightest load and fastest first.
 
@@ -38,9 +30,7 @@ def in_brief(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
     first, *others = grid.workloads
     text = _sentence(grid, _ranked(grid, first, unranked))
     if others:
-        outcomes: dict[str, list[str]] = {}
-        for name in others:
-            outcomes.setdefault(_outcome(grid, _ranked(grid, name, unranked)), []).append(name)
+        outcomes = grouped(others, lambda name: _outcome(grid, _ranked(grid, name, unranked)))
         outcomes.pop("", None)
         rest = [f"{said} on {listed(names, MOST_NAMED)}" for said, names in outcomes.items()]
         text = f"{first} — {text}"
@@ -94,6 +84,7 @@ def _by_speed(grid: Grid, points: Sequence[Point]) -> str:
 
 
 def _rankings(points: Sequence[Point]) -> Rankings:
+    """Rank the engines at each concurrency that more than one of them ran."""
     closed = [point for point in points if point.level.unit == "stream"]
     by_level = grouped(sorted(closed, key=_rate, reverse=True), lambda point: point.level)
     levels = sorted(by_level, key=lambda level: level.value)
@@ -111,9 +102,8 @@ def _outcome(grid: Grid, points: Sequence[Point]) -> str:
         return ""
     if _are_suspect(ranked[:2]):
         return "the figures are suspect"
-    return (
-        "it is a tie" if _ties(grid, ranked[0], ranked[1], figure) else f"{ranked[0].engine} leads"
-    )
+    best, second, *_ = ranked
+    return "it is a tie" if _ties(grid, best, second, figure) else f"{best.engine} leads"
 
 
 def _are_suspect(points: Sequence[Point]) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from harness.results.findings import Diagnosis
 from harness.verdict.diagnosis import UNCLEAR, up_to_date
-from reports.document import Block, Details, Note, Notes, advising_once
+from reports.document import Block, Note, Notes, advising_once, folded, note_list
+from reports.grouping import collected, grouped
 from reports.numbers import listed
-from reports.views.bench.grid import Grid, Point, grouped
+from reports.views.bench.grid import Grid, Point
 
 MOST_NAMED = 3
 
@@ -21,10 +22,8 @@ def blocks(grid: Grid) -> list[Block]:
     latest = {(point.engine, limit.bound): (point, limit) for point, limit in _bottlenecks(grid)}
     shown = advising_once(_merged(grid, list(latest.values())))
     every = [_note(grid, point, limit) for point, limit in _bottlenecks(grid)]
-    folded: list[Block] = (
-        [Details("At every load", [Notes(every)])] if len(every) > len(shown) else []
-    )
-    return [Notes(shown), *folded] if shown else []
+    more = [Notes(every)] if len(every) > len(shown) else []
+    return [*note_list(shown), *folded("At every load", more)]
 
 
 def in_brief(grid: Grid) -> list[Note]:
@@ -48,10 +47,10 @@ def _bottlenecks(grid: Grid) -> Iterator[tuple[Point, Diagnosis]]:
 
 def _merged(grid: Grid, met: list[tuple[Point, Diagnosis]], alike: bool = False) -> list[Note]:
     """Merge the notes of engines with no clear bottleneck, and with `alike`, the same one."""
-    groups: dict[tuple[str, str], list[tuple[Point, Diagnosis]]] = {}
-    for point, limit in met:
-        shared = alike or limit.bound == UNCLEAR
-        groups.setdefault((limit.bound, "" if shared else point.engine), []).append((point, limit))
+    groups = collected(
+        ((limit.bound, "" if alike or limit.bound == UNCLEAR else point.engine), (point, limit))
+        for point, limit in met
+    )
     return [
         _note(grid, *first, [point.engine for point, _ in others])
         for first, *others in groups.values()

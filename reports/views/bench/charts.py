@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from harness.results.telemetry import Timeline
 from reports.charts.chart import Chart, Line, Lines, Spread, Spreads, Stack, Stacks
+from reports.grouping import grouped
 from reports.numbers import percent
 from reports.views.bench import columns
 from reports.views.bench.columns import Column
-from reports.views.bench.grid import Grid, Point, grouped, token_rate
+from reports.views.bench.grid import Grid, Point, token_rate
 
 LATENCIES = ("ttft", "tpot", "itl")
 MOST_TIMELINES = 3
@@ -27,17 +28,9 @@ def against_load(points: Sequence[Point], column: Column, extra: Sequence[Line] 
     lines = []
     for engine, sweep in _by_engine(points).items():
         estimates = [point.estimate(column.figure) for point in sweep]
-        lines.append(
-            Line(
-                engine,
-                [point.level.value for point in sweep],
-                [estimate.value if estimate else None for estimate in estimates],
-                error=[
-                    estimate.high - estimate.value if estimate and estimate.high else None
-                    for estimate in estimates
-                ],
-            )
-        )
+        values = [each.value if each else None for each in estimates]
+        errors = [each.high - each.value if each and each.high else None for each in estimates]
+        lines.append(Line(engine, [point.level.value for point in sweep], values, errors))
     unit = points[0].level.unit
     has_sessions = any(cell.sessions for cell in points[0].cells)
     held = "sessions" if has_sessions else "requests in flight"
@@ -47,7 +40,7 @@ def against_load(points: Sequence[Point], column: Column, extra: Sequence[Line] 
 
 def ceiling(points: Sequence[Point]) -> list[Line]:
     """Plot the highest of the engines' ceilings, which differ if their models do."""
-    figure = columns.field("ceiling.output_tokens_per_s")
+    figure = columns.column("ceiling", "ceiling.output_tokens_per_s").figure
     highest: dict[float, float] = {}
     for point in points:
         if point.usable and (value := point.mean(figure)):

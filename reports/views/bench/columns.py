@@ -6,7 +6,6 @@ count or a reading of the device, is defined here.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from harness.metrics import catalog
 from harness.metrics.catalog import Metric, find_metric
@@ -58,39 +57,26 @@ def metric(spelling: str) -> Column:
     return of_metric(find_metric(spelling))
 
 
-def field(path: str) -> Figure:
-    """Make a reader of a dotted path in a cell. It returns None if any part was not measured."""
-
-    def read(cell: Cell) -> float | None:
-        found: Any = cell
-        for key in path.split("."):
-            if (found := getattr(found, key)) is None:
-                return None
-        return float(found)
-
-    return read
-
-
 def column(
     heading: str, path: str, write: Writer = number, meaning: str = "", hide_zeros: bool = False
 ) -> Column:
-    return Column(heading, field(path), write, meaning, path, hide_zeros)
+    """Make a column of the figure at a dotted path in a cell."""
+    return Column(
+        heading, lambda cell: catalog.read_path(cell, path), write, meaning, path, hide_zeros
+    )
 
 
-def counter_ratio(above: str, below: str) -> Figure:
-    """Make a reader that divides two of the engine's counters, each a sum over its steps."""
+def counter_ratio(above: str, below: str, remainder: bool = False) -> Figure:
+    """Make a reader of the ratio of two engine counters, or with `remainder`, of 1 minus it."""
 
     def read(cell: Cell) -> float | None:
         counters = cell.telemetry.server.counters if cell.telemetry else {}
         if above not in counters or not counters.get(below):
             return None
-        return counters[above] / counters[below]
+        ratio = counters[above] / counters[below]
+        return 1 - ratio if remainder else ratio
 
     return read
-
-
-def rest_of(share: Figure) -> Figure:
-    return lambda cell: None if (found := share(cell)) is None else 1 - found
 
 
 def cpu_cores(cell: Cell) -> float | None:
@@ -179,13 +165,13 @@ FLOP_USE = column("FLOPs used", "ceiling.flop_utilisation", percent)
 KV_POOL = column("KV pool in use", "telemetry.server.kv_usage", percent)
 KV_WASTED = Column(
     "KV wasted",
-    rest_of(counter_ratio("kv_tokens_sum", "kv_mapped_sum")),
+    counter_ratio("kv_tokens_sum", "kv_mapped_sum", remainder=True),
     percent,
     "KV wasted: the share of reserved slots that hold no token.",
 )
 BLOCKS_SAVED = Column(
     "blocks saved",
-    rest_of(counter_ratio("kv_reserved_sum", "kv_mapped_sum")),
+    counter_ratio("kv_reserved_sum", "kv_mapped_sum", remainder=True),
     percent,
     "Blocks saved: the share of KV blocks saved by sharing them between sequences.",
     hide_zeros=True,

@@ -10,7 +10,7 @@ from harness.results.fidelity import Fidelity
 from harness.results.metrics import Estimate
 from harness.results.run import Results
 from reports.charts.chart import Chart, Dot, Scatter
-from reports.document import Block, Entry, Note, Notes, Paragraph, Table, Tone
+from reports.document import Block, Entry, Note, Paragraph, Table, Tone, note_list
 from reports.numbers import MISSING, listed, percent, size
 from reports.views.bench import charts, columns
 from reports.views.bench.columns import Column
@@ -83,7 +83,7 @@ def blocks(results: Results, grid: Grid) -> list[Block]:
     sentences = [Note(text) for row in shown.rows if (text := _sentence(shown, row))]
     return [
         *([Paragraph(SYNTHETIC, Tone.WARN)] if _is_synthetic(results) else []),
-        *([Notes(sentences)] if sentences else []),
+        *note_list(sentences),
         _table(shown),
         *_chart(shown),
     ]

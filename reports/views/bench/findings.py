@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from harness.results.engines import EngineRecord
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.run import Command, Results
-from reports.document import Block, Code, Note, Notes, Paragraph, Tone, advising_once
+from reports.document import Block, Code, Note, Paragraph, Tone, advising_once, note_list
+from reports.grouping import collected, grouped
 from reports.numbers import counted, listed
 from reports.views.bench import noise
-from reports.views.bench.grid import Grid, Point, grid_of, grouped
+from reports.views.bench.grid import Grid, Point, grid_of
 from reports.views.bench.tables import MARKS, NOTED, TONES
 
 MOST_SAMPLE_CHARACTERS = 200
@@ -22,9 +23,7 @@ def unranked(results: Results) -> set[str]:
 
 def warnings(results: Results) -> list[Block]:
     """Build the warnings that a reader must see before any figure."""
-    wrong: dict[str, list[str]] = {}
-    for check in (check for check in results.agreement if check.agrees is False):
-        wrong.setdefault(check.reference, []).append(check.engine)
+    wrong = collected((c.reference, c.engine) for c in results.agreement if c.agrees is False)
     sentences = [
         f"{listed(labels)} give different answers from {reference}, so they are not ranked."
         if labels[1:]
@@ -44,10 +43,10 @@ def warnings(results: Results) -> list[Block]:
 
 def handicaps(results: Results, prefix: str = "") -> list[Block]:
     """Warn about engine builds that are unfairly slow, with one warning per cause."""
-    held_back: dict[str, list[str]] = {}
-    for engine in results.environment.engines:
-        for handicap in engine.handicaps:
-            held_back.setdefault(handicap, []).append(prefix + engine.label)
+    engines = results.environment.engines
+    held_back = collected(
+        (text, prefix + each.label) for each in engines for text in each.handicaps
+    )
     return [Paragraph(f"{listed(labels)}: {text}", Tone.WARN) for text, labels in held_back.items()]
 
 
@@ -83,7 +82,7 @@ def trust(results: Results, grid: Grid, more: Sequence[Note] = ()) -> list[Block
         *(Note(note) for note in results.notes),
         *more,
     ]
-    blocks: list[Block] = [Notes(advising_once(notes))] if notes else []
+    blocks = note_list(advising_once(notes))
     for engine in (engine for engine in results.environment.engines if engine.error):
         reason, log = _why_it_failed(engine)
         blocks.append(Paragraph(reason, Tone.BAD))
@@ -151,11 +150,7 @@ def _too_few_repeats(grid: Grid) -> list[Note]:
 
 
 def _by_cause(points: Sequence[Point], severity: Severity) -> dict[str, list[Point]]:
-    causes: dict[str, list[Point]] = {}
-    for point in points:
-        for code in _found(point, severity):
-            causes.setdefault(code, []).append(point)
-    return causes
+    return collected((code, point) for point in points for code in _found(point, severity))
 
 
 def _cause(grid: Grid, code: str, hit: Sequence[Point], severity: Severity) -> Note:
@@ -193,16 +188,15 @@ def _verdicts(grid: Grid, severity: Severity) -> Iterator[Note]:
 
 
 def _failures(points: Sequence[Point]) -> Iterator[Note]:
-    counts: dict[tuple[str, str], int] = {}
-    samples: dict[tuple[str, str], str] = {}
-    for point in points:
-        for failure in (failure for cell in point.cells for failure in cell.failures):
-            key = (point.engine, failure.cause)
-            counts[key] = counts.get(key, 0) + failure.count
-            samples.setdefault(key, failure.sample)
-    for (engine, cause), count in counts.items():
-        sample = _clipped(samples[engine, cause])
-        yield Note(f"{engine}: {counted(count, 'request')} failed ({cause}).", sample, Tone.WARN)
+    failures = collected(
+        ((point.engine, failure.cause), failure)
+        for point in points
+        for cell in point.cells
+        for failure in cell.failures
+    )
+    for (engine, cause), alike in failures.items():
+        requests = counted(sum(failure.count for failure in alike), "request")
+        yield Note(f"{engine}: {requests} failed ({cause}).", _clipped(alike[0].sample), Tone.WARN)
 
 
 def _footnotes(grid: Grid) -> Iterator[Note]:

@@ -1,18 +1,17 @@
 """Groups a run's cells into points. A point is all repeats of one engine, workload and load."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TypeVar
 
 from harness.metrics import statistics
 from harness.results.findings import Verdict
 from harness.results.metrics import Estimate
 from harness.results.run import Cell, Results
+from reports.grouping import grouped
 from reports.numbers import counted, listed
 
 Figure = Callable[[Cell], float | None]
-Key = TypeVar("Key")
 
 # One repeat says nothing about noise, so a gap smaller than this is not called a lead.
 SINGLE_REPEAT_TIE = 0.05
@@ -151,18 +150,8 @@ def is_tie(ratio: Estimate) -> bool:
     return ratio.covers(1)
 
 
-def grouped(points: Iterable[Point], key: Callable[[Point], Key]) -> dict[Key, list[Point]]:
-    groups: dict[Key, list[Point]] = {}
-    for point in points:
-        groups.setdefault(key(point), []).append(point)
-    return groups
-
-
 def grid_of(results: Results, noun: str = "engine") -> Grid:
-    repeats: dict[tuple[str, str, Level], list[Cell]] = {}
-    for cell in results.cells:
-        key = (cell.engine, cell.workload, Level(cell.concurrency, cell.rate))
-        repeats.setdefault(key, []).append(cell)
+    repeats = grouped(results.cells, lambda c: (c.engine, c.workload, Level(c.concurrency, c.rate)))
     kinds = {record.label: record.kind for record in results.environment.engines}
     measured = [cell.engine for cell in results.cells]
     engines = [label for label in dict.fromkeys([*kinds, *measured]) if label in measured]

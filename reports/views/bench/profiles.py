@@ -10,6 +10,7 @@ from harness.results.profile import Profile, TraceSummary
 from harness.results.run import Point
 from reports.charts.chart import Chart, Stack, Stacks
 from reports.document import Block, Details, Heading, Note, Notes, Paragraph, Summary, Table, Tone
+from reports.grouping import grouped
 from reports.numbers import counted, listed, percent
 from reports.views import trace
 
@@ -69,11 +70,7 @@ def _without_middle(table: Table, count: int) -> Table:
 
 
 def _by_load(profiles: Sequence[Profile]) -> dict[Point, list[Profile]]:
-    loads: dict[Point, list[Profile]] = {}
-    for profile in profiles:
-        load = Point(profile.workload, profile.concurrency, profile.rate)
-        loads.setdefault(load, []).append(profile)
-    return loads
+    return grouped(profiles, lambda each: Point(each.workload, each.concurrency, each.rate))
 
 
 def _summaries(rivals: Sequence[Profile]) -> list[TraceSummary]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from harness.results.run import Results
 from reports.document import Entry, Table, Text, Tone, words_of
+from reports.grouping import grouped
 from reports.numbers import MISSING, size
 from reports.views.bench import columns, fidelity
-from reports.views.bench.grid import Grid, Point, grouped
+from reports.views.bench.grid import Grid, Point
 from reports.views.bench.tables import (
     estimate_entry,
     figure_entry,
@@ -75,11 +77,14 @@ def _table(
 ) -> Table:
     points = [point for load in loads for point in load]
     streamed = with_figures(points, LATENCIES)
-    entries = {
+    entries: Entries = {
         **_speeds(grid, loads, unranked),
         **_fidelity(results),
         **_memory(results, grid),
-        **{each.heading_with_unit: _figure(each) for each in streamed or [columns.E2E_P50]},
+        **{
+            each.heading_with_unit: partial(figure_entry, column=each)
+            for each in streamed or [columns.E2E_P50]
+        },
     }
     filled = {name: [entry(point) for point in points] for name, entry in entries.items()}
     filled = {
@@ -90,10 +95,6 @@ def _table(
     shared = columns.GPU_MEMORY.heading in filled and len(grid.engines) > 1
     caption = columns.GPU_MEMORY.meaning if shared else ""
     return Table([*keys, *filled], rows, keys=len(keys), caption=caption)
-
-
-def _figure(column: columns.Column) -> Callable[[Point], Entry]:
-    return lambda point: figure_entry(point, column)
 
 
 def _speeds(grid: Grid, loads: Sequence[Sequence[Point]], unranked: Collection[str]) -> Entries:
@@ -108,16 +109,15 @@ def _speeds(grid: Grid, loads: Sequence[Sequence[Point]], unranked: Collection[s
             return ""
         return ratio_between(grid, point, first, ranking[point.workload].figure)
 
-    def speed(column: columns.Column) -> Callable[[Point], Entry]:
-        def entry(point: Point) -> Entry:
-            own = (ranking[point.workload], columns.headline(grid.on(point.workload)))
-            return estimate_entry(point, column) if column in own else MISSING
-
-        return entry
+    def speed(point: Point, column: columns.Column) -> Entry:
+        own = (ranking[point.workload], columns.headline(grid.on(point.workload)))
+        return estimate_entry(point, column) if column in own else MISSING
 
     first = "best" if _best_first(grid) else grid.engines[0]
-    ranked = {column.heading: speed(column) for column in ranking.values()}
-    others = {column.heading: speed(column) for column in (columns.OUTPUT, columns.INPUT)}
+    ranked = {column.heading: partial(speed, column=column) for column in ranking.values()}
+    others = {
+        column.heading: partial(speed, column=column) for column in (columns.OUTPUT, columns.INPUT)
+    }
     return {**ranked, f"÷ {first}": ratio, **others}
 
 
@@ -135,8 +135,8 @@ def _fidelity(results: Results) -> Entries:
 def _memory(results: Results, grid: Grid) -> Entries:
     """Choose the memory column. GPU memory covers all loaded engines, so prefer their weights."""
     if with_figures(grid.points, [columns.MEMORY]):
-        return {"memory": _figure(columns.MEMORY)}
+        return {"memory": partial(figure_entry, column=columns.MEMORY)}
     weights = {each.label: each.weight_bytes for each in results.environment.engines}
     if len(grid.engines) > 1 and any(weights.values()):
         return {"weight memory": lambda point: size(weights.get(point.engine))}
-    return {columns.GPU_MEMORY.heading: _figure(columns.GPU_MEMORY)}
+    return {columns.GPU_MEMORY.heading: partial(figure_entry, column=columns.GPU_MEMORY)}

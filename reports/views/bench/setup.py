@@ -9,6 +9,7 @@ from harness.metrics.compute import DEFINITIONS
 from harness.results.engines import NONE, EngineRecord
 from harness.results.run import Environment, Results
 from reports.document import CELL_DEFINITION, Block, Code, Details, Note, Table, one_line
+from reports.grouping import collected
 from reports.numbers import MISSING, counted, listed, number
 
 TERMS = {
@@ -43,12 +44,8 @@ def without_output(command: tuple[str, ...]) -> tuple[str, ...]:
 
 def hardware(environment: Environment) -> str | None:
     """Name the GPUs, or the processor if there is no GPU."""
-    gpus = Counter(environment.gpus)
-    if gpus:
-        return ", ".join(
-            name if count == 1 else f"{count} × {name}" for name, count in gpus.items()
-        )
-    return processor(environment)
+    gpus = [name if n == 1 else f"{n} × {name}" for name, n in Counter(environment.gpus).items()]
+    return ", ".join(gpus) or processor(environment)
 
 
 def processor(environment: Environment) -> str | None:
@@ -89,9 +86,8 @@ def _difference_notes(environment: Environment) -> dict[str, Note]:
     facts = [engine_facts(engine) for engine in environment.engines]
     notes = {}
     for key in differing(facts):
-        sides: dict[str, list[str]] = {}
-        for engine, side in zip(environment.engines, facts, strict=True):
-            sides.setdefault(side.get(key) or "unknown", []).append(engine.label)
+        pairs = zip(environment.engines, facts, strict=True)
+        sides = collected((side.get(key) or "unknown", engine.label) for engine, side in pairs)
         values = "; ".join(f"{value} for {listed(labels)}" for value, labels in sides.items())
         notes[key] = Note(f"The engines differ in {key}: {values}.")
     return notes
@@ -106,19 +102,15 @@ def differences(results: Results) -> list[Note]:
 
 def _remarks(results: Results) -> list[Note]:
     """List the changes that were made to a workload or to an engine's settings."""
-    remarks: dict[str, list[str]] = {}
-    for workload in results.workloads:
-        for note in workload.notes:
-            remarks.setdefault(note, []).append(workload.name)
-    for engine in results.environment.engines:
-        for note in engine.notes:
-            remarks.setdefault(note, []).append(engine.label)
+    remarks = collected(
+        [(note, each.name) for each in results.workloads for note in each.notes]
+        + [(note, each.label) for each in results.environment.engines for note in each.notes]
+    )
     return [Note(f"{listed(names)}: {note}") for note, names in remarks.items()]
 
 
 def definitions() -> list[Block]:
-    rows = [[term, meaning] for term, meaning in TERMS.items()]
-    return [Details("Definitions", [Table(["term", "meaning"], rows, prose=[1])])]
+    return [Details("Definitions", [Table(["term", "meaning"], list(TERMS.items()), prose=[1])])]
 
 
 def reproduction(results: Results) -> list[Block]:

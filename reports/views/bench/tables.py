@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.results.findings import Verdict
 from reports.document import Entry, Footnote, Table, Text, Tone
-from reports.numbers import MISSING, number, with_interval
+from reports.numbers import MISSING, with_interval
 from reports.views.bench.columns import Column
 from reports.views.bench.grid import Figure, Grid, Point, is_tie, token_rate
 
@@ -33,7 +33,7 @@ def estimate_entry(point: Point | None, column: Column) -> Entry:
     if point is None:
         return MISSING
     if not point.usable:
-        return marked(number(point.mean(column.figure)), point)
+        return marked(column.write(point.mean(column.figure)), point)
     footnotes = _notes_on(point, column)
     text = (NOTED if footnotes else "") + with_interval(point.estimate(column.figure))
     return marked(text, point, footnotes)

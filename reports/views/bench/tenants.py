@@ -7,7 +7,8 @@ from statistics import fmean
 from harness.metrics.catalog import THROUGHPUT, find_metric
 from harness.results.metrics import Group
 from harness.results.run import Cell
-from reports.document import Block, Details, Entry, Table
+from reports.document import Block, Entry, Table, folded
+from reports.grouping import collected
 from reports.numbers import number
 from reports.views.bench import columns
 from reports.views.bench.grid import Grid, Point
@@ -28,7 +29,7 @@ def blocks(grid: Grid) -> list[Block]:
     if not tenants:
         return [*classes]
     fairness = point_table(grid, FAIRNESS, "Times in ms.")
-    return [*tenants, *fairness, *([Details("By class of request", classes)] if classes else [])]
+    return [*tenants, *fairness, *folded("By class of request", classes)]
 
 
 def mean_of(groups: Sequence[Group], figure: Callable[[Group], float | None]) -> float | None:
@@ -37,11 +38,7 @@ def mean_of(groups: Sequence[Group], figure: Callable[[Group], float | None]) ->
 
 
 def repeats_by_name(point: Point, groups_of: GroupsOf) -> dict[str, list[Group]]:
-    repeats: dict[str, list[Group]] = {}
-    for cell in point.shown:
-        for group in groups_of(cell):
-            repeats.setdefault(group.name, []).append(group)
-    return repeats
+    return collected((group.name, group) for cell in point.shown for group in groups_of(cell))
 
 
 def table(grid: Grid, noun: str, groups_of: GroupsOf) -> list[Table]:

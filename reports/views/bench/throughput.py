@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reports.document import Bar, Block, Entry, Paragraph, Table
-from reports.numbers import MISSING
+from reports.grouping import grouped
 from reports.views.bench import columns
 from reports.views.bench.columns import Column
-from reports.views.bench.grid import SINGLE_REPEAT_TIE, Grid, Point, grouped, token_rate
+from reports.views.bench.grid import SINGLE_REPEAT_TIE, Grid, Point, token_rate
 from reports.views.bench.tables import (
     estimate_entry,
     figure_entry,
-    marked,
     meanings,
     ratio_between,
     row_names,
@@ -121,11 +120,7 @@ def _side_by_side(grid: Grid, loads: Sequence[Sequence[Point]]) -> list[Table]:
 
 
 def _marked_figure(point: Point | None, column: Column) -> Entry:
-    if point is None:
-        return MISSING
-    if point.usable:
-        return figure_entry(point, column)
-    return marked(column.write(point.mean(column.figure)), point)
+    return figure_entry(point, column) if point and point.usable else estimate_entry(point, column)
 
 
 def _about_noise(grid: Grid, compared: bool) -> str:

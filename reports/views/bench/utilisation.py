@@ -1,10 +1,10 @@
 """Builds the tables of latency, sessions, and the use of the device and the KV cache."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.metrics import catalog
-from reports.document import Block, Details, Note, Notes
+from reports.document import Block, Note, folded, note_list
+from reports.grouping import collected
 from reports.numbers import listed
 from reports.views.bench import columns, tenants, throughput
 from reports.views.bench.grid import Grid
@@ -52,55 +52,31 @@ REQUESTS = (
 )
 
 
-def requests(grid: Grid) -> list[Block]:
-    return _folded("Requests, duration and the steady window", point_table(grid, REQUESTS))
-
-
-def speculation(grid: Grid) -> list[Block]:
-    return [*point_table(grid, SPECULATION)]
-
-
 def latency(grid: Grid) -> list[Block]:
     """Build the main latencies' table, and fold away a table of every statistic of each one."""
     # A reply that is not streamed has no TTFT or TPOT, so show its E2E tail as well.
     streamed = all(point.samples(columns.TTFT_P50.figure) for point in grid.points if point.usable)
     names = LATENCY if streamed else (*LATENCY, "e2e.p99")
     main = point_table(grid, [*map(columns.metric, names), columns.CHUNK], "Times in ms.")
-    distributions: dict[str, list[columns.Column]] = {}
-    for metric in catalog.CATALOG:
-        if metric.is_latency:
-            distributions.setdefault(metric.median.name, []).append(columns.of_metric(metric))
+    latencies = (metric for metric in catalog.CATALOG if metric.is_latency)
+    distributions = collected((each.median.name, columns.of_metric(each)) for each in latencies)
     tables = [
         table
         for each in distributions.values()
         for table in point_table(grid, each, "Times in ms.")
     ]
-    return [*main, *_folded("Every latency statistic", tables)]
+    return [*main, *folded("Every latency statistic", tables)]
 
 
 def other_metrics(grid: Grid) -> list[Block]:
     """Show the catalog's metrics that no other table has, so that a new one needs no edit here."""
-    placed = {
-        column.name
-        for table in (
-            map(columns.metric, LATENCY),
-            SESSIONS,
-            SPECULATION,
-            REQUESTS,
-            tenants.FAIRNESS,
-            [columns.OUTPUT, *throughput.BESIDE_SPEED],
-        )
-        for column in table
-    }
+    main = (columns.OUTPUT, *throughput.BESIDE_SPEED, *map(columns.metric, LATENCY))
+    placed = {each.name for each in (*main, *SESSIONS, *SPECULATION, *REQUESTS, *tenants.FAIRNESS)}
     covered = {metric.median.name for metric in catalog.CATALOG if metric.name in placed}
     others = [
         columns.of_metric(each) for each in catalog.CATALOG if each.median.name not in covered
     ]
     return [*point_table(grid, [replace(each, heading=each.heading_with_unit) for each in others])]
-
-
-def sessions(grid: Grid) -> list[Block]:
-    return [*point_table(grid, SESSIONS, "Times in ms.")]
 
 
 def utilisation(grid: Grid) -> list[Block]:
@@ -111,19 +87,15 @@ def utilisation(grid: Grid) -> list[Block]:
         return [*engine, *more]
     waste = max(point.mean(columns.KV_WASTED.figure) or 0 for point in grid.points)
     if waste > NOTABLE_WASTE or with_figures(grid.points, EVENTS):
-        return [*device, *engine, *_folded("More about the device", more)]
-    return [*device, *_folded("More about the device and the KV cache", [*engine, *more])]
+        return [*device, *engine, *folded("More about the device", more)]
+    return [*device, *folded("More about the device and the KV cache", [*engine, *more])]
 
 
-def _unavailable(grid: Grid) -> list[Notes]:
+def _unavailable(grid: Grid) -> list[Block]:
     missing: dict[str, dict[str, None]] = {}
     for point in grid.points:
         for cell in point.shown:
             for what, why in cell.telemetry.unavailable.items() if cell.telemetry else ():
                 missing.setdefault(why, {})[what] = None
     notes = [Note(f"Not measured: {listed(list(what))}.", why) for why, what in missing.items()]
-    return [Notes(notes)] if notes else []
-
-
-def _folded(summary: str, blocks: Sequence[Block]) -> list[Block]:
-    return [Details(summary, blocks)] if blocks else []
+    return note_list(notes)
