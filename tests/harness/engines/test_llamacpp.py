@@ -115,7 +115,7 @@ def test_neither_half_a_character_nor_eos_cuts_a_request_short(ours, tmp_path, m
         for token_id in (half, 2):
             bias = [[token_id, 100], *bans]
             tried = await probe(engine, target, [500], logit_bias=bias, ignore_eos=True)
-            assert tried.finish_reason == "length"
+            assert tried.worked and not tried.stopped
 
     using(use, "synthetic:tiny", tmp_path, spec)
 
