@@ -195,8 +195,11 @@ class Preflight:
         serves = f" It serves {names}." if names else ""
         if not self._protocol.generates:
             return f"Check that it was started as a server of embeddings.{serves}"
+        check = f"Check the model's name ({self.target.model})"
+        if self._workload.has_bodies:
+            return (
+                f"{check}. To send only the log's text, to any --endpoint, add bodies=text to the "
+                f"workload.{serves}"
+            )
         others = [p.name for p in PROTOCOLS.values() if p.generates and p is not self._protocol]
-        return (
-            f"Check the model's name ({self.target.model}), or try --endpoint "
-            f"{' or '.join(others)}.{serves}"
-        )
+        return f"{check}, or try --endpoint {' or '.join(others)}.{serves}"

@@ -215,7 +215,7 @@ def _limits(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
         prefix_cache=plan.prefix_cache,
         cache_tokens=max(_distinct_tokens(step.workload) for step in steps),
         own_text=any(step.workload.has_own_text for step in steps),
-        ignore_eos=all(step.workload.ignore_eos for step in steps),
+        ignore_eos=all(_runs_to_its_limits(step.workload) for step in steps),
         uneven=any(map(_is_uneven, steps)),
     )
 
@@ -243,6 +243,12 @@ def _room(request: Request) -> int:
     templated = round(request.input_tokens * TEMPLATE_SHARE) + TOOL_PREAMBLE_TOKENS
     answer = max(request.output_tokens, OPEN_ANSWER_TOKENS * body.unlimited)
     return templated + answer + body.pictures * PICTURE_TOKENS
+
+
+def _runs_to_its_limits(workload: Workload) -> bool:
+    """Say whether no reply needs the end token, so that an engine may run without it."""
+    bodies = (request.body for request in workload.requests if not request.inputs)
+    return workload.ignore_eos and not any(body and body.open_ended for body in bodies)
 
 
 def _is_uneven(step: LoadStep) -> bool:

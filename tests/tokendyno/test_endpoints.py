@@ -74,3 +74,11 @@ def test_the_wrong_endpoint_is_refused_with_the_others_named(cli, mock):
     mock.behave(only("messages"))
     ended = cli("bench", "--engine", mock.url, "--endpoint", "chat", *ONCE)
     assert ended.code == 2 and "or messages or" in " ".join(ended.err.split())
+
+
+@pytest.mark.llamacpp
+@pytest.mark.parametrize(("log", "endless"), [([PLAIN], True), ([PLAIN, AGENT], False)])
+def test_llama_server_keeps_its_end_token_if_a_tool_call_needs_it(cli, tmp_path, log, endless):
+    work = ("--endpoint", "messages", "--workload", write_log(tmp_path, log))
+    ended = cli("bench", "--engine", "llamacpp", "--model", "synthetic:tiny", *work, "--dry-run")
+    assert ended.code == 0 and ("--ignore-eos" in ended.out) == endless

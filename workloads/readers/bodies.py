@@ -35,7 +35,7 @@ ROUTE_ENDS = {
     "responses": "responses",
     "v1/messages": "messages",
 }
-WRAPPERS = ("body", "request", "requestbody", "payload", "proxyserverrequest", "params")
+WRAPPERS = ("body", "request", "requestbody", "payload", "proxyserverrequest")
 URLS = ("url", "path", "endpoint", "route", "requesturl", "requestpath")
 ANSWER_LENGTHS = (*columns.OUTPUT, "responseusagecompletiontokens", "responseusageoutputtokens")
 # What a gateway writes beside a body's own fields.
@@ -81,6 +81,8 @@ _BODY_AS_TEXT = re.compile(r'\{.*"(messages|prompt|input)"\s*:', re.DOTALL)
 
 def is_body(row: Row) -> bool:
     """Say whether a row is a request body. A `model` is not enough, as datasets have one too."""
+    if {"customid", "paramsmessages"} <= row.keys():  # A line of an Anthropic batch.
+        return True
     paths = [name.split(".") for name in row.names.values()]
     if any(key_of(path[0]) in WRAPPERS and path[-1] in PROMPT_KEYS for path in paths):
         return True
@@ -185,6 +187,8 @@ def _take_body(row: Row) -> Json:
 def _wrapper(record: Json) -> str | None:
     """Find the field that holds the body. A gateway may also repeat the prompt beside it."""
     names = [name for name in record if key_of(name) in WRAPPERS]
+    if "custom_id" in record and _has_prompt(record.get("params")):
+        names.append("params")
     if _has_prompt(record):
         return next((name for name in names if _has_prompt(record[name])), None)
     if not names:
@@ -271,7 +275,7 @@ def _with_output(request: Request, body: Body, logged: Json, row: Row, fields: F
     """Set the output length. A plain request runs as long as its logged answer, or to its limit."""
     key = limit_key(logged)
     limit = None if key is None or logged[key] == -1 else token_count(logged[key], key, ".")
-    if body.verbatim or _ends_itself(logged, fields.spec.ignore_eos):
+    if body.verbatim or _ends_itself(logged, body.route, fields.spec.ignore_eos):
         fields.tally[OWN_END_NOTE] += 1
         body = replace(body, open_ended=True, unlimited=limit is None)
     elif (answered := row.take(ANSWER_LENGTHS)) is not None:
@@ -286,11 +290,11 @@ def _with_output(request: Request, body: Body, logged: Json, row: Row, fields: F
     return replace(request, body=body, output_tokens=output_tokens)
 
 
-def _ends_itself(logged: Json, ignore_eos: bool | None) -> bool:
+def _ends_itself(logged: Json, route: str, ignore_eos: bool | None) -> bool:
     """Say whether the model must end the reply. More tokens would spoil a tool call or JSON."""
     wanted = logged.get("ignore_eos", ignore_eos)
     if wanted is not None:
         return not wanted
     # A limit under the thinking budget would be refused.
-    thinks = dig(logged, "thinking", "budget_tokens") is not None
+    thinks = route == "messages" and dig(logged, "thinking", "budget_tokens") is not None
     return thinks or is_structured(logged) or any(map(logged.get, ENDING_KEYS))

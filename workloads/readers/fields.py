@@ -21,6 +21,7 @@ from workloads.usage import Details, Usage
 
 DEFAULT_OUTPUT_TOKENS = 256
 MAX_NAMED_FIELDS = 500
+CACHE_COLUMNS = ("cachereadinputtokens", "cachecreationinputtokens")  # Of Anthropic's usage.
 
 
 class Fields:
@@ -78,10 +79,10 @@ class Fields:
     def input_tokens(self, row: Row) -> int:
         if self.input is None:
             raise RowError("it has no prompt and no input length.")
-        name = self._names[self.input]
-        if self.input not in ("inputtokens", "usageinputtokens") or row.first([self.input]) is None:
-            return token_count(row.pop(self.input, None), name, self._mark)
-        return self._prompt_in_usage(row, self.input.removesuffix("inputtokens"))
+        prefix = self.input.removesuffix("inputtokens")
+        if any(prefix + key in row for key in CACHE_COLUMNS) and row.first([self.input]):
+            return self._prompt_in_usage(row, prefix)
+        return token_count(row.pop(self.input, None), self._names[self.input], self._mark)
 
     def _prompt_in_usage(self, row: Row, prefix: str) -> int:
         """Add the cached tokens to `input_tokens`, if the row's provider leaves them out."""

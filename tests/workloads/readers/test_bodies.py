@@ -229,3 +229,9 @@ def test_a_log_of_usage_counts_the_cached_tokens_once(tmp_path):
     ]
     log = write_log(tmp_path, [{"usage": usage | {"output_tokens": 5}} for usage in usages])
     assert [request.input_tokens for request in load(log).requests] == [1000, 930, 1000]
+
+
+@pytest.mark.parametrize("record", [AGENT, {"url": "/v1/messages", "body": AGENT}])
+def test_the_text_of_a_messages_log_can_go_to_any_endpoint(tmp_path, record):
+    (request,) = load(write_log(tmp_path, [record]), bodies="text").requests
+    assert request.body is None and "Is it raining" in request.own_text
