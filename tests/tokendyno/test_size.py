@@ -65,10 +65,10 @@ def test_an_slo_that_an_idle_server_misses_gets_no_number(cli, mock):
     ("flags", "message"),
     [
         ("--rate 5", "needs limits to meet"),
-        ("--slo e2e=1s", "has no timestamps to take it from. Give --rate"),
-        ("--slo e2e=1s --concurrency 4", "for a rate, or for a trace's own peaks"),
+        ("--slo e2e=1s", "has no timestamps. Give --rate"),
+        ("--slo e2e=1s --concurrency 4", "Sizing takes no --concurrency"),
         ("--slo e2e=1s --rate 5 --routing random", "There is no routing 'random'"),
-        ("--slo e2e=1s --rate 5 --endpoint embeddings", "use `tokendyno capacity`"),
+        ("--slo e2e=1s --rate 5 --endpoint embeddings", "Embeddings cannot be simulated"),
     ],
 )
 def test_a_question_that_cannot_be_sized_is_refused_before_anything_starts(cli, flags, message):
