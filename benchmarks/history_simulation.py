@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from harness.history.decide import Digest, Reading, trace_history
-from harness.history.series import History, PastRun
+from harness.history.timeline import History, PastRun
 from harness.results.engines import Conditions
 from harness.results.run import Point
 

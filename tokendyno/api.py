@@ -13,7 +13,7 @@ from tokendyno_errors import UsageError
 if TYPE_CHECKING:
     from harness.gate.decision import Decision
     from harness.gate.options import GateRules
-    from harness.history.series import History
+    from harness.history.timeline import History
     from harness.plan.schedule import Schedule
     from harness.results.run import Results
     from harness.results.sizing import Prediction

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from harness.conditions import Aspect, Difference, conditions_of, differences
 from harness.history.change_points import find_drift, find_shifts
-from harness.history.series import Break, Change, Drift, History, PastRun, Series, Skipped
+from harness.history.timeline import Break, Change, Drift, History, PastRun, Series, Skipped
 from harness.metrics.catalog import GOODPUT, find_metric, metrics_for, spoiled_by
 from harness.metrics.statistics import LogRatio
 from harness.results.engines import Conditions

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from harness.history.decide import METRICS, Digest, digest, trace_history
-from harness.history.series import History, Skipped
+from harness.history.timeline import History, Skipped
 from harness.metrics.catalog import find_speed
 from harness.results.folder import PLAN, RESULTS, load_results
 from tokendyno_errors import UsageError

@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean
 from msgspec.structs import asdict
 
 from harness.history.change_points import MIN_RUNS
-from harness.history.series import Change, Drift, History, Series, SeriesKey
+from harness.history.timeline import Change, Drift, History, Series, SeriesKey
 from harness.paths import private
 from harness.results.run import Point
 from reports.charts.chart import Chart, Line, Mark, Trend

@@ -20,7 +20,7 @@ import engine_ref
 import tokendyno
 import tokendyno.engines
 from harness.gate.decision import Decision
-from harness.history.series import History
+from harness.history.timeline import History
 from harness.plan import engine_entries, reading
 from harness.plan.schedule import make_schedule
 from harness.results.run import Results
