@@ -41,7 +41,7 @@ def test_the_table_says_when_the_weights_do_not_fit(fit):
     assert code == 0
     assert "262,144 bytes per token" in text
     assert "the weights do not fit" in text
-    assert "bandwidth is unknown" in text
+    assert "without its memory bandwidth" in text
 
 
 @pytest.mark.parametrize(
