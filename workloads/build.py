@@ -14,8 +14,14 @@ from workloads.frozen import looks_frozen, thaw
 from workloads.generate.embedding_batches import batched
 from workloads.generate.images import with_images
 from workloads.generate.lengths import MAX_TOKENS, parse_lengths
-from workloads.generate.mix import MAX_REQUESTS, Mix, generate, output_lengths
-from workloads.generate.mix_file import looks_like_mix, read_mix
+from workloads.generate.mix import (
+    MAX_REQUESTS,
+    Mix,
+    generate,
+    looks_like_mix,
+    output_lengths,
+    read_mix,
+)
 from workloads.generate.natural_text import with_natural_text
 from workloads.generate.presets import PRESETS
 from workloads.readers.trace import Trace

@@ -36,7 +36,7 @@ from tests.tokendyno import manual
 from tests.tokendyno.manual import COMMANDS, PAGES, ROOT
 from tokendyno.commands.options import RunOptions
 from tokendyno.commands.serve import _engine_config
-from workloads.generate.mix_file import read_mix
+from workloads.generate.mix import read_mix
 
 LINES = manual.shell_lines()
 TINY = "synthetic:tiny"

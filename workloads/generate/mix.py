@@ -1,15 +1,20 @@
-"""Generates requests from a mix of weighted request classes."""
+"""Reads mixes of weighted request classes from TOML, and generates their requests."""
 
 import math
 import random
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from tokendyno_errors import WorkloadError, suggest
 from workloads.generate.lengths import MAX_TOKENS, Lengths, parse_lengths
 from workloads.request import Request
+from workloads.text import read_toml
 
 MAX_REQUESTS = 1_000_000
 # Multiples of an irrational number fill the unit interval evenly from the very first few, and
@@ -139,3 +144,36 @@ def _spread(lengths: list[int], stride: float, rng: random.Random) -> list[int]:
     start = rng.random()
     order = sorted(range(len(lengths)), key=lambda index: (start + index * stride) % 1)
     return [length for _, length in sorted(zip(order, lengths, strict=True))]
+
+
+_CLASSES = re.compile(r"^\s*\[\[\s*classes\s*\]\]", re.MULTILINE)
+_UNKNOWN_KEY = re.compile(r"unknown field `(.*?)`(?: - at `(.*)`)?", re.DOTALL)
+
+
+def looks_like_mix(path: Path, head: str) -> bool:
+    return path.suffix.lower() == ".toml" or _CLASSES.search(head) is not None
+
+
+def read_mix(path: Path) -> Mix:
+    try:
+        mix = msgspec.convert(read_toml(path), Mix, strict=False)
+    except msgspec.ValidationError as error:
+        raise WorkloadError(f"{path}: {_explain(str(error))}") from error
+    for number, each in enumerate(mix.classes, start=1):
+        try:
+            parse_lengths(each.input_len)
+            parse_lengths(each.output_len)
+            parse_lengths(each.think_ms or 1)
+        except WorkloadError as error:
+            raise WorkloadError(f"{path}, class {number}: {error}") from error
+    return mix
+
+
+def _explain(problem: str) -> str:
+    unknown = _UNKNOWN_KEY.search(problem)
+    if unknown is None:
+        return problem.replace("`$.", "`") + "."
+    key, place = unknown.groups("")
+    owner = Lengths if place.endswith(("_len", "_ms")) else RequestClass if place else Mix
+    where = f" in {place.removeprefix('$.')}" if place else ""
+    return f"a workload mix has no key {key!r}{where}. {suggest(key, owner.__struct_fields__)}"
