@@ -11,6 +11,7 @@ from tokendyno_waits import waiting
 from workloads.counting import TokenCounter
 from workloads.fitting import fit, scale
 from workloads.frozen import looks_frozen, thaw
+from workloads.generate.corpus import with_natural_text
 from workloads.generate.embedding_batches import batched
 from workloads.generate.images import with_images
 from workloads.generate.lengths import MAX_TOKENS, parse_lengths
@@ -22,7 +23,6 @@ from workloads.generate.mix import (
     output_lengths,
     read_mix,
 )
-from workloads.generate.natural_text import with_natural_text
 from workloads.generate.presets import PRESETS
 from workloads.readers.trace import Trace
 from workloads.request import Request

@@ -8,8 +8,7 @@ from PIL import Image
 
 from tests.workloads.samples import load, save
 from tokendyno_errors import WorkloadError
-from workloads.generate.corpus import text_ending_with
-from workloads.generate.natural_text import TASKS
+from workloads.generate.corpus import TASKS, text_ending_with
 from workloads.generate.prompts import Prompts
 from workloads.generate.vocabulary import load_tokenizer
 
