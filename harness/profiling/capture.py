@@ -22,8 +22,8 @@ from harness.load.run import run_load
 from harness.load.spec import MAX_REQUESTS, Load
 from harness.load.target import Target
 from harness.profiling.cupti_library import built_library, injection_environment
-from harness.profiling.events import TOKENS_KEY
 from harness.profiling.recorders import CuptiRecorder, Recorder, Recording, RouteRecorder
+from harness.profiling.spans import TOKENS_KEY
 from harness.profiling.trace_summary import summarise_trace
 from harness.progress import Progress
 from harness.results.profile import Profile

@@ -7,9 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from harness.profiling.events import IN_GRAPH, NO_LAUNCH, Events, read_events
 from harness.profiling.kernel_classes import classify, is_flash_attention, uses_tensor_cores
-from harness.profiling.spans import Spans, Times
+from harness.profiling.spans import IN_GRAPH, NO_LAUNCH, Events, Spans, Times, read_events
 from harness.results.profile import DeviceTime, Gap, Kernel, TraceSummary
 from tokendyno_errors import ProfileError
 
