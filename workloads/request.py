@@ -47,13 +47,16 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return max(self.inputs) if self.inputs else self.input_tokens + self.output_tokens
 
     @property
+    def own_texts(self) -> list[str]:
+        """The parts of the user's own prompt, such as its messages."""
+        if self.body:
+            return self.body.texts()
+        return [message.content for message in self.messages] or [self.text or ""]
+
+    @property
     def own_text(self) -> str | None:
         """The user's own prompt as one string, or None where the tokens are made up."""
-        if self.body:
-            return "\n\n".join(self.body.texts())
-        if self.messages:
-            return "\n\n".join(message.content for message in self.messages)
-        return self.text
+        return "\n\n".join(self.own_texts) if self.body or self.messages else self.text
 
     def sized_blocks(self) -> Iterator[tuple[int, int]]:
         """Pair each prefix block's id with its size in tokens."""

@@ -18,8 +18,7 @@ class PrefixCache:
 
     def admit(self, request: Request) -> int:
         """Return how many of the request's leading tokens an earlier request had too."""
-        texts = _texts(request)
-        if not any(texts):
+        if not any(texts := request.own_texts):
             return self._admit(request.lap, request.sized_blocks())
         if len(self._longest) > TEXT_BLOCKS_KEPT:
             self._older, self._longest = self._longest, {}
@@ -37,8 +36,7 @@ class PrefixCache:
 
 def prefix_blocks(request: Request) -> list[tuple[int, float]]:
     """List a prompt's blocks, each as a hash of the prefix that it ends and its size in tokens."""
-    texts = _texts(request)
-    if not any(texts):
+    if not any(texts := request.own_texts):
         return list(_nodes(request.lap, request.sized_blocks()))
     tokens_per_char = request.input_tokens / len("\n\n".join(texts))
     return [(node, chars * tokens_per_char) for node, chars in _nodes(request.lap, _blocks(texts))]
@@ -50,12 +48,6 @@ def _nodes(lap: int, blocks: Iterable[tuple[int | str, int]]) -> Iterator[tuple[
         node = hash((path, block))
         yield node, size
         path = hash((node, size))
-
-
-def _texts(request: Request) -> list[str]:
-    if request.body:
-        return request.body.texts()
-    return [message.content for message in request.messages] or [request.text or ""]
 
 
 def _blocks(texts: list[str]) -> Iterator[tuple[str, int]]:

@@ -21,7 +21,7 @@ _PATTERNS = {
     "activation": r"silu|gelu|relu|swiglu|geglu|act_and_mul|sigmoid|unary_gated_op|unary_op_kernel"
     r"|activat(e|ion)_kernel",
     "sampling": r"sampl|argmax|top_?k|top_?p|gumbel|multinomial|softmax|penalt|logprob|logit"
-    r"|sort|exponential|temperature",
+    r"|sort|exponential|temperature|_drafts_kernel",
     "compiler_fused": r"^triton_|^(cpp_)?fused_|^(loop|input)_\w*fusion|compiledfxgraph",
     "copy": r"memcpy|memset|copy|cpy_|convert_unary|concat_|get_rows|gather|scatter|embed"
     r"|index_?(select|elementwise|put|kernel)|fillfunctor|transpose"

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 from msgspec import Struct
 
@@ -23,12 +22,6 @@ class Recording(Struct, frozen=True):
     # The tokens that reached the client between these times are the trace's.
     began_ns: int
     ended_ns: int
-
-
-class Recorder(Protocol):
-    async def start(self) -> None: ...
-
-    async def stop(self) -> Recording: ...
 
 
 class RouteRecorder:
@@ -97,6 +90,9 @@ class CuptiRecorder:
 
     def _files(self, suffix: str) -> list[Path]:
         return sorted(self._folder.glob(f"*.{suffix}"))
+
+
+Recorder = RouteRecorder | CuptiRecorder
 
 
 async def _wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:

@@ -22,6 +22,20 @@ Mask = NDArray[np.bool_]
 LONGEST_US = 600e6  # No kernel or operator lasts this long, and no profile is silent for it.
 LONG_KERNEL_US = 100e3  # Beyond any overlap that dependent launch or a graph's branches give.
 
+# In lower case. PyTorch's older names come second.
+KERNELS = ("kernel",)
+TRANSFERS = ("gpu_memcpy", "gpu_memset", "memcpy", "memset")
+OPERATORS = ("cpu_op", "operator")
+API_CALLS = ("cuda_runtime", "cuda_driver", "runtime")
+
+EVENTS = "traceEvents"
+TOKENS_KEY = "tokendyno_output_tokens"
+IN_GRAPH, NO_LAUNCH = -2, -1
+# vLLM labels each step. A prompt counts as a token, although a long one spans several steps.
+_VLLM_STEP = re.compile(r"execute_(?:\d+_)?context_(\d{1,9})\(.*generation_(\d{1,9})\(")
+_COMMAS = re.compile(r"[\s,]*")
+_BARE_NOT_AVAILABLE = re.compile(r'(?<=": )N/A(?=\s*[,}])')  # PyTorch 1.8 wrote this unquoted.
+
 
 @dataclass(frozen=True)
 class Spans:
@@ -122,21 +136,6 @@ def _ends_in_turn(spans: Spans) -> Mask:
         soonest_us = np.minimum.accumulate(end_us[::-1])[::-1]  # Of it and all that follow.
         kept[own] = end_us - soonest_us < LONG_KERNEL_US
     return kept
-
-
-# In lower case. PyTorch's older names come second.
-KERNELS = ("kernel",)
-TRANSFERS = ("gpu_memcpy", "gpu_memset", "memcpy", "memset")
-OPERATORS = ("cpu_op", "operator")
-API_CALLS = ("cuda_runtime", "cuda_driver", "runtime")
-
-EVENTS = "traceEvents"
-TOKENS_KEY = "tokendyno_output_tokens"
-IN_GRAPH, NO_LAUNCH = -2, -1
-# vLLM labels each step. A prompt counts as a token, although a long one spans several steps.
-_VLLM_STEP = re.compile(r"execute_(?:\d+_)?context_(\d{1,9})\(.*generation_(\d{1,9})\(")
-_COMMAS = re.compile(r"[\s,]*")
-_BARE_NOT_AVAILABLE = re.compile(r'(?<=": )N/A(?=\s*[,}])')  # PyTorch 1.8 wrote this unquoted.
 
 
 @dataclass

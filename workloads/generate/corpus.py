@@ -17,6 +17,9 @@ from workloads.counting import TokenCounter
 from workloads.request import Request
 
 SEPARATOR = "\n\n"
+# A draft does badly on new text, and well on text that the prompt already holds.
+TASKS = {"continue": "", "rewrite": "\n\nThe same text again, with any mistakes corrected:\n\n"}
+WORDS_DROPPED_PER_ROUND = 5
 
 
 @cache
@@ -30,11 +33,6 @@ def text_ending_with(index: int) -> str:
     """Join all passages so that this one is last. A prompt of any length is cut from the end."""
     cut = index % len(passages()) + 1
     return SEPARATOR.join(passages()[cut:] + passages()[:cut])
-
-
-# A draft does badly on new text, and well on text that the prompt already holds.
-TASKS = {"continue": "", "rewrite": "\n\nThe same text again, with any mistakes corrected:\n\n"}
-WORDS_DROPPED_PER_ROUND = 5
 
 
 def with_natural_text(requests: Sequence[Request], counter: TokenCounter) -> list[Request]:

@@ -22,6 +22,8 @@ MAX_REQUESTS = 1_000_000
 _INPUT_STRIDE = math.sqrt(2) - 1
 _OUTPUT_STRIDE = (math.sqrt(5) - 1) / 2
 _THINK_STRIDE = math.sqrt(3) - 1
+_CLASSES = re.compile(r"^\s*\[\[\s*classes\s*\]\]", re.MULTILINE)
+_UNKNOWN_KEY = re.compile(r"unknown field `(.*?)`(?: - at `(.*)`)?", re.DOTALL)
 
 
 class RequestClass(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -144,10 +146,6 @@ def _spread(lengths: list[int], stride: float, rng: random.Random) -> list[int]:
     start = rng.random()
     order = sorted(range(len(lengths)), key=lambda index: (start + index * stride) % 1)
     return [length for _, length in sorted(zip(order, lengths, strict=True))]
-
-
-_CLASSES = re.compile(r"^\s*\[\[\s*classes\s*\]\]", re.MULTILINE)
-_UNKNOWN_KEY = re.compile(r"unknown field `(.*?)`(?: - at `(.*)`)?", re.DOTALL)
 
 
 def looks_like_mix(path: Path, head: str) -> bool:

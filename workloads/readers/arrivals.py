@@ -1,4 +1,8 @@
-"""Reads each row's arrival time, which may be a number or a date in any usual spelling."""
+"""Reads each row's arrival time, which may be a number or a date in any usual spelling.
+
+dateutil is many times slower, and guesses row by row where this module refuses. It swaps day and
+month when only that gives a valid date, and it takes a time with no date to be today's.
+"""
 
 import re
 from collections import Counter
@@ -16,6 +20,18 @@ from workloads.time_units import SECONDS_PER_UNIT
 
 _UNIT_SUFFIX = re.compile(r"[\s_(\[]+(s|ms|us|ns|sec|secs|seconds)[)\]]?$|(?<=[a-z])(Ms|Us|Ns)$")
 _UNTIMED = "Records with no time, which are sent with the record before them: {:,}."
+MAX_SPAN_S = 1e10
+_DATE_SIGN = re.compile(r":|\d[-/]\d|[A-Za-z]{3}.*\d|\d\.\d\d?\.\d")
+_DAY_AND_TIME = re.compile(
+    r"(?P<day>.+?)(?:[\sT,:]+?(?P<hour>\d{1,2}):(?P<minute>\d\d)(?P<rest>:\d\d(?:[.,]\d+)?)?"
+    r"\s*(?P<half>[AP]M)?\s*(?P<utc>Z|UTC|GMT)?\s*(?P<offset>[+-]\d\d(?::?\d\d)?)?)?",
+    re.IGNORECASE,
+)
+_NAMED_MONTH = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%a %d %b %Y")
+_DAY_FORMATS = {
+    "dmy": ("%Y %m %d", *_NAMED_MONTH, "%d %m %Y", "%d %m %y"),
+    "mdy": ("%Y %m %d", *_NAMED_MONTH, "%m %d %Y", "%m %d %y"),
+}
 
 
 class Arrivals:
@@ -64,17 +80,14 @@ class Arrivals:
     def _choose_clock(self, names: Names, first: object) -> Callable[[object], float]:
         assert self._column is not None
         key, name, rows = self._column, names[self._column], self._rows
-        if is_date(first):
+        if isinstance(first, str) and _DATE_SIGN.search(first):
             return DateClock(
                 name, self._spec.date_order, lambda: (row.get(key) for _, row in rows if row)
             )
         suffix = _UNIT_SUFFIX.search(name)
         named = suffix and (suffix[1] or suffix[2]).lower()
         named = named and ("s" if named[0] == "s" else named)
-        try:
-            epoch = epoch_unit(number(first, name, self._mark))
-        except RowError:
-            epoch = None  # The clock will report it.
+        epoch = _epoch_unit(number(first, name, self._mark))
         unit = self._spec.time_unit or named or epoch or self._unit
         if not unit:
             self._tally["Times are read as seconds (set time_unit=ms for milliseconds)."] = 1
@@ -93,27 +106,7 @@ def _without_unit(name: str) -> str:
     return key_of(_UNIT_SUFFIX.sub("", name))
 
 
-MAX_SPAN_S = 1e10
-
-_DAY_AND_TIME = re.compile(
-    r"(?P<day>.+?)(?:[\sT,:]+?(?P<hour>\d{1,2}):(?P<minute>\d\d)(?P<rest>:\d\d(?:[.,]\d+)?)?"
-    r"\s*(?P<half>[AP]M)?\s*(?P<utc>Z|UTC|GMT)?\s*(?P<offset>[+-]\d\d(?::?\d\d)?)?)?",
-    re.IGNORECASE,
-)
-_NAMED_MONTH = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%a %d %b %Y")
-_DAY_FORMATS = {
-    "dmy": ("%Y %m %d", *_NAMED_MONTH, "%d %m %Y", "%d %m %y"),
-    "mdy": ("%Y %m %d", *_NAMED_MONTH, "%m %d %Y", "%m %d %y"),
-}
-
-
-def is_date(value: object) -> bool:
-    return isinstance(value, str) and bool(
-        re.search(r":|\d[-/]\d|[A-Za-z]{3}.*\d|\d\.\d\d?\.\d", value)
-    )
-
-
-def epoch_unit(moment: float) -> str | None:
+def _epoch_unit(moment: float) -> str | None:
     """Return the unit that makes a number a Unix time in this century, if there is one."""
     units = ("s", "ms", "us", "ns")
     return next((unit for unit in units if 9e8 < moment * SECONDS_PER_UNIT[unit] < 5e9), None)

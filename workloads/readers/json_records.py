@@ -26,14 +26,11 @@ def rows(file: TextIO) -> Iterator[tuple[int, Row]]:
             open_arrays += 1 if following == "[" else -1
             continue
         line, value = stream.line, stream.value()
-        if isinstance(value, str):
-            yield line, Row.of({"prompt": value})
-        elif isinstance(value, list):
-            yield line, Row.of({"messages": value})
-        elif isinstance(value, dict):
-            yield line, Row.of(value)
-        else:
+        if isinstance(value, str | list):
+            value = {"prompt" if isinstance(value, str) else "messages": value}
+        if not isinstance(value, dict):
             raise LineError(line, f"a record must be a JSON object, and this is {quote(value)}.")
+        yield line, Row.of(value)
     if open_arrays > 0:
         raise stream.fault("the file is cut off")
 
