@@ -1,7 +1,7 @@
 """Measures this machine's noise over short slices, and how much two starts of an engine differ.
 
-Run it as `python -m benchmarks.machine_noise ENGINE [--model M] [--starts N] [--repeats R]`. It starts
-the same engine several times side by side, and gives each the same short cell in turn.
+Run it as `python -m benchmarks.machine_noise ENGINE [--model M] [--starts N] [--repeats R]`.
+It starts the same engine several times side by side, and gives each the same short cell in turn.
 """
 
 import argparse
