@@ -184,7 +184,9 @@ def test_an_objective_is_spelt_as_in_an_slo_or_a_gate(text, name):
     assert parse_objective(text, None).name == name
 
 
-@pytest.mark.parametrize(("text", "cause"), [("ttft.p98", "no statistic .p98"), ("goodput", "--slo")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("ttft.p98", "no statistic .p98"), ("goodput", "--slo")]
+)
 def test_an_objective_that_cannot_be_measured_is_refused(text, cause):
     with pytest.raises(UsageError, match=cause):
         parse_objective(text, None)
