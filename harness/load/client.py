@@ -8,7 +8,7 @@ import time
 
 import aiohttp
 
-from harness.load.raw_reply import Trace
+from harness.load.raw_reply import RawReply
 from harness.load.worker_commands import Prepare, Turn
 from harness.protocols.outcome import Outcome
 from harness.protocols.registry import PROTOCOLS
@@ -45,38 +45,38 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def send(self, turn: Turn, trace: Trace) -> None:
+    async def send(self, turn: Turn, raw: RawReply) -> None:
         try:
             async with asyncio.timeout(self._job.timeout_s):
-                await self._exchange(turn, trace)
+                await self._exchange(turn, raw)
             self._lingers_in_a_row = 0
         except _Lingering:
             self._lingers_in_a_row += 1
         except _HangUp as hang_up:
-            if trace.outcome is Outcome.OK:
-                trace.outcome, trace.detail = hang_up.args
+            if raw.outcome is Outcome.OK:
+                raw.outcome, raw.detail = hang_up.args
         except TimeoutError:
-            trace.outcome, trace.detail = Outcome.TIMEOUT, f"Not over in {self._job.timeout_s:g} s."
+            raw.outcome, raw.detail = Outcome.TIMEOUT, f"Not over in {self._job.timeout_s:g} s."
         except (
             aiohttp.ClientError,
             aiohttp.http.HttpProcessingError,
             OSError,
             ValueError,
         ) as error:
-            trace.outcome, trace.detail = _failure(error)
-            if not trace.status:  # Perhaps it closes connections that it offered to keep.
+            raw.outcome, raw.detail = _failure(error)
+            if not raw.status:  # Perhaps it closes connections that it offered to keep.
                 self._keep_alive = False
-        trace.end_ns = trace.end_ns or time.monotonic_ns()
+        raw.end_ns = raw.end_ns or time.monotonic_ns()
 
-    async def _exchange(self, turn: Turn, trace: Trace) -> None:
+    async def _exchange(self, turn: Turn, raw: RawReply) -> None:
         session = self._pooled if self._keep_alive else self._one_shot
         async with session.post(turn.url, data=turn.body, allow_redirects=False) as response:
-            trace.status = response.status
+            raw.status = response.status
             if response.status == 200:
-                timer = _ReadTimer(response, trace, turn.max_reply_bytes, turn.cancel_after)
+                timer = _ReadTimer(response, raw, turn.max_reply_bytes, turn.cancel_after)
             else:
-                trace.outcome, trace.detail = Outcome.HTTP_ERROR, response.reason or ""
-                timer = _ReadTimer(response, trace, SAMPLE_BYTES, None)
+                raw.outcome, raw.detail = Outcome.HTTP_ERROR, response.reason or ""
+                timer = _ReadTimer(response, raw, SAMPLE_BYTES, None)
             await timer.listen(
                 CLOSE_GRACE_S if self._lingers_in_a_row < MAX_LINGERS_IN_A_ROW else 0
             )
@@ -112,16 +112,16 @@ class _ReadTimer(asyncio.Protocol):
     def __init__(
         self,
         response: aiohttp.ClientResponse,
-        trace: Trace,
+        raw: RawReply,
         max_bytes: int,
         cancel_after: int | None,
     ) -> None:
         self._connection = response.connection
         self._content = response.content
-        self._trace = trace
-        self._body, self._marks = trace.body, trace.marks
+        self._raw = raw
+        self._body, self._marks = raw.body, raw.marks
         self._max_bytes = max_bytes
-        protocol = PROTOCOLS[trace.expected.protocol]
+        protocol = PROTOCOLS[raw.expected.protocol]
         self._last_line, self._last_word = protocol.last_line, protocol.last_word
         self._events_left = cancel_after
 
@@ -162,7 +162,7 @@ class _ReadTimer(asyncio.Protocol):
 
     def _end(self, now_ns: int) -> None:
         """End the reply at its last line, whatever becomes of the connection."""
-        self._trace.end_ns = self._trace.end_ns or now_ns
+        self._raw.end_ns = self._raw.end_ns or now_ns
         if not self._content.is_eof():
             loop = asyncio.get_running_loop()
             timer = loop.call_later(self._grace_s, self._content.set_exception, _Lingering())

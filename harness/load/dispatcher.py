@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from harness.load.bodies import Bodies
+from harness.load.encoder import Encoder
 from harness.load.recorder import Recorder
 from harness.load.records import WorkerHealth
 from harness.load.worker_commands import Batch, Collect, Conversation, Feed, Prepare, Start, Totals
@@ -29,13 +29,13 @@ class Dispatcher:
         number: int,
         workers: int,
         share: Iterator[list[int]],
-        bodies: Bodies,
+        encoder: Encoder,
     ) -> None:
         self.handle = handle
         self.number = number
         self.totals = Totals()
         self._share = share
-        self._bodies = bodies
+        self._encoder = encoder
         self._backlog = max(BACKLOG_CONVERSATIONS // workers, MIN_BACKLOG_CONVERSATIONS)
         self._streams = 0
         self._exhausted = False
@@ -115,7 +115,7 @@ class Dispatcher:
             indexes = next(self._share, None)
             self._exhausted = indexes is None
             if indexes is not None:
-                conversations.append([self._bodies.turn(index) for index in indexes])
+                conversations.append([self._encoder.turn(index) for index in indexes])
                 self._pending.update(indexes)
                 count += 1
                 size += sum(len(turn.body) for turn in conversations[-1])

@@ -8,7 +8,7 @@ from itertools import groupby, zip_longest
 from msgspec.structs import replace
 
 from harness.load.client import MARK, Client
-from harness.load.raw_reply import Spool, Trace
+from harness.load.raw_reply import RawReply, Spool
 from harness.load.worker_commands import Conversation, Prepare, Totals, Turn
 from harness.protocols.outcome import Outcome
 
@@ -24,7 +24,7 @@ class Driver:
         self._client = Client(job)
         self.spool = Spool(job.spool_folder)
         self._backlog: asyncio.Queue[Conversation | None] = asyncio.Queue()
-        self._in_flight: dict[int, Trace] = {}
+        self._in_flight: dict[int, RawReply] = {}
         self._totals = Totals()
         self._timeouts_in_a_row = 0
         self._start_ns = 0
@@ -44,7 +44,7 @@ class Driver:
         self._backlog.put_nowait(None)
 
     def totals(self) -> Totals:
-        arriving = sum(len(trace.marks) for trace in self._in_flight.values()) // MARK.size
+        arriving = sum(len(raw.marks) for raw in self._in_flight.values()) // MARK.size
         totals = self._totals
         return replace(totals, backlog=self._backlog.qsize(), reads=totals.reads + arriving)
 
@@ -92,13 +92,13 @@ class Driver:
             await (self._think_until(due_ns) if turn.think_ns else _sleep_until(due_ns))
             if self._stopped():
                 break
-            trace = Trace(turn.index, turn.expected, due_ns, time.monotonic_ns())
-            self._in_flight[turn.index] = trace
-            await self._client.send(turn, trace)
+            raw = RawReply(turn.index, turn.expected, due_ns, time.monotonic_ns())
+            self._in_flight[turn.index] = raw
+            await self._client.send(turn, raw)
             self._tally(self._in_flight.pop(turn.index))
-            self.spool.add(trace)
-            free_ns = trace.end_ns
-            if self._job.stop_offset_ns and trace.status != 200:
+            self.spool.add(raw)
+            free_ns = raw.end_ns
+            if self._job.stop_offset_ns and raw.status != 200:
                 # Nothing else would keep a timed loop from spinning on a server that refuses.
                 free_ns += int(REFUSAL_PAUSE_S * 1e9)
         return free_ns
@@ -130,19 +130,19 @@ class Driver:
         out_of_time = stop_ns is not None and time.monotonic_ns() >= self._start_ns + stop_ns
         return self._stopping.is_set() or out_of_time
 
-    def _tally(self, trace: Trace) -> None:
-        totals, reads = self._totals, len(trace.marks) // MARK.size
-        timed_out = trace.outcome is Outcome.TIMEOUT
+    def _tally(self, raw: RawReply) -> None:
+        totals, reads = self._totals, len(raw.marks) // MARK.size
+        timed_out = raw.outcome is Outcome.TIMEOUT
         self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if timed_out else 0
         totals.ended += 1
         totals.reads += reads
-        if trace.outcome > Outcome.CANCELLED or b'{"error"' in trace.body[-512:]:
+        if raw.outcome > Outcome.CANCELLED or b'{"error"' in raw.body[-512:]:
             totals.errors += 1
         elif reads:
-            first_ns = MARK.unpack_from(trace.marks)[0]
+            first_ns = MARK.unpack_from(raw.marks)[0]
             totals.timed += 1
-            totals.ttft_sum_ns += first_ns - trace.sent_ns
-            totals.tpot_sum_ns += (trace.end_ns - first_ns) // max(reads - 1, 1)
+            totals.ttft_sum_ns += first_ns - raw.sent_ns
+            totals.tpot_sum_ns += (raw.end_ns - first_ns) // max(reads - 1, 1)
 
 
 class LagWatch:

@@ -14,7 +14,7 @@ from harness.protocols.registry import PROTOCOLS
 from harness.protocols.stream import DecodedStream, sample
 
 
-class Trace(Struct, array_like=True, gc=False):
+class RawReply(Struct, array_like=True, gc=False):
     """One reply as it arrived. Two flat buffers leave the garbage collector nothing to visit."""
 
     index: int
@@ -63,13 +63,13 @@ class Spool:
     def __init__(self, folder: str | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - replay() closes it.
 
-    def add(self, trace: Trace) -> None:
-        data = msgspec.msgpack.encode(trace)
+    def add(self, raw: RawReply) -> None:
+        data = msgspec.msgpack.encode(raw)
         self._file.write(FRAME.pack(len(data)))
         self._file.write(data)
 
-    def replay(self) -> Iterator[Trace]:
+    def replay(self) -> Iterator[RawReply]:
         with self._file as file:
             file.seek(0)
             while frame := file.read(FRAME.size):
-                yield msgspec.msgpack.decode(file.read(FRAME.unpack(frame)[0]), type=Trace)
+                yield msgspec.msgpack.decode(file.read(FRAME.unpack(frame)[0]), type=RawReply)

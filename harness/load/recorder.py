@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 
 from harness.answers.structured_output import grade
 from harness.keys import redacted, secrets_of
-from harness.load.bodies import Bodies
+from harness.load.encoder import Encoder
 from harness.load.records import (
     CHUNK,
     CHUNKS_FILE,
@@ -39,13 +39,13 @@ SAMPLE_CHARACTERS = 300
 
 
 class Recorder:
-    def __init__(self, folder: Path, target: Target, workload: Workload, bodies: Bodies) -> None:
+    def __init__(self, folder: Path, target: Target, workload: Workload, encoder: Encoder) -> None:
         self._folder = folder
         self._target = target
         self._workload = workload
-        self._payloads = bodies.payloads
-        self._choices = bodies.choices
-        self._prompts_counted = bodies.exact and not bodies.templated
+        self._payloads = encoder.payloads
+        self._choices = encoder.choices
+        self._prompts_counted = encoder.exact and not encoder.templated
         self._tables: list[Table] = []
         self._chunk_count = 0
         self._samples: dict[str, str] = {}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.load.bodies import Bodies
 from harness.load.dispatcher import Dispatcher
+from harness.load.encoder import Encoder
 from harness.load.live import reporting
 from harness.load.pool import Pool
 from harness.load.recorder import Recorder
@@ -46,11 +46,11 @@ async def run_load(
         # A pin would add a field to each body, or make sub-agents queue for one slot.
         target = replace(target, pinned_slots=0)
     schedule = Schedule(workload, load)
-    bodies = Bodies(target, workload, schedule, nonce)
-    recorder = Recorder(folder, target, workload, bodies)
-    dispatchers = await _assign(pool, target, load, schedule, bodies)
+    encoder = Encoder(target, workload, schedule, nonce)
+    recorder = Recorder(folder, target, workload, encoder)
+    dispatchers = await _assign(pool, target, load, schedule, encoder)
     try:
-        headers = target.request_headers(bodies.protocols)
+        headers = target.request_headers(encoder.protocols)
         jobs = [
             _job(target, headers, load, schedule, folder, dispatcher, len(dispatchers))
             for dispatcher in dispatchers
@@ -76,10 +76,10 @@ async def run_load(
         end_ns=max(end_ns, start_ns + 1),
         streams=sum(len(job.stream_offsets_ns) for job in jobs),
         ramp_ns=max(max(job.stream_offsets_ns, default=0) for job in jobs),
-        chat=bodies.templated,
+        chat=encoder.templated,
         estimated_reuse=workload.reuse_share if workload.has_own_text else 0.0,
         prompt_overhead=target.prompt_overhead or 0,
-        exact_prompts=bodies.exact,
+        exact_prompts=encoder.exact,
         ignore_eos=bool(target.body.get("ignore_eos", workload.ignore_eos)),
         intended_reuse=_intended_reuse(workload, schedule.count),
         workers=tuple(dispatcher.health() for dispatcher in dispatchers),
@@ -88,14 +88,14 @@ async def run_load(
 
 
 async def _assign(
-    pool: Pool, target: Target, load: Load, schedule: Schedule, bodies: Bodies
+    pool: Pool, target: Target, load: Load, schedule: Schedule, encoder: Encoder
 ) -> list[Dispatcher]:
     site = await pool.site(load.ray)
     site.check_reach(target.url)
     count = min(load.workers or site.workers_for(schedule.wanted_workers), schedule.most_workers)
     pairs = zip(await pool.take(count, load.ray), schedule.split(count), strict=True)
     return [
-        Dispatcher(handle, number, count, share, bodies)
+        Dispatcher(handle, number, count, share, encoder)
         for number, (handle, share) in enumerate(pairs)
     ]
 

@@ -20,7 +20,7 @@ from harness import __version__
 from harness.devices.host import allow_many_sockets
 from harness.load.driver import Driver
 from harness.load.frames import framed, read_frame
-from harness.load.raw_reply import Trace
+from harness.load.raw_reply import RawReply
 from harness.load.worker_commands import (
     Batch,
     Clock,
@@ -42,7 +42,7 @@ BATCH_REQUESTS = 1_024
 class Worker:
     _driver: Driver
     _running: asyncio.Task[None]
-    _traces: Iterator[Trace]
+    _replies: Iterator[RawReply]
 
     def __init__(self) -> None:
         allow_many_sockets()
@@ -60,7 +60,7 @@ class Worker:
                 return Time(time.monotonic_ns(), socket.gethostname(), __version__)
             case Prepare():
                 self._driver = Driver(command)
-                self._traces = self._driver.spool.replay()
+                self._replies = self._driver.spool.replay()
                 gc.collect()
             case Start():
                 self._running = asyncio.create_task(self._driver.run(command.at_ns))
@@ -77,9 +77,9 @@ class Worker:
 
     def _decode_batch(self) -> Batch:
         cpu_s, size, results = time.process_time(), 0, []
-        for trace in self._traces:
-            results.append(trace.result())
-            size += len(trace.body)
+        for raw in self._replies:
+            results.append(raw.result())
+            size += len(raw.body)
             if size > BATCH_BYTES or len(results) == BATCH_REQUESTS:
                 break
         return Batch(results, time.process_time() - cpu_s)

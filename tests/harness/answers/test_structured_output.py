@@ -5,7 +5,7 @@ import pytest
 
 from harness.answers.structured_output import Grade, grade
 from harness.load.client import MARK
-from harness.load.raw_reply import Trace
+from harness.load.raw_reply import RawReply
 from harness.load.worker_commands import Expected
 from harness.protocols.outcome import Outcome
 from harness.protocols.tool_calls import Call, Message
@@ -75,7 +75,7 @@ def test_a_remote_schema_is_never_fetched():
 def decoded(route, events):
     """A list is a stream, and anything else a whole reply."""
     streamed = isinstance(events, list)
-    trace = Trace(0, Expected(route, streamed, 0, True), 0, 0, end_ns=100)
+    trace = RawReply(0, Expected(route, streamed, 0, True), 0, 0, end_ns=100)
     reads = (
         [f"data: {json.dumps(each)}\n\n" for each in events] if streamed else [json.dumps(events)]
     )

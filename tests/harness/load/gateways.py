@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass, field, replace
 
-from harness.load.bodies import Bodies
 from harness.load.client import MARK
-from harness.load.raw_reply import Trace
+from harness.load.encoder import Encoder
+from harness.load.raw_reply import RawReply
 from harness.load.recorder import Recorder
 from harness.load.records import Header, WorkerHealth
 from harness.load.schedule import Schedule
@@ -102,10 +102,10 @@ class Seen:
         target = Target(url="http://127.0.0.1", model="m", endpoint="chat", **target)
         load = Load(concurrency=1, requests=len(requests))
         schedule = Schedule(workload, load)
-        bodies = Bodies(target, workload, schedule, "nonce")
-        recorder, now_ns = Recorder(folder, target, workload, bodies), MS
+        encoder = Encoder(target, workload, schedule, "nonce")
+        recorder, now_ns = Recorder(folder, target, workload, encoder), MS
         for index, reads in enumerate(requests):
-            trace = Trace(index, Expected("chat", True, 0, False), now_ns, now_ns, status=200)
+            trace = RawReply(index, Expected("chat", True, 0, False), now_ns, now_ns, status=200)
             for at_ms, data in reads:
                 now_ns = max(trace.sent_ns + int(at_ms * MS), now_ns + int(RELAY_MS * MS))
                 trace.body += data
@@ -119,7 +119,7 @@ class Seen:
             end_ns=now_ns,
             streams=1,
             chat=True,
-            exact_prompts=bodies.exact,
+            exact_prompts=encoder.exact,
             ignore_eos=False,
             intended_reuse=None,
             workers=(worker,),

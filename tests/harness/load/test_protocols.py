@@ -11,7 +11,9 @@ from harness.engines.preflight import preflight
 from harness.engines.spec import EngineSpec
 from harness.load.run import run_load
 from harness.load.spec import Load
+from harness.load.target import Target
 from harness.mock.behaviour import Behaviour
+from harness.mock.formats import Messages
 from harness.mock.server import Mock
 from harness.protocols.outcome import Outcome
 from tests.harness.engines.fakes import listening
@@ -81,3 +83,33 @@ def test_another_host_gets_the_key_only_when_its_variable_is_named(monkeypatch, 
         load_behind_a_key(tmp_path, seen := [])
     assert seen and KEY not in str(seen)
     assert len(load_behind_a_key(tmp_path, [], api_key_env="ANTHROPIC_API_KEY").ok) == 2
+
+
+@BOTH
+def test_a_cancelled_request_hangs_up_only_after_its_tokens(loadgen, endpoint):
+    load = Load(concurrency=2, cancel_share=0.999)
+    cell = loadgen.run(load, fixed(2, output_tokens=2), target={"endpoint": endpoint}, fault="hang")
+    # Each hangs up after one token, which is also all that the server sends.
+    assert cell.records.requests["outcome"].tolist() == [Outcome.CANCELLED] * 2
+    assert all(row["first_token_ns"] > 0 for row in cell.records.requests)
+
+
+def test_a_reply_ends_at_message_stop_although_the_server_keeps_the_body_open(tmp_path):
+    async def linger(request):
+        wire, response = Messages({}, "mock", "1"), web.StreamResponse()
+        await response.prepare(request)
+        await response.write(wire.opening(None) + wire.tokens(8) + wire.ending(8, None))
+        await released.wait()
+        return response
+
+    async def run():
+        application = web.Application()
+        application.router.add_post("/v1/messages", linger)
+        async with listening(application) as port:
+            target = Target(url=f"http://127.0.0.1:{port}", model="mock", endpoint="messages")
+            records = await run_load(target, fixed(2), Load(concurrency=1), "nonce", tmp_path)
+            released.set()
+            return records
+
+    released = asyncio.Event()
+    assert len(asyncio.run(run()).ok) == 2

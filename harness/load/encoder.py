@@ -22,7 +22,7 @@ UNLIMITED_TOKENS = 32_768
 MAX_CHOICES = 1_024
 
 
-class Bodies:
+class Encoder:
     def __init__(self, target: Target, workload: Workload, schedule: Schedule, nonce: str) -> None:
         self._target = target
         self._workload = workload
