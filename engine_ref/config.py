@@ -54,6 +54,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     fuse_decode: bool = True
     fuse_sampler: bool = True
     small_matmul: bool = True
+    stream_weights: bool = True
+    pipelined_prefill: bool = True
+    fp8_decode: bool = True
     early_launch: bool = True  # Hopper's programmatic dependent launch.
 
     tensor_parallel: Positive = 1

@@ -69,6 +69,9 @@ ENGINE_HELP = {
         "fuse_decode": "One kernel for rope, the KV store and attention for a few streams.",
         "fuse_sampler": "Our own sampler, which applies top-k, top-p and min-p without a sort.",
         "small_matmul": "Our own matrix product for small batches (Hopper and later).",
+        "stream_weights": "Let that product read its weights before its inputs are ready (Hopper).",
+        "pipelined_prefill": "Prefill attention that copies and multiplies at once (Hopper).",
+        "fp8_decode": "Decode attention made for an FP8 KV cache (Hopper).",
         "early_launch": "Start a kernel while the one before it ends (Hopper and later).",
     },
 }
