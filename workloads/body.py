@@ -1,4 +1,4 @@
-"""Holds a request body from a user's log, and finds the prompt's text in it."""
+"""Holds a request body from a user's log, and finds its text, tools and output schema."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -118,3 +118,39 @@ def _strings(holder: Any, key: int | str, inner_keys: tuple[str, ...]) -> Iterat
     elif isinstance(value, dict):
         for name in filter(value.__contains__, inner_keys):
             yield from _strings(value, name, inner_keys)
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    parameters: Any  # A JSON Schema.
+
+
+def tools_of(fields: Json) -> list[Tool]:
+    """List the tools that the model may call."""
+    given = objects(fields.get("tools")) + objects(fields.get("functions"))
+    functions = objects([tool.get("function", tool) for tool in given])
+    return [
+        Tool(function["name"], function.get("parameters") or function.get("input_schema") or {})
+        for function in functions
+        if isinstance(function.get("name"), str)
+    ]
+
+
+def schema_of(fields: Json) -> Any:
+    """Find the JSON Schema that the reply's text must fit. None means that any text will do."""
+    wanted = dig(fields, "response_format") or dig(fields, "text", "format")
+    wanted = wanted or dig(fields, "output_config", "format") or dig(fields, "output_format")
+    schemas = (
+        dig(wanted, "json_schema", "schema"),
+        dig(wanted, "schema"),
+        dig(fields, "structured_outputs", "json"),  # vLLM's,
+        dig(fields, "guided_json"),  # its older one,
+        dig(fields, "json_schema"),  # and llama.cpp's.
+        {"type": "object"} if dig(wanted, "type") in ("json_object", "json_schema") else None,
+    )
+    return next((schema for schema in schemas if schema is not None), None)
+
+
+def is_structured(fields: Json) -> bool:
+    """Say whether the reply has a required form, and so can be graded."""
+    return bool(tools_of(fields)) or schema_of(fields) is not None

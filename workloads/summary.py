@@ -74,19 +74,19 @@ def inspect(spec: WorkloadSpec, count: int | None, seed: int, tokenizer: Path | 
     if not isinstance(source, Trace):
         sent = build(spec, count, None, seed, tokenizer)
         whole = build(replace(spec, context=None), count, None, seed, tokenizer)
-        return replace(describe(whole), fitted=None if sent == whole else describe(sent))
-    summary = summarise(request for _, request in source)
+        return replace(_describe(whole), fitted=None if sent == whole else _describe(sent))
+    summary = _summarise(request for _, request in source)
     summary = replace(
         summary, name=Path(spec.name).name, description=f"{source.format.name}.", notes=source.notes
     )
     if count is None and not replace(spec, turns="first").settings:
         return summary
-    return replace(summary, fitted=describe(build(spec, count, None, seed, tokenizer)))
+    return replace(summary, fitted=_describe(build(spec, count, None, seed, tokenizer)))
 
 
-def describe(workload: Workload) -> Summary:
+def _describe(workload: Workload) -> Summary:
     return replace(
-        summarise(workload.requests),
+        _summarise(workload.requests),
         name=workload.name,
         description=workload.description,
         hash=workload.hash,
@@ -94,44 +94,41 @@ def describe(workload: Workload) -> Summary:
     )
 
 
-def summarise(requests: Iterable[Request]) -> Summary:
+def _summarise(requests: Iterable[Request]) -> Summary:
     """Summarise requests. Memory grows only with distinct lengths, sessions and hash ids."""
-    with tempfile.TemporaryFile() as arrivals:
-        return _with_arrivals(_tallied(requests, arrivals), arrivals)
-
-
-def _tallied(requests: Iterable[Request], arrivals: IO[bytes]) -> Summary:
     inputs, outputs = Counter[int](), Counter[int]()
     tenants, classes, cache, reusable = Counter[str](), Counter[str](), PrefixCache(), 0
     named_sessions, other_sessions, think_ms = set[tuple[int, int]](), 0, 0
-    for request in requests:
-        inputs[request.input_tokens] += 1
-        outputs[request.output_tokens] += 1
-        think_ms += request.think_ms
-        if request.session is not None:
-            named_sessions.add((request.lap, request.session))
-        elif request.after is None:
-            other_sessions += 1
-        if request.arrival_s is not None:
-            arrivals.write(struct.pack("d", request.arrival_s))
-        if request.tenant:
-            tenants[request.tenant] += 1
-        if request.request_class:
-            classes[request.request_class] += 1
-        if request.blocks or request.messages or request.text or request.body:
-            reusable += cache.admit(request)
+    with tempfile.TemporaryFile() as arrivals:
+        for request in requests:
+            inputs[request.input_tokens] += 1
+            outputs[request.output_tokens] += 1
+            think_ms += request.think_ms
+            if request.session is not None:
+                named_sessions.add((request.lap, request.session))
+            elif request.after is None:
+                other_sessions += 1
+            if request.arrival_s is not None:
+                arrivals.write(struct.pack("d", request.arrival_s))
+            if request.tenant:
+                tenants[request.tenant] += 1
+            if request.request_class:
+                classes[request.request_class] += 1
+            if request.blocks or request.messages or request.text or request.body:
+                reusable += cache.admit(request)
+        duration_s, rate = _duration_and_rate(arrivals)
     return Summary(
         requests=inputs.total(),
         input_tokens=_sum(inputs),
         output_tokens=_sum(outputs),
         sessions=len(named_sessions) + other_sessions,
         think_s=think_ms / 1e3,
-        duration_s=None,
+        duration_s=duration_s,
         reusable_tokens=reusable,
         reuse_share=reusable / _sum(inputs),
         input_lengths=_lengths(inputs),
         output_lengths=_lengths(outputs),
-        arrival_rate=(),
+        arrival_rate=rate,
         tenants=dict(tenants.most_common()),
         classes=dict(classes.most_common()),
     )
@@ -163,23 +160,20 @@ def _lengths(tally: Counter[int]) -> LengthSummary:
     )
 
 
-def _with_arrivals(summary: Summary, arrivals: IO[bytes]) -> Summary:
-    extremes = [float(end) for times in _blocks(arrivals) for end in (times.min(), times.max())]
-    if not extremes:
-        return summary
-    duration_s = round(max(extremes) - min(extremes), 6)
-    rate = _rate(arrivals, min(extremes), duration_s) if duration_s else ()
-    return replace(summary, duration_s=duration_s, arrival_rate=rate)
-
-
 def _blocks(arrivals: IO[bytes]) -> Iterator[NDArray[np.float64]]:
     arrivals.seek(0)
     while data := arrivals.read(_BLOCK_BYTES):
         yield np.frombuffer(data)
 
 
-def _rate(arrivals: IO[bytes], first_s: float, duration_s: float) -> tuple[Period, ...]:
+def _duration_and_rate(arrivals: IO[bytes]) -> tuple[float | None, tuple[Period, ...]]:
     """Compute the arrival rate in periods of a round length. The last includes the remainder."""
+    extremes = [float(end) for times in _blocks(arrivals) for end in (times.min(), times.max())]
+    if not extremes:
+        return None, ()
+    first_s = min(extremes)
+    if not (duration_s := round(max(extremes) - first_s, 6)):
+        return duration_s, ()
     days = math.ceil(duration_s / BINS / 86400) * 86400
     step_s = next((step for step in _ROUND_STEPS_S if step * BINS >= duration_s), days)
     starts = [float(step_s * number) for number in range(max(1, round(duration_s / step_s)))]
@@ -187,7 +181,7 @@ def _rate(arrivals: IO[bytes], first_s: float, duration_s: float) -> tuple[Perio
     parts = [np.histogram((times - first_s).round(6), edges)[0] for times in _blocks(arrivals)]
     counts = np.sum(parts, axis=0).tolist()
     widths = np.diff([*starts, duration_s]).tolist()
-    return tuple(
+    return duration_s, tuple(
         Period(start, count / width)
         for start, count, width in zip(starts, counts, widths, strict=True)
     )

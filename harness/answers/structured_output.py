@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from harness.protocols.tool_calls import Call, Message
-from workloads.body import Json, as_json, dig, limit_key
-from workloads.features import schema_of, tools_of
+from workloads.body import Json, as_json, dig, limit_key, schema_of, tools_of
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator

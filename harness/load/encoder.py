@@ -8,8 +8,7 @@ from harness.load.spec import LoadError
 from harness.load.target import Target
 from harness.load.worker_commands import Expected, Turn
 from harness.protocols.registry import protocols_of
-from workloads.body import Json
-from workloads.features import is_structured
+from workloads.body import Json, is_structured
 from workloads.request import Request
 from workloads.workload import Workload
 

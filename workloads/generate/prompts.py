@@ -40,11 +40,7 @@ class Prompts:
         if overhead is None:
             overhead = self._tokenizer.num_special_tokens_to_add(False) if self._tokenizer else 0
         self._overhead = overhead
-
-    @property
-    def exact_text(self) -> bool:
-        """Whether made-up text is known to have its request's length. Token ids always do."""
-        return self._vocabulary.exact
+        self.exact_text = self._vocabulary.exact  # Whether made-up text has its request's length.
 
     def ids(self, request: Request, index: int) -> list[int]:
         if request.own_text is None:

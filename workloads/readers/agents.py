@@ -8,11 +8,9 @@ from itertools import count
 from pathlib import Path
 
 from tokendyno_errors import WorkloadError
-from workloads.counting import TokenCounter
-from workloads.readers.columns import Row, RowError, quote
+from workloads.readers.columns import Row, RowError, quote, seconds, token_count
 from workloads.readers.fields import Fields, label, listing
 from workloads.readers.length_traces import Keyed, block_tokens, hash_ids
-from workloads.readers.numbers import seconds, token_count
 from workloads.request import Request
 from workloads.text import read_head
 
@@ -41,7 +39,7 @@ def _is_trace(path: Path) -> bool:
     return is_json and _REQUESTS.search(read_head(path)) is not None
 
 
-def read_agent_trace(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
+def read_agent_trace(row: Row, fields: Fields) -> Iterator[Keyed]:
     for request in _Session(row, fields).turns(row.take(["requests"]), agent=0):
         yield None, request
 

@@ -12,8 +12,7 @@ from datetime import date, datetime
 from functools import lru_cache
 
 from workloads.readers import columns
-from workloads.readers.columns import Names, Row, RowError, key_of, quote
-from workloads.readers.numbers import number
+from workloads.readers.columns import Names, Row, RowError, key_of, number, quote
 from workloads.readers.rows import Rows
 from workloads.spec import WorkloadSpec
 from workloads.time_units import SECONDS_PER_UNIT

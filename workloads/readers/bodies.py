@@ -15,16 +15,14 @@ from workloads.body import (
     as_object,
     dig,
     inputs_of,
+    is_structured,
     limit_key,
     objects,
 )
-from workloads.counting import TokenCounter
-from workloads.features import is_structured
 from workloads.readers import columns
-from workloads.readers.columns import Row, RowError, key_of, quote
+from workloads.readers.columns import Row, RowError, key_of, quote, token_count
 from workloads.readers.fields import DEFAULT_OUTPUT_TOKENS, Fields, valid_text
 from workloads.readers.length_traces import Keyed
-from workloads.readers.numbers import token_count
 from workloads.request import Request
 
 # How the URL in a log ends, and the protocol that such a record is written in.
@@ -128,9 +126,7 @@ def _sampled_chat(row: Row) -> Json:
     return {name: value for name, value in inner.items() if key_of(name) not in about}
 
 
-def read_body(
-    row: Row, fields: Fields, counter: TokenCounter, plain_chat: str = "chat"
-) -> Iterator[Keyed]:
+def read_body(row: Row, fields: Fields, plain_chat: str = "chat") -> Iterator[Keyed]:
     """Read one record. `plain_chat` is the protocol of a chat that would suit either API."""
     url = row.take(URLS)
     if url is not None and _named_route(url) is None:
@@ -146,14 +142,14 @@ def read_body(
         route=route, json=_encoded(logged, fields), verbatim=fields.spec.bodies == "verbatim"
     )
     if route == "embeddings":
-        inputs = _input_lengths(logged, counter)
+        inputs = _input_lengths(logged, fields)
         body = replace(body, open_ended=True, unlimited=True)
         yield None, replace(request, body=body, input_tokens=sum(inputs), inputs=inputs)
     elif route == "completions":
-        request = replace(request, input_tokens=sum(_input_lengths(logged, counter)))
+        request = replace(request, input_tokens=sum(_input_lengths(logged, fields)))
         yield None, _with_output(request, body, logged, row, fields)
     else:
-        yield None, counter.measure(_with_output(request, body, logged, row, fields))
+        yield None, fields.counter.measure(_with_output(request, body, logged, row, fields))
 
 
 def _is_rich(message: Json) -> bool:
@@ -262,12 +258,13 @@ def _suits_both_apis(logged: Json) -> bool:
     return plain and "max_tokens" in logged and SHARED_KEYS.issuperset(logged)
 
 
-def _input_lengths(logged: Json, counter: TokenCounter) -> tuple[int, ...]:
+def _input_lengths(logged: Json, fields: Fields) -> tuple[int, ...]:
     inputs = inputs_of(logged)
     if not all(isinstance(each, str | list) for each in inputs):
         raise RowError(f"its route takes text or token ids, and it has {quote(inputs[0])}.")
     return tuple(
-        counter.count(valid_text(each)) if isinstance(each, str) else len(each) for each in inputs
+        fields.counter.count(valid_text(each)) if isinstance(each, str) else len(each)
+        for each in inputs
     )
 
 

@@ -1,11 +1,26 @@
-"""Defines a row and the usual names of columns, which match in any case or punctuation."""
+"""Defines a row and the usual names of its columns, and parses the values in them.
+
+Names match in any case or punctuation. Numbers may be written as spreadsheets write them: 12.0,
+1.2E+03, 12,5, 1,234, 1.234 and 1 234.
+"""
 
 import hashlib
+import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 
+from workloads.generate.lengths import MAX_TOKENS
+from workloads.request import MAX_THINK_S
+
 Names = dict[str, str]  # For each key, its name as the file spells it.
+
+_SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # 1.234 may be thousands or decimals.
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_FRACTION = re.compile(r"[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?")
+_OTHER = {".": ",", ",": "."}
 
 
 class Row(dict[str, object]):
@@ -128,3 +143,59 @@ def identity(value: object) -> int:
 def quote(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def decimal_mark(
+    counts: Iterable[object], others: Iterable[object], usual: str | None
+) -> str | None:
+    """Work out the decimal mark from sample values. If they do not show it, return `usual`."""
+    texts = [(_SPACES.sub("", str(value).strip()), True) for value in counts]
+    texts += [(_SPACES.sub("", str(value).strip()), False) for value in others]
+    hint = None
+    for text, is_count in texts:
+        if ambiguous := _AMBIGUOUS.fullmatch(text):
+            if is_count and not text.endswith("000"):  # A count has no fraction.
+                hint = _OTHER[ambiguous[1]]
+        elif grouped := _GROUPED.fullmatch(text):
+            return _OTHER[grouped[1]]
+        elif fraction := _FRACTION.fullmatch(text):
+            return fraction[1]
+    return usual or hint
+
+
+def number(value: object, name: str, mark: str | None) -> float:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise RowError(f"{name} has no value.")
+    text = _SPACES.sub("", unicodedata.normalize("NFKC", str(value)).strip())
+    if isinstance(value, str):
+        ambiguous, grouped = _AMBIGUOUS.fullmatch(text), _GROUPED.fullmatch(text)
+        if ambiguous and mark is None:
+            raise RowError(
+                f"{name} is {quote(value)}, where {ambiguous[1]!r} could mark decimals or "
+                "thousands. Save the file with commas between fields and no thousands separators."
+            )
+        if grouped and not (ambiguous and ambiguous[1] == mark):
+            text = text.replace(grouped[1], "")
+    try:
+        result = float(text.replace(",", ".") if isinstance(value, str) else text)
+    except ValueError:
+        result = math.nan
+    if not math.isfinite(result):
+        raise RowError(f"{name} is {quote(value)}, which is not a number.")
+    return result
+
+
+def seconds(value: object, name: str, mark: str | None = ".", per_s: float = 1.0) -> float:
+    result = number(value, name, mark) / per_s
+    if not 0 <= result <= MAX_THINK_S:
+        raise RowError(f"{name} is {quote(value)}, not a time from 0 to {MAX_THINK_S:,} s.")
+    return result
+
+
+def token_count(value: object, name: str, mark: str | None = ".") -> int:
+    if isinstance(value, str) and len(value) < 8 and value.isdecimal():
+        return int(value)  # Nearly every cell of a large table.
+    result = number(value, name, mark)
+    if not (result.is_integer() and 0 <= result <= MAX_TOKENS):
+        raise RowError(f"{name} is {quote(value)}, not a whole number from 0 to {MAX_TOKENS:,}.")
+    return int(result)

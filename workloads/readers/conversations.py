@@ -1,4 +1,4 @@
-"""Reads datasets of conversations, held as messages, alternating texts, pairs or transcripts."""
+"""Reads datasets of text: prompts, and conversations as messages, pairs or transcripts."""
 
 import json
 import re
@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from workloads.counting import TokenCounter
 from workloads.readers import columns
 from workloads.readers.columns import Row, RowError, key_of, quote
 from workloads.readers.fields import Fields, label, valid_text
-from workloads.readers.length_traces import Keyed
+from workloads.readers.length_traces import Keyed, read_lengths
 from workloads.request import Message, Request
 
 Messages = tuple[Message, ...]
@@ -26,30 +25,28 @@ _ANSWER = ("output", "response", "assistant")
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
-def read_sharegpt(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
-    messages = system_prompt(row, fields) + take_messages(row, columns.CONVERSATION, fields)
+def read_sharegpt(row: Row, fields: Fields) -> Iterator[Keyed]:
+    messages = _system_prompt(row, fields) + _take_messages(row, columns.CONVERSATION, fields)
     shared = Request(input_tokens=0, output_tokens=0, arrival_s=fields.arrivals.take(row))
-    return answered_turns(messages, shared, fields, counter)
+    return _answered_turns(messages, shared, fields)
 
 
-def read_dataset(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
+def read_dataset(row: Row, fields: Fields) -> Iterator[Keyed]:
     """Read an instruction, or a conversation in any shape other than ShareGPT's."""
     if row.first(columns.INSTRUCTION):
         messages = _instruction(row, fields)
     else:
-        messages = take_messages(row, columns.CONVERSATION, fields)
-    messages = system_prompt(row, fields) + messages
+        messages = _take_messages(row, columns.CONVERSATION, fields)
+    messages = _system_prompt(row, fields) + messages
     shared = fields.request(row, input_tokens=0, output_tokens=0)
     if any(message.role == "assistant" for message in messages):
-        return answered_turns(messages, shared, fields, counter)
+        return _answered_turns(messages, shared, fields)
     questions = [place + 1 for place, each in enumerate(messages) if each.role == "user"]
     shared = replace(shared, output_tokens=fields.output_tokens(row, optional=True))
-    return _turns(messages, questions, shared, fields, counter)
+    return _turns(messages, questions, shared, fields)
 
 
-def answered_turns(
-    messages: Messages, shared: Request, fields: Fields, counter: TokenCounter
-) -> Iterator[Keyed]:
+def _answered_turns(messages: Messages, shared: Request, fields: Fields) -> Iterator[Keyed]:
     """Make a request per recorded answer, with the history before it and the answer's length."""
     answers = [
         place
@@ -59,12 +56,10 @@ def answered_turns(
     if answers:
         unanswered = len(messages) - 1 - answers[-1]
         fields.tally["Messages left out for following the last answer: {:,}."] += unanswered
-    return _turns(messages, answers, shared, fields, counter)
+    return _turns(messages, answers, shared, fields)
 
 
-def _turns(
-    messages: Messages, ends: list[int], shared: Request, fields: Fields, counter: TokenCounter
-) -> Iterator[Keyed]:
+def _turns(messages: Messages, ends: list[int], shared: Request, fields: Fields) -> Iterator[Keyed]:
     """Yield a copy of `shared` per index in `ends`, with the earlier messages as its prompt."""
     if not ends:
         fields.tally["Conversations left out for having no answered question: {:,}."] += 1
@@ -75,11 +70,11 @@ def _turns(
         key = fields.new_key()
         request = replace(shared, messages=messages[:end])
         if end < len(messages) and messages[end].role == "assistant":
-            answer_tokens = counter.count(messages[end].content, is_prompt=False)
+            answer_tokens = fields.counter.count(messages[end].content, is_prompt=False)
             request = replace(request, output_tokens=answer_tokens)
         if turn:
             request = replace(request, after=key - 1, think_ms=0)
-        yield key, counter.measure(request)
+        yield key, fields.counter.measure(request)
 
 
 def is_conversation(key: str, value: object) -> bool:
@@ -89,7 +84,7 @@ def is_conversation(key: str, value: object) -> bool:
     return isinstance(value, list) and (key != "data" or all(isinstance(v, str) for v in value))
 
 
-def system_prompt(row: Row, fields: Fields) -> Messages:
+def _system_prompt(row: Row, fields: Fields) -> Messages:
     named = fields.spec.system_column
     if named is None and row.first(columns.SYSTEM):
         fields.tally["System prompts left out (system_column=NAME sends them): {:,}."] += 1
@@ -97,14 +92,14 @@ def system_prompt(row: Row, fields: Fields) -> Messages:
     return () if text is None else (Message("system", _content(text, fields)),)
 
 
-def take_messages(row: Row, keys: Sequence[str], fields: Fields) -> Messages:
+def _take_messages(row: Row, keys: Sequence[str], fields: Fields) -> Messages:
     key = row.first([key_of(named)] if (named := fields.spec.input_column) else keys)
     if key is None:
         raise RowError("it has no conversation.")
-    return messages_of(row.pop(key), row.names[key], fields)
+    return _messages_of(row.pop(key), row.names[key], fields)
 
 
-def messages_of(value: object, name: str, fields: Fields) -> Messages:
+def _messages_of(value: object, name: str, fields: Fields) -> Messages:
     if isinstance(value, str):
         value = _transcript(value) if _SPEAKER.match(value) else _json_in_cell(value, name)
     if not isinstance(value, list):
@@ -121,7 +116,7 @@ def messages_of(value: object, name: str, fields: Fields) -> Messages:
     return tuple(messages)
 
 
-def role_of(value: object) -> str:
+def _role_of(value: object) -> str:
     role = label(value).lower().rstrip(".")
     return _ROLES.get(role, role)
 
@@ -129,7 +124,7 @@ def role_of(value: object) -> str:
 def _element(element: dict[str, object], name: str, fields: Fields) -> list[Message]:
     row = Row.of(element, depth=0)
     if isinstance(role := row.take(columns.ROLE), str):
-        said = [(role_of(role), row.take(_TEXT) or "")]
+        said = [(_role_of(role), row.take(_TEXT) or "")]
     elif question := row.take(_TEXT if key_of(name) == "turns" else _QUESTION):
         said = [("user", question), ("assistant", row.take(_ANSWER))]
     else:
@@ -174,3 +169,57 @@ def _content(value: object, fields: Fields) -> str:
                 "Images and other parts of messages left out for not being text: {:,}."
             ] += 1
     return valid_text("\n".join(texts))
+
+
+def read_prompt(row: Row, fields: Fields) -> Iterator[Keyed]:
+    """Read a prompt. Messages that end in an answer and give no length are a conversation."""
+    key = prompt_key(row, fields.spec.input_column)
+    if key is None and row.get(fields.input or "") not in (None, ""):
+        return read_lengths(row, fields)
+    if key is None:
+        raise RowError("it has no prompt.")
+    if _role_of(row.get("role")) == "assistant":
+        fields.tally["Records left out for being an assistant's message: {:,}."] += 1
+        row.clear()
+        return iter(())
+    request = _prompt(row, key, fields)
+    has_length = row.first([fields.output or "", *columns.OUTPUT_LIMIT])
+    if request.messages and request.messages[-1].role == "assistant" and not has_length:
+        return _answered_turns(request.messages, request, fields)
+    request = replace(request, output_tokens=_output_tokens(row, fields))
+    return iter([(None, fields.counter.measure(request))])
+
+
+def read_lengths_or_prompt(row: Row, fields: Fields) -> Iterator[Keyed]:
+    """Read a row of lengths, or its prompt if it has a prompt and no input length."""
+    has_prompt = row.get(fields.input or "") in (None, "") and prompt_key(row, None)
+    return (read_prompt if has_prompt else read_lengths)(row, fields)
+
+
+def prompt_key(row: Row, named: str | None) -> str | None:
+    return row.first([key_of(named)] if named else columns.MESSAGES + columns.PROMPT)
+
+
+def is_prose(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and any(map(str.isalpha, value)))
+
+
+def _prompt(row: Row, key: str, fields: Fields) -> Request:
+    prompt, system = row.pop(key), _system_prompt(row, fields)
+    request = fields.request(row, input_tokens=0, output_tokens=0)
+    is_messages = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
+    if is_messages or (key in columns.MESSAGES and is_conversation(key, prompt)):
+        return replace(request, messages=system + _messages_of(prompt, row.names[key], fields))
+    if not isinstance(prompt, str):
+        raise RowError(f"the prompt is {quote(prompt)}. It must be one text or a list of messages.")
+    if system:
+        return replace(request, messages=(*system, Message("user", valid_text(prompt))))
+    return replace(request, text=valid_text(prompt))
+
+
+def _output_tokens(row: Row, fields: Fields) -> int:
+    """Return the output length. If `output_column` holds the answer's text, count its tokens."""
+    answer = row.get(fields.output or "") if fields.spec.output_column else None
+    if isinstance(answer, str) and is_prose(answer):
+        return fields.counter.count(valid_text(str(row.pop(fields.output or ""))), is_prompt=False)
+    return fields.output_tokens(row, optional=True)

@@ -4,20 +4,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from workloads.counting import TokenCounter
 from workloads.readers import columns
 from workloads.readers.agents import read_agent_trace
 from workloads.readers.bodies import is_anthropic_log, is_body, read_body
 from workloads.readers.columns import Row, key_of
-from workloads.readers.conversations import is_conversation, read_dataset, read_sharegpt
-from workloads.readers.fields import Fields
-from workloads.readers.length_traces import Keyed, read_bailian, read_lengths
-from workloads.readers.prompt_records import (
+from workloads.readers.conversations import (
+    is_conversation,
     is_prose,
     prompt_key,
+    read_dataset,
     read_lengths_or_prompt,
     read_prompt,
+    read_sharegpt,
 )
+from workloads.readers.fields import Fields
+from workloads.readers.length_traces import Keyed, read_bailian, read_lengths
 from workloads.spec import WorkloadSpec
 
 
@@ -25,7 +26,7 @@ from workloads.spec import WorkloadSpec
 class Format:
     name: str
     signature: str  # Columns that its rows have.
-    read: Callable[[Row, Fields, TokenCounter], Iterator[Keyed]]
+    read: Callable[[Row, Fields], Iterator[Keyed]]
     time_unit: str | None = None
     session_column: str | None = None  # "none" if a replay ignores the format's sessions.
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from workloads.counting import TokenCounter
 from workloads.readers import columns
 from workloads.readers.columns import Row, RowError, identity, quote
 from workloads.readers.fields import Fields
@@ -16,11 +15,11 @@ BAILIAN_BLOCK_TOKENS = 16
 Keyed = tuple[int | None, Request]
 
 
-def read_lengths(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
+def read_lengths(row: Row, fields: Fields) -> Iterator[Keyed]:
     yield None, _request(row, fields, MOONCAKE_BLOCK_TOKENS, after=None)
 
 
-def read_bailian(row: Row, fields: Fields, counter: TokenCounter) -> Iterator[Keyed]:
+def read_bailian(row: Row, fields: Fields) -> Iterator[Keyed]:
     parent = identity(row.pop("parentchatid", -1))
     request = _request(row, fields, BAILIAN_BLOCK_TOKENS, after=None if parent == -1 else parent)
     yield identity(row.pop("chatid", None)), request

@@ -14,10 +14,9 @@ from workloads.fitting import keep
 from workloads.readers.agents import THINK_CAP_S, traces_in
 from workloads.readers.columns import Row, RowError
 from workloads.readers.fields import Fields, listing
-from workloads.readers.formats import AGENTS, Format, recognise
-from workloads.readers.json_records import is_message
+from workloads.readers.formats import AGENTS, recognise
 from workloads.readers.length_traces import Keyed
-from workloads.readers.rows import find_rows
+from workloads.readers.rows import find_rows, is_message
 from workloads.request import Request
 from workloads.spec import WorkloadSpec, parse_window
 
@@ -29,14 +28,20 @@ class Trace:
         paths, self._folder_notes = traces_in(path) if path.is_dir() else ([path], [])
         self._files = [find_rows(each, spec) for each in paths]
         self._sample = self._files[0].sample()
-        self.format = self._recognise(spec)
+        if not self._sample:
+            raise WorkloadError(f"{path} holds no requests.")
+        if (known := recognise(self._sample, spec)) is None:
+            raise WorkloadError(f"{path} {_why_unknown(self._sample)}")
+        self.format = known
         self._spec = replace(spec, session_column=spec.session_column or self.format.session_column)
         self.notes: tuple[str, ...] = ()  # They describe the rows of the last pass.
         self._timed = False  # Whether any of them had a time.
 
     def __iter__(self) -> Iterator[Keyed]:
         """Yield every request in file order, with arrivals counted from the first row's."""
-        fields = Fields(self._files[0], self._sample, self._spec, self.format.time_unit)
+        fields = Fields(
+            self._files[0], self._sample, self._spec, self.format.time_unit, self._counter
+        )
         found = has_text = False
         try:
             for key, request in self._read(fields):
@@ -79,7 +84,7 @@ class Trace:
                 try:
                     fields.begin(row)
                     # Read the whole row, so that its notes exist even if the pass stops early.
-                    requests = list(self.format.read(row, fields, self._counter))
+                    requests = list(self.format.read(row, fields))
                 except RowError as error:
                     raise rows.fault(line, error) from error
                 fields.ignore(row)
@@ -131,13 +136,6 @@ class Trace:
         if self.format is AGENTS and self._spec.think_cap is None:
             think_ms = min(think_ms, THINK_CAP_S * 1000)
         return replace(turn, output_tokens=max(turn.output_tokens, 1), think_ms=think_ms)
-
-    def _recognise(self, spec: WorkloadSpec) -> Format:
-        if not self._sample:
-            raise WorkloadError(f"{self._path} holds no requests.")
-        if known := recognise(self._sample, spec):
-            return known
-        raise WorkloadError(f"{self._path} {_why_unknown(self._sample)}")
 
 
 def _from_zero(chosen: list[Keyed], origin_s: float | None, speedup: float) -> Iterator[Keyed]:
