@@ -11,10 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from harness.gate.decide import ALPHA
+from harness.gate.decide import ALPHA, Contrast, compare_rounds, rule_on_all
 from harness.gate.decision import Check, Decision, Outcome
-from harness.gate.rounds import Round, turns
-from harness.gate.slowdown import Contrast, compare_rounds, rule_on_all
+from harness.gate.slices import Round, turns
 from harness.gate.stopping import Effort, Pacer
 from harness.results.findings import Verdict
 from harness.results.run import Cell, Point

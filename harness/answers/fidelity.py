@@ -7,8 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from harness.precision import Precision
-from harness.results.engines import EngineRecord
-from harness.results.fidelity import Fidelity
+from harness.results.engines import EngineRecord, Fidelity
 from harness.results.metrics import CONFIDENCE, Estimate
 
 RESAMPLES = 2000

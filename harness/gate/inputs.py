@@ -10,17 +10,15 @@ from msgspec.structs import asdict, replace
 
 from harness.answers.agreement import agreement
 from harness.engines.spec import parse_spec
-from harness.gate.decide import PAIRS, decide
+from harness.gate.decide import MIN_SAMPLES, PAIRS, decide
 from harness.gate.decision import Decision, Side
 from harness.gate.options import GateRules
-from harness.gate.slowdown import MIN_SAMPLES
 from harness.plan.defaults import gate_workload
 from harness.plan.reading import listed_engines, make_plan
 from harness.plan.schedule import Schedule, make_schedule
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.plan.tables import Table
-from harness.results.engines import Agreement
-from harness.results.fidelity import Fidelity
+from harness.results.engines import Agreement, Fidelity
 from harness.results.folder import PLAN, RESULTS, load_results
 from harness.results.run import Results
 from harness.run.agreement_check import stored_answers

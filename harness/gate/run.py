@@ -12,8 +12,7 @@ from harness.gate.decide import LOOKS
 from harness.gate.decision import Decision, Outcome
 from harness.gate.inputs import LiveGate, StoredRun, judge_runs
 from harness.gate.options import GateRules
-from harness.gate.rounds import PAIRS_IN_ROUND, turns, whole_rounds
-from harness.gate.slices import cut, slice_size
+from harness.gate.slices import PAIRS_IN_ROUND, cut, slice_size, turns, whole_rounds
 from harness.gate.stopping import Effort, Pacer, time_needed, with_loads_not_reached
 from harness.plan.schedule import PlannedCell
 from harness.plan.steps import LoadStep

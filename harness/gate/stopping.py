@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from harness.budget import in_words
+from harness.gate.decide import GROWTHS, MIN_SAMPLES
 from harness.gate.decision import Check, Decision, Outcome
-from harness.gate.rounds import PAIRS_IN_ROUND
-from harness.gate.slowdown import GROWTHS, MIN_SAMPLES
+from harness.gate.slices import PAIRS_IN_ROUND
 from harness.results.run import Point
 
 DEFAULT_BUDGET_S = 300.0

@@ -10,11 +10,13 @@ from harness.models.resolve import at_revision
 from harness.plan import defaults
 from harness.plan.engine_entries import labelled, locate, read_engines, with_settings
 from harness.plan.quant_variants import with_variants
-from harness.plan.recorded_requests import with_recorded_requests
+from harness.plan.schedule import step_maker
 from harness.plan.schema import Loads, Plan, PlanError, PlannedEngine, PlannedWorkload
 from harness.plan.tables import Table, body_of, build, check_keys, read_table, tidy
-from harness.results.folder import PLAN, RESULTS
-from tokendyno_errors import suggest
+from harness.results.folder import PLAN, RESULTS, frozen_file, is_of_first_release, load_results
+from tokendyno_errors import WorkloadError, suggest
+from workloads.build import build as build_workload
+from workloads.frozen import thaw
 from workloads.spec import WorkloadSpec, parse_spec
 
 LEVELS = ("concurrency", "rate", "replay")
@@ -43,7 +45,7 @@ def make_plan(
     like = like or (file.parent if file and file.name == PLAN else None)
     reads_files = not all(each.spec.is_preset for each in plan.workloads)
     if reads_files and like and (like / PLAN).exists() and (like / RESULTS).exists():
-        return with_recorded_requests(plan, like, _read_plan(like / PLAN, {}, repeats, spread))
+        return _with_recorded_requests(plan, like, _read_plan(like / PLAN, {}, repeats, spread))
     return plan
 
 
@@ -200,3 +202,40 @@ def _planned(
     known = {engine.label for engine in listed}
     takers += [engine.label for engine in engines if engine.label not in known]
     return replace(workload, engines=tuple(dict.fromkeys(takers))) if takers else None
+
+
+def _with_recorded_requests(plan: Plan, folder: Path, stored: Plan) -> Plan:
+    """Use the run's frozen requests where today's would differ. `stored` is that run's plan.
+
+    The first release read some files differently. It sent only the text of a log's bodies, had no
+    sessions, and saw only the fields of a file's first record.
+    """
+    hashes = {record.name: record.hash for record in load_results(folder).workloads}
+    first_release, copies = is_of_first_release(folder), {}
+    for spec in (each.spec for each in stored.workloads if not each.spec.is_preset):
+        copy = frozen_file(folder, hashes.get(spec.title, "")).resolve()
+        is_in_use = Path(spec.name) == copy  # The run has been resumed before.
+        if is_in_use or (first_release and copy.exists() and _differs(spec, stored, copy)):
+            copies[spec.title] = copy
+    workloads = (
+        replace(each, spec=_from_copy(each.spec, copies[each.spec.title]))
+        if each.spec.title in copies
+        else each
+        for each in plan.workloads
+    )
+    return replace(plan, workloads=tuple(workloads))
+
+
+def _differs(spec: WorkloadSpec, plan: Plan, copy: Path) -> bool:
+    sent, maker = thaw(copy), step_maker(plan)
+    try:
+        today = build_workload(spec, len(sent.requests), maker.context, plan.seed, maker.tokenizer)
+    except WorkloadError:
+        return True
+    return today.hash != sent.hash
+
+
+def _from_copy(spec: WorkloadSpec, copy: Path) -> WorkloadSpec:
+    return WorkloadSpec(
+        name=str(copy), label=spec.title, context=spec.context, overflow=spec.overflow
+    )

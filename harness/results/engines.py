@@ -1,8 +1,9 @@
-"""Which engines ran, under what conditions, and whether they gave the same answers."""
+"""Records which engines ran, under what conditions, and how alike their answers were."""
 
 from msgspec import Struct, field
 
 from harness.precision import Precision
+from harness.results.metrics import Estimate
 
 UNKNOWN = "unknown"  # The server does not tell.
 NONE = "none"
@@ -66,3 +67,15 @@ class Agreement(Struct, frozen=True, kw_only=True):
     matching_share: float | None
     logprob_gap: float | None
     message: str
+
+
+class Fidelity(Struct, frozen=True, kw_only=True):
+    """One engine's distance from the reference. For the reference itself, it is the noise floor."""
+
+    engine: str
+    reference: str
+    kl: Estimate | None  # KL(reference ‖ engine) in nats per token. None without logprobs.
+    top1_share: Estimate  # How often the two would pick the same token.
+    tokens: int
+    # The reference's logprob of its own choice minus that of the engine's, in nats per token.
+    regret: Estimate | None = None

@@ -4,8 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
-from harness.results.engines import Agreement, EngineRecord
-from harness.results.fidelity import Fidelity
+from harness.results.engines import Agreement, EngineRecord, Fidelity
 from harness.results.findings import Diagnosis, Finding, Severity, Verdict
 from harness.results.metrics import Metrics
 from harness.results.profile import Profile

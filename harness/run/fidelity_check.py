@@ -28,8 +28,7 @@ from harness.engines.registry import adapters
 from harness.plan.schedule import Schedule
 from harness.plan.schema import PlannedEngine
 from harness.progress import Progress
-from harness.results.engines import EngineRecord
-from harness.results.fidelity import Fidelity
+from harness.results.engines import EngineRecord, Fidelity
 from harness.results.folder import engine_files, write_atomically
 from harness.run.journal import Journal
 from harness.run.server import Server

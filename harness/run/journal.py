@@ -16,7 +16,7 @@ from harness.paths import private, slug
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.schema import PlannedEngine
 from harness.plan.steps import LoadStep
-from harness.plan.writing import plan_text
+from harness.plan.tables import plan_text
 from harness.progress import Progress, Watcher
 from harness.results.engines import NONE, EngineRecord
 from harness.results.folder import (

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from harness import __version__
 from harness.conditions import Aspect, Difference, conditions_of, differences
 from harness.plan.schedule import Schedule
-from harness.plan.tables import Table, read_table
-from harness.plan.writing import plan_text
+from harness.plan.tables import Table, plan_text, read_table
 from harness.results.folder import PLAN, load_results
 from harness.results.run import Cell, Command, Point, Results
 from harness.run.cells import is_spoiled

@@ -15,8 +15,7 @@ from harness.load.records import Records
 from harness.metrics.timing import NS_PER_MS, Floats, answered_ns
 from harness.results.sizing import BatchingModel, ServerModel, SlotModel
 from harness.size.probes import SHORT, Purpose, Reading, most_held
-from harness.size.simulator.recording import records_of
-from harness.size.simulator.simulation import Simulation
+from harness.size.simulator.simulation import Simulation, records_of
 
 Server = TypeVar("Server", BatchingModel, SlotModel)
 Changes = dict[str, Any]

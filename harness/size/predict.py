@@ -20,10 +20,9 @@ from harness.results.sizing import (
     Routing,
     ServerModel,
 )
-from harness.size.demand import capacity_per_s
+from harness.size.fleets import capacity_per_s
 from harness.size.options import parse_routing, prediction_steps
-from harness.size.simulator.recording import figures_of, metrics_of
-from harness.size.simulator.simulation import Simulation
+from harness.size.simulator.simulation import Simulation, figures_of, metrics_of
 from tokendyno_errors import UsageError, suggest
 from tokendyno_waits import waiting
 from workloads.workload import Workload

@@ -21,8 +21,7 @@ from harness.results.sizing import Calibration, Routing, Sizing, Trial
 from harness.run.runner import Runner
 from harness.size.calibration import calibrate
 from harness.size.decide import conclude, corrected_slo, judge, next_replicas, priced
-from harness.size.demand import capacity_per_s, demands, independent
-from harness.size.fleets import FleetSearch
+from harness.size.fleets import FleetSearch, capacity_per_s, demands, independent
 from harness.size.options import parse_routing, sizing_schedule
 from harness.size.predict import compare
 

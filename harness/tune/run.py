@@ -14,8 +14,7 @@ from harness.capacity.run import capacity_schedule
 from harness.paths import private
 from harness.plan.schedule import Schedule, make_schedule
 from harness.plan.schema import PlanError, PlannedEngine
-from harness.plan.tables import Table
-from harness.plan.writing import plan_text
+from harness.plan.tables import Table, plan_text
 from harness.progress import Progress
 from harness.results.folder import RESULTS, load_results, write_atomically
 from harness.results.run import Results

@@ -12,8 +12,7 @@ from harness.progress import Progress
 from harness.results.tuning import Ending, Setting, Stage, Trial
 from harness.tune import scores
 from harness.tune.objective import Objective
-from harness.tune.proposals import propose
-from harness.tune.space import Space
+from harness.tune.space import Space, propose
 
 MIN_PAIRS, MAX_PAIRS = 3, 10
 LEAST_TRIALS = 3  # The smallest useful search, counting the defaults.

@@ -11,7 +11,7 @@ from harness.results.run import Results
 from harness.results.sizing import BatchingModel, Calibration, Routing, Sizing, SlotModel
 from harness.size.fleets import figure_ms
 from harness.size.probes import DESCRIPTION
-from harness.size.simulator.batching import decode_step_ms
+from harness.size.simulator.replicas import decode_step_ms
 from reports.charts.chart import Chart, Line, Lines
 from reports.document import Block, Entry, Notes, Paragraph, Summary, Table, Text, Tone, section
 from reports.numbers import MISSING, clock, counted, number, percent, whole

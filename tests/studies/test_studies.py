@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from harness.models.architecture import Architecture
 from harness.plan.reading import make_plan
-from harness.plan.writing import plan_text
+from harness.plan.tables import plan_text
 from harness.results.folder import load_results, save_results
 from reports.render import markdown
 from reports.views.bench import columns

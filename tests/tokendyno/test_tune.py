@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import tokendyno
 from harness.plan.reading import make_plan
-from harness.results.fidelity import Fidelity
+from harness.results.engines import Fidelity
 from harness.results.folder import load_results
 from harness.results.metrics import Estimate
 from harness.results.tuning import Ending, Stage

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from harness.answers.fidelity import LEAST_KL, differ, precision_of, precision_rank
-from harness.results.engines import EngineRecord
-from harness.results.fidelity import Fidelity
+from harness.results.engines import EngineRecord, Fidelity
 from harness.results.metrics import Estimate
 from harness.results.run import Results
 from reports.charts.chart import Chart, Dot, Scatter

@@ -10,8 +10,7 @@ from harness.answers.agreement import (
     reconsidered,
 )
 from harness.precision import Precision
-from harness.results.engines import EngineRecord
-from harness.results.fidelity import Fidelity
+from harness.results.engines import EngineRecord, Fidelity
 from harness.results.metrics import Estimate
 from harness.results.run import Environment, Results
 

@@ -9,7 +9,7 @@ from benchmarks.gate_simulation import NOISES, SCENARIOS, shares
 from harness.gate.decide import decide
 from harness.gate.decision import Check, Decision, Outcome, Side
 from harness.gate.options import GateRules
-from harness.gate.rounds import turns
+from harness.gate.slices import turns
 from harness.gate.stopping import Effort, Pacer, seconds_to_decide
 from harness.load.spec import Load
 from harness.metrics.compute import measure

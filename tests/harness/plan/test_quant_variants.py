@@ -6,7 +6,7 @@ from harness.plan.preview import preview
 from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
 from harness.plan.schema import PlanError
-from harness.plan.writing import plan_text
+from harness.plan.tables import plan_text
 
 SMALL = {"model": "synthetic:tiny", "input_len": 8, "output_len": 8, "concurrency": 2}
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness.plan import defaults
 from harness.plan.reading import make_plan
-from harness.plan.writing import plan_text
+from harness.plan.tables import plan_text
 from tokendyno_errors import UsageError
 
 PLAN = """\

@@ -4,8 +4,7 @@ from contextlib import suppress
 
 from harness.results.sizing import BatchingModel, Calibration, Probed, SlotModel
 from harness.size.probes import Prober, Reading, first_probe
-from harness.size.simulator.recording import records_of
-from harness.size.simulator.simulation import Simulation
+from harness.size.simulator.simulation import Simulation, records_of
 from workloads.request import Request
 from workloads.workload import Workload
 

@@ -11,8 +11,7 @@ from harness.plan.schedule import make_schedule
 from harness.results.metrics import Distribution
 from harness.results.sizing import Comparison, Figures, Trial
 from harness.size.decide import conclude, corrected_slo, next_replicas
-from harness.size.demand import demands
-from harness.size.fleets import FleetSearch
+from harness.size.fleets import FleetSearch, demands
 from harness.size.predict import predict
 from tests.harness.size.simulated import GPU, SIX_SLOTS, calibration, workload
 from workloads.request import Request

@@ -7,8 +7,7 @@ from harness.load.spec import Load
 from harness.results.sizing import BatchingModel, SlotModel
 from harness.size.parameter_fit import fit
 from harness.size.probes import Purpose
-from harness.size.simulator.recording import metrics_of
-from harness.size.simulator.simulation import Simulation
+from harness.size.simulator.simulation import Simulation, metrics_of
 from tests.harness.size.simulated import GPU, readings, workload
 
 CPU = BatchingModel(

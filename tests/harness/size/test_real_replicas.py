@@ -22,8 +22,7 @@ from harness.mock.process import mock_server
 from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
 from harness.results.sizing import SlotModel
-from harness.size.simulator.recording import metrics_of
-from harness.size.simulator.simulation import Simulation
+from harness.size.simulator.simulation import Simulation, metrics_of
 
 PLAIN = {"repeats": 1, "workers": 1, "warmup": 0, "telemetry": False, "agreement": False}
 

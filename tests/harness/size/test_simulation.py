@@ -9,9 +9,7 @@ from msgspec.structs import replace
 
 from harness.load.spec import Load
 from harness.results.sizing import BatchingModel, SlotModel
-from harness.size.simulator import recording
-from harness.size.simulator.recording import metrics_of, records_of
-from harness.size.simulator.simulation import Simulation
+from harness.size.simulator.simulation import Simulation, metrics_of, records_of
 from tests.harness.size.simulated import GPU, workload
 from workloads.build import build
 from workloads.request import Request
@@ -177,7 +175,7 @@ def test_the_seed_is_the_only_randomness():
 def test_sampling_the_gaps_of_a_long_load_changes_no_other_figure(monkeypatch):
     simulation = Simulation(GPU, build(parse_spec("chat"), 400), Load(rate=10))
     whole = metrics_of(simulation)
-    monkeypatch.setattr(recording, "MOST_CHUNKS", 20_000)
+    monkeypatch.setattr("harness.size.simulator.simulation.MOST_CHUNKS", 20_000)
     sampled = metrics_of(simulation)
     for name in ("output_tokens_per_s", "ttft_ms", "tpot_ms", "e2e_ms"):
         assert getattr(sampled, name) == getattr(whole, name)

@@ -18,9 +18,8 @@ from harness.tune import scores
 from harness.tune.decide import conclude
 from harness.tune.objective import Objective, parse_objective
 from harness.tune.options import grid_space
-from harness.tune.proposals import propose
 from harness.tune.search import Search, pace_of, reopened
-from harness.tune.space import Space, named
+from harness.tune.space import Space, named, propose
 from tokendyno_errors import UsageError
 
 SMALL = Search(grid_space({"a": [1, 2], "b": ["x", "y"], "c": [True, False]}), Objective(), 180)

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from harness.gate.decision import Check, Decision, Outcome
 from harness.metrics import statistics
-from harness.results.engines import Agreement
-from harness.results.fidelity import Fidelity
+from harness.results.engines import Agreement, Fidelity
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.folder import load_results
 from harness.results.metrics import Estimate

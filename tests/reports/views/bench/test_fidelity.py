@@ -1,7 +1,7 @@
 """The report's table, chart and sentences on precision."""
 
 from harness.precision import Precision
-from harness.results.fidelity import Fidelity
+from harness.results.engines import Fidelity
 from harness.results.metrics import Estimate
 from reports.charts.drawing import draw
 from reports.document import charts_in

@@ -1,24 +1,174 @@
-"""Simulates a replica with continuous batching, chunked prefill and a limited KV cache.
-
-Consecutive steps that only decode the same batch form a *run*, in which each step is longer than
-the last by the same amount. A run is computed at once, so the work does not grow with the tokens.
-"""
+"""Simulates one replica: either independent slots, or continuous batching with a KV cache."""
 
 import heapq
 import math
 from array import array
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import Struct
 
 from harness.metrics.timing import Floats
-from harness.results.sizing import BatchingModel
-from harness.size.simulator.jobs import BlockCache, CopiedBlocks, Job, SharedBlocks
+from harness.results.sizing import BatchingModel, SlotModel
 
+Blocks = Sequence[tuple[int, float]]  # As `prefix_blocks` gives them.
 LEAST_STEP_MS = 1e-3
 LEAST_CHUNK = 16
+
+
+class Job(Struct, gc=False):
+    """A job is one simulated request. Times are in milliseconds from the start of the load."""
+
+    index: int
+    input_tokens: int
+    output_tokens: int
+    blocks: Blocks = ()
+    opens: bool = False  # It is the first turn of its conversation.
+    replica: int = 0
+    sent_ms: float = 0.0
+    first_ms: float = 0.0
+    last_ms: float = 0.0
+    end_ms: float = 0.0
+    cached_tokens: int = 0
+    # The rest is for a replica that works in steps.
+    ready_step: int = 0  # The first step that it can join.
+    computed: int = 0  # Tokens prefilled: its prompt and, after a preemption, its answer so far.
+    generated: int = 0  # Tokens generated before its latest preemption.
+    first_step: int = 0  # The step at which it began or resumed decoding.
+    stretches: tuple[tuple[int, int], ...] = ()  # (first step, tokens) before each preemption.
+
+
+class BlockCache:
+    """A prefix cache that evicts the least recently used prompt, from its last block back."""
+
+    def __init__(self, capacity_tokens: float) -> None:
+        self._room = capacity_tokens
+        self._blocks: OrderedDict[int, float] = OrderedDict()
+
+    def match(self, job: Job) -> int:
+        """Count the cached prompt tokens. The last token is always computed, for its logits."""
+        found = 0.0
+        for node, tokens in job.blocks:
+            if node not in self._blocks:
+                break
+            found += min(self._blocks[node], tokens)
+        return min(int(found), job.input_tokens - 1)
+
+    def add(self, job: Job) -> None:
+        """Cache a job's blocks. Its unshared tokens take up room too."""
+        blocks = self._blocks
+        own = job.input_tokens + job.output_tokens - sum(tokens for _, tokens in job.blocks)
+        for node, tokens in ((job.index, own), *reversed(job.blocks)):
+            known = blocks.pop(node, 0.0)
+            blocks[node] = max(known, tokens)
+            self._room -= blocks[node] - known
+        while self._room < 0 and blocks:
+            self._room += blocks.popitem(last=False)[1]
+
+
+class SharedBlocks:
+    """Tracks the running requests' blocks on a server that stores a shared block once."""
+
+    def __init__(self) -> None:
+        self._tokens: dict[int, float] = {}
+        self._holders: Counter[int] = Counter()
+        self.repeated_tokens = 0.0  # The tokens that sharing saves.
+
+    def usable(self, job: Job) -> float:
+        """Return how many prompt tokens the job may take from the cache."""
+        return job.input_tokens
+
+    def overlap(self, job: Job) -> float:
+        return sum(self._tokens.get(node, 0.0) for node, _ in job.blocks)
+
+    def add(self, job: Job) -> None:
+        self.repeated_tokens += self.overlap(job)
+        for node, tokens in job.blocks:
+            self._holders[node] += 1
+            self._tokens.setdefault(node, tokens)
+
+    def remove(self, job: Job) -> None:
+        for node, _ in job.blocks:
+            self._holders[node] -= 1
+            if not self._holders[node]:
+                del self._holders[node], self._tokens[node]
+        self.repeated_tokens -= self.overlap(job)
+
+
+class CopiedBlocks:
+    """Tracks blocks as llama-server does: each request has a copy, which a later one reuses."""
+
+    repeated_tokens = 0.0
+
+    def __init__(self) -> None:
+        self._spare_copies: Counter[int] = Counter()
+
+    def usable(self, job: Job) -> float:
+        return sum(tokens for node, tokens in job.blocks if self._spare_copies[node])
+
+    def overlap(self, job: Job) -> float:
+        return 0.0
+
+    def add(self, job: Job) -> None:
+        for node, _ in job.blocks:
+            self._spare_copies[node] = max(self._spare_copies[node] - 1, 0)
+
+    def remove(self, job: Job) -> None:
+        self._spare_copies.update(node for node, _ in job.blocks)
+
+
+class SlotReplica:
+    """A replica that does not batch: a queue in front of independent slots."""
+
+    def __init__(self, server: SlotModel, shares_prefixes: bool) -> None:
+        self._server = server
+        self._slots = server.batch_limit or math.inf
+        self._cache = BlockCache(math.inf) if shares_prefixes and server.caches_prefixes else None
+        self._waiting: deque[Job] = deque()
+        self._running: list[tuple[float, int, Job]] = []  # A heap, by their ends.
+        self.wake_ms = math.inf
+        self.waited_for: Counter[str] = Counter()
+
+    def queued_ms(self, job: Job) -> float:
+        """Return when a request that has just been sent reaches the queue."""
+        return job.sent_ms + self._server.latency_ms
+
+    def add(self, job: Job, now_ms: float) -> None:
+        self._waiting.append(job)
+        self.waited_for["a slot"] += len(self._running) >= self._slots
+        self._fill(now_ms)
+
+    def wake(self) -> list[Job]:
+        """Finish and return the request that ends at `wake_ms`."""
+        now_ms, _, job = heapq.heappop(self._running)
+        self._fill(now_ms)
+        return [job]
+
+    def _fill(self, now_ms: float) -> None:
+        server = self._server
+        while self._waiting and len(self._running) < self._slots:
+            job = self._waiting.popleft()
+            if self._cache:
+                job.cached_tokens = self._cache.match(job)
+                self._cache.add(job)
+            prompt_ms = server.prompt_token_ms * (job.input_tokens - job.cached_tokens)
+            held_ms = server.held_token_ms * job.output_tokens
+            job.first_ms = now_ms + server.first_ms + prompt_ms + held_ms
+            job.end_ms = job.first_ms + server.span_ms + server.token_ms * (job.output_tokens - 1)
+            job.last_ms = job.end_ms if job.output_tokens > 1 else job.first_ms
+            job.end_ms += server.closing_ms
+            heapq.heappush(self._running, (job.end_ms, job.index, job))
+        self.wake_ms = self._running[0][0] if self._running else math.inf
+
+    def token_times_ms(self, jobs: Sequence[Job]) -> Floats:
+        """Return the time of every token, job after job."""
+        first, last, counts = np.array([(j.first_ms, j.last_ms, j.output_tokens) for j in jobs]).T
+        gaps, counts = (last - first) / (counts - 1).clip(min=1), counts.astype(int)
+        places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        times: Floats = np.repeat(first, counts) + places * np.repeat(gaps, counts)
+        return times
 
 
 def decode_step_ms(server: BatchingModel, streams: int) -> float:
@@ -33,6 +183,13 @@ def decode_step_ms(server: BatchingModel, streams: int) -> float:
 
 
 class BatchingReplica:
+    """A replica with continuous batching, chunked prefill and a limited KV cache.
+
+    Consecutive steps that only decode the same batch form a *run*, in which each step is longer
+    than the last by the same amount. A run is computed at once, so the work does not grow with the
+    tokens.
+    """
+
     def __init__(self, server: BatchingModel, shares_prefixes: bool) -> None:
         self._server = server
         self._slots = server.batch_limit or math.inf
