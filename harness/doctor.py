@@ -17,7 +17,7 @@ from harness.engines.spec import EngineSpec
 from harness.environment import describe
 from harness.load.selftest import client_capacity
 from harness.paths import cache_dir
-from harness.profiling.cupti_library import find_cupti
+from harness.profiling.cupti import find_cupti
 from harness.results.doctor import Check, Checkup, State
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting

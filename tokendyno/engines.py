@@ -1,8 +1,7 @@
 """What a plug-in needs in order to add a kind of engine. See docs/engines.md."""
 
 from harness.engines.adapter import Adapter, Launch, settings
-from harness.engines.client import Client
-from harness.engines.identity import Identity
+from harness.engines.client import Client, Identity
 from harness.engines.process import HOST
 from harness.engines.prometheus_names import Dialect
 from harness.engines.running import RunningServer as Engine

@@ -9,13 +9,11 @@ from typing import ClassVar
 from msgspec import Struct, field
 
 from harness.devices.host import GIB, MIB, usable_cores
-from harness.engines.client import Client
+from harness.engines.client import Client, Identity, Json
 from harness.engines.flags import Flags
-from harness.engines.identity import Identity, Json
-from harness.engines.installation import package_version
 from harness.engines.limits import Limits, round_up, settle
 from harness.engines.logprobs import Predictor
-from harness.engines.process import HOST
+from harness.engines.process import HOST, package_version
 from harness.engines.prometheus_names import Dialect
 from harness.engines.running import RunningServer
 from harness.engines.search_space import BATCH_LIMIT, Dimension, numbers

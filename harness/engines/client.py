@@ -1,4 +1,4 @@
-"""Sends the few untimed requests with which the harness gets to know a server."""
+"""Sends the few untimed requests with which the harness gets to know a server, and reads them."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,20 @@ MAX_RESPONSE_BYTES = 16 << 20
 NO_SUCH_ROUTE = (404, 405)
 
 
+Json = dict[str, Any]
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    """A server's description of itself. A field is None if the server does not report it."""
+
+    version: str | None = None
+    context: int | None = None  # Of one request.
+    slots: int | None = None
+    dtype: str | None = None  # Or the quantisation of its weights.
+    source: str | None = None  # What it loaded: a path, a Hub id or a digest.
+    device: str | None = None
+
+
 class Response(Struct, frozen=True):
     status: int | None  # None: no answer, and `text` says why.
     text: str
@@ -40,9 +54,12 @@ class Response(Struct, frozen=True):
         return self.status == 429 or (self.status == 503 and self.retry_after_s is not None)
 
     @property
-    def json(self) -> dict[str, Any]:
+    def json(self) -> Json:
         """Decode the body. It is empty unless the server sent an object, under status 200."""
-        return _decode(self.text) if self.ok else {}
+        try:
+            return msgspec.json.decode(self.text, type=Json) if self.ok else {}
+        except msgspec.DecodeError:
+            return {}
 
     def decoded(self, protocol: ApiProtocol) -> DecodedStream:
         """Decode a reply on this protocol, whether it was streamed or not."""
@@ -140,8 +157,18 @@ async def _read(response: aiohttp.ClientResponse) -> str:
     return data.decode(errors="replace")
 
 
-def _decode(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except msgspec.DecodeError:
-        return {}
+def as_count(value: object) -> int | None:
+    """Return the value if it is a positive integer. A server's JSON may hold anything."""
+    return value if isinstance(value, int) and value > 0 else None
+
+
+def as_text(value: object) -> str | None:
+    return str(value) if value else None
+
+
+def as_object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: object) -> list[Json]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

@@ -1,24 +1,55 @@
-"""Has an engine continue real text in a full batch, and a reference engine score the result."""
+"""Asks an engine for greedy continuations, with the logprobs behind each choice.
+
+`sample_answers` asks for the few that show whether engines agree. For fidelity, `continue_text` has
+an engine continue real text in a full batch, and `score` has the reference engine score the result.
+"""
 
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from harness.answers.agreement import Answer, Answers, ChosenToken, comparable
 from harness.answers.fidelity import Continuation, Pair
 from harness.engines.engine import Engine
-from harness.engines.logprobs import NoAnswer, Predictor, Prompt
+from harness.engines.logprobs import OPENAI_TOP_TOKENS, Choice, NoAnswer, Predictor, Prompt
 from harness.engines.probe import Match, compare_tokenizers
+from harness.protocols.outcome import Outcome
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
 from workloads.generate.corpus import text_ending_with
 from workloads.generate.vocabulary import load_tokenizer
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 NEW_TOKENS = 16
 CONTEXT = 768
 # One for each passage. Most are short, to spare a CPU. The long ones come early, so that the others
 # decode beside them.
 PROMPT_TOKENS = (48, CONTEXT - 2 * NEW_TOKENS, 320, 64, *(48, 56, 64, 72) * 7)
+
+
+ANSWER_TOKENS = 16
+# Each leans on the order of earlier words, which is what a wrong rope or attention loses. All are
+# short enough for the smallest context, even at a token a letter.
+PROMPTS = (
+    "The lighthouse keeper wrote three things in her log each night: the wind, the ships she had "
+    "seen, and the oil that was left. On the night of the storm she wrote",
+    "def merge(left, right):\n    result = []\n    while left and right:\n        if left[0] <= "
+    "right[0]:\n            result.append(left.pop(0))\n        else:\n",
+    "Anna has 3 apples, Ben has 7 pears and Cleo has 12 plums. Anna gives her apples to Cleo, and "
+    "Ben gives his pears to Anna. Now Cleo has",
+    "Monday: soup. Tuesday: rice. Wednesday: fish. Thursday: beans.\nIn reverse order, the meals "
+    "of the week were",
+    "A river carries sand to the sea, where the current slows and the sand settles. Over thousands "
+    "of years this builds",
+    "red fox, blue whale, green frog, grey wolf, brown bear. Again: red fox, blue whale, green",
+    "Question: Why does bread rise when yeast is mixed into the dough and left somewhere warm?\n"
+    "Answer: The yeast",
+    "Dear Mr Okafor,\n\nThank you for your letter of 4 March about the broken gate. I am sorry to "
+    "say that",
+)
 
 Result = TypeVar("Result")
 
@@ -62,10 +93,15 @@ async def score(
 
 
 async def _predictor(engine: Engine) -> Predictor:
+    return engine.adapter.predictor(engine, await _shared_tokenizer(engine))
+
+
+async def _shared_tokenizer(engine: Engine) -> "Tokenizer | None":
+    """Load the model's tokenizer, unless there is none or the server has another vocabulary."""
     path = engine.model and engine.model.tokenizer
     if path and await compare_tokenizers(engine, path) is not Match.OTHER_VOCABULARY:
-        return engine.adapter.predictor(engine, load_tokenizer(path))
-    return engine.adapter.predictor(engine, None)
+        return load_tokenizer(path)
+    return None
 
 
 async def _prompt(predictor: Predictor, passage: int, most_tokens: int) -> Prompt:
@@ -106,3 +142,60 @@ async def _in_a_batch(
             task.cancel()
         await asyncio.wait(workers)
     return [results[index] for index in range(count)]
+
+
+async def sample_answers(engine: Engine) -> Answers:
+    """Collect the engine's answers. A failed request gives None, and never raises."""
+    body: dict[str, Any] = {
+        "model": engine.served_name,
+        "max_tokens": ANSWER_TOKENS,
+        "temperature": 0,
+    }
+    # Prompts go as token ids if possible, so that no engine adds a BOS token that another omits.
+    tokenizer = await _shared_tokenizer(engine) if engine.takes_token_ids else None
+    if tokenizer:
+        body |= engine.adapter.predictor.fields
+    predictor = engine.adapter.predictor(engine, tokenizer)
+    predictor.patience_s = engine.patience_s
+
+    async def ask(prompt: str) -> Answer | None:
+        plain = body | {"prompt": tokenizer.encode(prompt).ids if tokenizer else prompt}
+        try:
+            choice = await predictor.send(plain | {"logprobs": OPENAI_TOP_TOKENS})
+            choice = choice or await predictor.send(plain)
+        except NoAnswer:
+            return None
+        return _answer(choice, predictor.spell) if choice else None
+
+    with waiting(f"{engine.spec.label} is answering {len(PROMPTS)} prompts, to check agreement"):
+        answers = await asyncio.gather(*map(ask, PROMPTS))
+        protocol = engine.client.protocol
+        templated = protocol.templated and not any(answers)  # It may have no completions route.
+        if templated:
+            answers = await asyncio.gather(*(_ask_in_chat(engine, prompt) for prompt in PROMPTS))
+    return Answers(
+        engine=engine.spec.label,
+        weights=engine.weights,
+        answers=tuple(answers),
+        templated=templated,
+    )
+
+
+async def _ask_in_chat(engine: Engine, prompt: str) -> Answer | None:
+    """Ask on the plan's endpoint, which gives only text."""
+    protocol = engine.client.protocol
+    body = {"model": engine.served_name, "temperature": 0, "stream": True}
+    body |= protocol.prompt_fields(prompt) | {protocol.limit_fields[0]: ANSWER_TOKENS}
+    reply = (await engine.client.ask(protocol, body, engine.patience_s)).decoded(protocol)
+    return Answer(reply.texts[0]) if reply.outcome is Outcome.OK else None
+
+
+def _answer(choice: Choice, spell: Callable[[str], str]) -> Answer:
+    steps = []
+    for position in choice.positions():
+        top = position.top_logprobs
+        # The likeliest goes in last, to stand for all that have the same comparable form.
+        ranked = sorted((each.logprob, each.token) for each in top if each.logprob is not None)
+        best = {comparable(spell(name)): logprob for logprob, name in ranked}
+        steps.append(ChosenToken(comparable(spell(position.token)), best))
+    return Answer(choice.text, tuple(steps))

@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from harness.engines.client import NO_SUCH_ROUTE, Client
-from harness.engines.identity import Identity, Json, as_count, as_objects
+from harness.engines.client import NO_SUCH_ROUTE, Client, Identity, Json, as_count, as_objects
 from harness.engines.registry import adapters
 from harness.engines.running import NotUp
 from harness.engines.spec_fields import GENERIC_KIND

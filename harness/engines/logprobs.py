@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from harness.answers.fidelity import Prediction
-from harness.engines.identity import Json
+from harness.engines.client import Json
 from harness.engines.running import RunningServer
 from harness.protocols import completions
 
@@ -88,10 +88,6 @@ def parse(value: object, kind: type[Parsed]) -> Parsed | None:
         return None
 
 
-def first_choice(response: Json) -> Choice | None:
-    return next(iter(parse(response.get("choices"), list[Choice]) or ()), None)
-
-
 def likeliest(logprobs: Iterable[tuple[int, float | None]]) -> dict[int, float]:
     """Keep the top tokens. A server may add the given or chosen token to its list."""
     listed = [(token, logprob) for token, logprob in logprobs if logprob is not None]
@@ -146,7 +142,16 @@ class Predictor:
 
     async def send(self, body: Json) -> Choice | None:
         """Send a completion request, and give its first choice."""
-        return first_choice(await self.post(completions.PROTOCOL.route, body))
+        response = await self.post(completions.PROTOCOL.route, body)
+        return next(iter(parse(response.get("choices"), list[Choice]) or ()), None)
+
+    def spell(self, name: str) -> str:
+        """Return the text of a token that the server may have named by its id."""
+        number = name.removeprefix(BY_ID)
+        if self.tokenizer is None or number == name or not number.isdecimal():
+            return name
+        anchor = self.tokenizer.encode("a", add_special_tokens=False).ids  # Keeps a leading space.
+        return str(self.tokenizer.decode([*anchor, int(number)])).partition("a")[2]
 
     def read(self, prompt: Prompt, text: str, positions: Sequence[Position]) -> list[Prediction]:
         """Identify the generated tokens by their names if possible, or else from the text."""

@@ -1,21 +1,31 @@
-"""Learns a server's dialect before any load, and adapts to it or stops with the fix.
+"""Learns what a server accepts before any load, and adapts to it or stops with the fix.
 
-It stops only when a server refuses the work. One that merely fails at it gets the load anyway, and
-its failures are counted in the verdict.
+`preflight` finds the server's dialect, and stops only if it refuses the work. One that merely fails
+at it gets the load anyway, and its failures are counted in the verdict.
+
+`check_support` finds the features of the requests that the server refuses or ignores. It stops
+nothing: the other requests are measured, and the refused ones fail under the feature's name.
 """
 
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
 from msgspec.structs import replace
 
+from harness.engines.client import Response
 from harness.engines.discovery import key_advice
 from harness.engines.engine import Engine
 from harness.engines.probe import Match, Probe, compare_tokenizers, probe, probe_ignore_eos
+from harness.load.payloads import Payloads
 from harness.load.target import Target
+from harness.protocols.base import ApiProtocol
+from harness.protocols.outcome import PASSING_STATUSES, Outcome
 from harness.protocols.registry import PROTOCOLS, Endpoint
 from tokendyno_errors import PreflightError
+from workloads.body import Json, limit_key
 from workloads.generate.prompts import Prompts
 from workloads.request import Request
 from workloads.workload import Workload
@@ -23,6 +33,9 @@ from workloads.workload import Workload
 PROBE_TOKENS = 16
 MOST_CHUNKS = 4  # Of an answer of two tokens, with an opening and an ending.
 COUNT_SLACK = 2  # For a BOS token, and a first word that splits differently.
+MAX_FEATURES = 64  # Each takes a probe.
+# A server that heeds one of these has to count more prompt tokens.
+LENGTHEN_PROMPT = ("tools", "image_url parts", "input_image parts", "image parts")
 
 
 async def preflight(
@@ -203,3 +216,98 @@ class Preflight:
             )
         others = [p.name for p in PROTOCOLS.values() if p.generates and p is not self._protocol]
         return f"{check}, or try --endpoint {' or '.join(others)}.{serves}"
+
+
+@dataclass(frozen=True)
+class Support:
+    refused: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass
+class _Survey:
+    """Collects the features of the requests, and the fields that we change in them."""
+
+    # For each feature: the fields that add it to a plain request, and a request that has it.
+    examples: dict[str, tuple[Json, Request]] = field(default_factory=dict)
+    changed: Counter[str] = field(default_factory=Counter)  # In how many bodies, for each field.
+    rewritten: Counter[str] = field(default_factory=Counter)  # How many bodies, for each route.
+
+    def add(self, request: Request, protocol: ApiProtocol, sent: Json, extra: Json) -> None:
+        logged = request.body.fields() if request.body else sent
+        if request.body and request.body.route != protocol.name:
+            self.rewritten[protocol.route] += 1
+            logged = protocol.from_chat(PROTOCOLS[request.body.route].as_chat(logged) or logged)
+        self.changed.update(key for key in sent | logged if logged.get(key) != sent.get(key))
+        asked = {key: sent[key] for key in sent if key in logged or key in extra or key == "model"}
+        for name, fields in protocol.features(asked):
+            if len(self.examples) < MAX_FEATURES:
+                self.examples.setdefault(name, (fields, request))
+
+
+async def check_support(engine: Engine, workload: Workload, target: Target) -> Support:
+    """Try each feature alone, so that one refusal does not hide another."""
+    payloads, survey = Payloads(target, workload, "preflight"), _Survey()
+    # Generated requests differ in nothing but their pictures.
+    pictured = [request for request in workload.requests[:1] if request.images]
+    for request in workload.requests if workload.has_bodies else pictured:
+        survey.add(request, payloads.protocol(request), payloads.fields(request, 0), target.body)
+    if workload.has_bodies:
+        engine.note(_changes(workload, survey.changed))
+    for route, count in survey.rewritten.items():
+        engine.note(f"Bodies of {workload.name} that were rewritten for {route}: {count:,}.")
+
+    async def refuses_whole(protocol: ApiProtocol, request: Request) -> bool:
+        """Send a real request as if on a later lap, so that it leaves nothing useful in a cache."""
+        fields = payloads.fields(replace(request, lap=request.lap + 1), 0)
+        return _is_refusal(await engine.client.ask(protocol, fields, engine.patience_s), protocol)
+
+    async def adds_no_tokens(protocol: ApiProtocol, response: Response) -> bool:
+        """Say whether the prompt behind this response was no longer than a plain one."""
+        tokens = response.decoded(protocol).input_tokens
+        plain = (await _ask_plain(engine, target, protocol, {})).decoded(protocol).input_tokens
+        return tokens is not None and plain is not None and tokens <= plain
+
+    refused, warnings = list[str](), list[str]()
+    for name, (fields, request) in survey.examples.items():
+        protocol = payloads.protocol(request)
+        if any(other in refused for other, _ in protocol.features(fields)):
+            continue  # It needs what is refused already.
+        alone = await _ask_plain(engine, target, protocol, fields)
+        if _is_refusal(alone, protocol) and await refuses_whole(protocol, request):
+            refused.append(name)
+            warnings.append(f"It refuses {name}, so such requests in {workload.name} fail: {alone}")
+        elif name in LENGTHEN_PROMPT and await adds_no_tokens(protocol, alone):
+            warnings.append(
+                f"It leaves {name} out of the prompt, and so does less work than {workload.name} "
+                "asks for. Check its chat template."
+            )
+    engine.note(*warnings)
+    return Support(tuple(refused), tuple(warnings))
+
+
+async def _ask_plain(
+    engine: Engine, target: Target, protocol: ApiProtocol, fields: Json
+) -> Response:
+    """Send a short, plain request with these fields added."""
+    body = protocol.prompt_fields("Hi") | fields
+    if protocol.generates:
+        # A server may refuse two limits that differ, so use the one that is there.
+        limit = {limit_key(body) or target.limit_field(protocol): protocol.least_limit}
+        body = target.stream_fields(protocol) | body | limit
+    return await engine.client.ask(protocol, {"model": target.model} | body, engine.patience_s)
+
+
+def _changes(workload: Workload, changed: dict[str, int]) -> str:
+    if not changed:
+        return f"The bodies of {workload.name} were sent with nothing changed."
+    total = len(workload.requests)
+    names = [key if n == total else f"{key} ({n:,} of {total:,})" for key, n in changed.items()]
+    return f"Fields that were set in the bodies of {workload.name}: {', '.join(names)}."
+
+
+def _is_refusal(response: Response, protocol: ApiProtocol) -> bool:
+    """Recognise a refusal. llama-server may use HTTP 500, and vLLM an error in the stream."""
+    if response.decoded(protocol).outcome is Outcome.ERROR_EVENT:
+        return True
+    return response.status is not None and response.status not in (200, *PASSING_STATUSES)

@@ -1,4 +1,4 @@
-"""Runs a server in a process group that cannot outlive the harness."""
+"""Runs an engine's program: as a server that cannot outlive the harness, or for a query."""
 
 import asyncio
 import contextlib
@@ -11,16 +11,18 @@ import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
 
 import psutil
 
-from harness.devices.host import module_command
+from harness.devices.host import family, module_command
 from harness.keys import redact_file, redacted
 
 HOST = "127.0.0.1"
 PORTS = range(10_100, 16_000)
 GRACE_S = 10
+QUERY_TIMEOUT_S = 120
 TAIL_LINES = 20
 LINE_CHARACTERS = 300
 TAIL_BYTES = 1 << 16
@@ -120,31 +122,24 @@ class ServerProcess:
         if self._stopped:
             return
         self._stopped = True
-        family = self._family()
+        processes = family(self.pid) if self._server.poll() is None else []
         try:
             self._signal(signal.SIGTERM)
-            await _gone(family)
+            await _gone(processes)
         finally:
             self._signal(signal.SIGKILL)
-            for process in family:  # Some leave the group.
+            for process in processes:  # Some leave the group.
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             self._dismiss_guard()
             self._hide_secrets()
-        await _gone(family)
+        await _gone(processes)
         self._server.poll()
 
     def _hide_secrets(self) -> None:
         """Overwrite secrets in the file, since a partial read could cut one in two."""
         with contextlib.suppress(OSError):
             redact_file(self._log_path, self._secrets)
-
-    def _family(self) -> list[psutil.Process]:
-        if self._server.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                root = psutil.Process(self.pid)
-                return [root, *root.children(recursive=True)]
-        return []
 
     def _signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -187,3 +182,33 @@ def _running(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def package_version(package: str, program: str) -> str | None:
+    """Read a package's version from the program's environment, without importing it."""
+    # A virtual environment's python is a link out of it, and pipx's programs are links into one.
+    roots = (Path(program).absolute().parent.parent, Path(program).resolve().parent.parent)
+    sites = [str(site) for root in roots for site in root.glob("lib/python*/site-packages")]
+    found = next(iter(metadata.distributions(name=package, path=sites)), None)
+    return found.version if found else None
+
+
+def unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment defaults that the user has not set."""
+    return {name: value for name, value in defaults.items() if name not in os.environ}
+
+
+def output_of(*command: str, env: Mapping[str, str] | None = None) -> str:
+    """Return the command's standard output, or "" if it cannot be run or hangs."""
+    try:
+        return subprocess.run(
+            command,
+            env={**os.environ, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=QUERY_TIMEOUT_S,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""

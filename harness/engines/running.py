@@ -5,8 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness.engines.client import NO_SUCH_ROUTE, Client, Response
-from harness.engines.identity import Identity
+from harness.engines.client import NO_SUCH_ROUTE, Client, Identity, Response
 from harness.engines.limits import Limits
 from harness.engines.process import ServerProcess
 from harness.engines.spec_fields import SpecFields, expand

@@ -8,8 +8,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from harness.models.architecture import NotUnderstood, Role, Tensor
-from harness.models.config import Config, Json
-from harness.models.config_file import BAD_VALUE, read_json
+from harness.models.config import BAD_VALUE, Config, Json, read_json
 from harness.precision import FORMATS, GGML_BITS, Arithmetic
 
 SIDE_FILE = "hf_quant_config.json"

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from harness.models import hub
 from harness.models.architecture import Architecture, NotUnderstood, Tensor
-from harness.models.config import Config
-from harness.models.config_file import read_config
+from harness.models.config import Config, read_config
 from harness.models.gguf.header import gguf_config, is_gguf, read_header
 from harness.models.layers import read_layers, read_tensors
 from harness.models.quantisation import Scheme, named_scheme, read_scheme

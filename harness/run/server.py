@@ -9,8 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from harness.engines.engine import Engine
-from harness.engines.feature_check import check_support
-from harness.engines.preflight import preflight
+from harness.engines.preflight import check_support, preflight
 from harness.load.records import Records
 from harness.load.target import Target
 from harness.plan.schema import PlannedEngine

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from harness.engines.continuations import sample_answers
 from harness.engines.engine import StartError, start
-from harness.engines.greedy_answers import sample_answers
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.profiling.capture import profiler_environment

@@ -6,22 +6,42 @@ Each source has a thread, so that a server which is slow to answer delays no oth
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 import msgspec
 
 from harness.telemetry.gpu import GpuSource
 from harness.telemetry.processes import HostSource, ProcessSource, engine_processes
-from harness.telemetry.rows import Done, Missing, Row, encode_row
+from harness.telemetry.rows import (
+    Done,
+    Missing,
+    Row,
+    SamplingTarget,
+    UnavailableError,
+    encode_row,
+)
 from harness.telemetry.scrape import ServerSource
-from harness.telemetry.source import SamplingTarget, Source, UnavailableError
 
 # Short cells need close samples, and long ones do not: periods grow with the time gone by.
 STRETCH = 0.05
 LONGEST_PERIOD_S = 2.0
 
 Emit = Callable[[Row], None]
+
+
+class Source(Protocol):
+    """Reads one kind of counter for the length of one cell."""
+
+    period_s: float
+
+    def first(self) -> Iterator[Row]:
+        """Read before the load, while the engine is idle."""
+
+    def sample(self) -> Iterator[Row]: ...
+
+    def last(self) -> Iterator[Row]:
+        """Read after the load."""
 
 
 class Watch(threading.Thread):
@@ -78,19 +98,17 @@ def stop_watches(watches: list[Watch]) -> None:
         watch.join()
 
 
-def serve(orders: BinaryIO, output: BinaryIO) -> None:
-    def emit(row: Row) -> None:
-        output.write(encode_row(row))  # A buffered writer takes one thread's bytes at a time.
-        output.flush()
-
-    target = msgspec.json.decode(orders.readline(), type=SamplingTarget)
-    watches: list[Watch] = []
-    for order in orders:
-        stop_watches(watches)
-        watches = start_watches(target, emit) if order == b"start\n" else []
-        emit(Done())
-
-
 def main() -> None:
-    with open(sys.stdout.fileno(), "wb", closefd=False) as buffered:
-        serve(sys.stdin.buffer, buffered)
+    orders = sys.stdin.buffer
+    target = msgspec.json.decode(orders.readline(), type=SamplingTarget)
+    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+
+        def emit(row: Row) -> None:
+            output.write(encode_row(row))  # A buffered writer takes one thread's bytes at a time.
+            output.flush()
+
+        watches: list[Watch] = []
+        for order in orders:
+            stop_watches(watches)
+            watches = start_watches(target, emit) if order == b"start\n" else []
+            emit(Done())

@@ -9,11 +9,18 @@ from typing import Any
 import psutil
 import pynvml
 
+from harness.devices.host import family
 from harness.devices.nvidia import installed_gpus, within_reach
-from harness.telemetry.processes import NOT_LOCAL, environment_of, family
-from harness.telemetry.rows import GpuSample, GpuTenancy, Missing, Row
-from harness.telemetry.series import ACTIVITY_LAG_S
-from harness.telemetry.source import SamplingTarget, UnavailableError
+from harness.telemetry.processes import NOT_LOCAL, environment_of
+from harness.telemetry.rows import (
+    ACTIVITY_LAG_S,
+    GpuSample,
+    GpuTenancy,
+    Missing,
+    Row,
+    SamplingTarget,
+    UnavailableError,
+)
 
 PERIOD_S = 0.15
 GPM_SHORTEST_S = 0.11  # NVML wants a pair of samples to lie over 100 ms apart.
@@ -90,10 +97,7 @@ class Device:
             sm_clock_mhz=clock,
             clock_reasons=reasons,
             energy_j=None if energy_mj is None else energy_mj / 1000,
-            busy=activity.get("busy"),
-            sm_activity=activity.get("sm_activity"),
-            tensor_activity=activity.get("tensor_activity"),
-            dram_activity=activity.get("dram_activity"),
+            **activity,
         )
 
     def pids(self) -> set[int]:

@@ -9,9 +9,15 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from harness.devices.host import usable_cores
-from harness.telemetry.rows import HostSample, ProcessSample, Profiler, Row
-from harness.telemetry.source import SamplingTarget, UnavailableError
+from harness.devices.host import family, usable_cores
+from harness.telemetry.rows import (
+    HostSample,
+    ProcessSample,
+    Profiler,
+    Row,
+    SamplingTarget,
+    UnavailableError,
+)
 
 NOT_LOCAL = "The server is not a process that we can see on this machine."
 VLLM_CORES = ("VLLM::EngineCor", "VLLM::Worker", "VLLM::DPCoord")  # Linux keeps 15 characters.
@@ -24,14 +30,6 @@ def engine_processes(pid: int | None, url: str) -> list[psutil.Process]:
     """Return the engine's process tree, or nothing for a server on another machine."""
     pid = pid or _local_listener(url)
     return family(pid) if pid else []
-
-
-def family(pid: int) -> list[psutil.Process]:
-    try:
-        root = psutil.Process(pid)
-        return [root, *root.children(recursive=True)]
-    except psutil.Error:
-        return []
 
 
 def environment_of(process: psutil.Process) -> dict[str, str]:

@@ -1,15 +1,30 @@
-"""Defines the raw telemetry rows, which the collector sends and telemetry.jsonl stores."""
+"""Defines what the collector is told to watch, and its rows, which telemetry.jsonl stores."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from harness.engines.prometheus_names import Dialect
 from tokendyno_errors import UsageError
 
 FORMAT = 1
 FILE_NAME = "telemetry.jsonl"
+ACTIVITY_LAG_S = 0.2  # On an H200, GPM's counters show work 0.10 to 0.16 s after it ran.
+
+
+class SamplingTarget(Struct, frozen=True, kw_only=True):
+    pid: int | None  # None for a server that someone else started.
+    url: str
+    headers: dict[str, str]
+    dialects: tuple[Dialect, ...]
+    run_pid: int  # The harness. Nothing below it counts as another program.
+
+
+class UnavailableError(Exception):
+    """A source has nothing to give. The message is the reason that the results show."""
 
 
 class _Row(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="row"):
@@ -92,15 +107,11 @@ Row = (
 )
 AnyRow = TypeVar("AnyRow", bound=_Row)
 
-_decoder: msgspec.json.Decoder[Row] = msgspec.json.Decoder(Row)
+decode_row: Callable[[bytes], Row] = msgspec.json.Decoder(Row).decode
 
 
 def encode_row(row: Row) -> bytes:
     return msgspec.json.encode(row) + b"\n"
-
-
-def decode_row(line: bytes) -> Row:
-    return _decoder.decode(line)
 
 
 class Samples(Struct, frozen=True):

@@ -11,8 +11,15 @@ import msgspec
 
 from harness.devices.host import module_command
 from harness.engines.registry import dialects
-from harness.telemetry.rows import Done, GpuSample, Missing, Row, Samples, decode_row
-from harness.telemetry.source import SamplingTarget
+from harness.telemetry.rows import (
+    Done,
+    GpuSample,
+    Missing,
+    Row,
+    Samples,
+    SamplingTarget,
+    decode_row,
+)
 
 ANSWER_TIMEOUT_S = 30.0
 

@@ -14,8 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from harness.engines.prometheus_names import Dialect
-from harness.telemetry.rows import Row, ServerSample
-from harness.telemetry.source import SamplingTarget, UnavailableError
+from harness.telemetry.rows import Row, SamplingTarget, ServerSample, UnavailableError
 
 TIMEOUT_S = 5.0
 LARGEST_PAGE_BYTES = 16 * 2**20

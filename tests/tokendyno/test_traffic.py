@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.engines.client import Response
-from harness.engines.feature_check import check_support
+from harness.engines.preflight import check_support
 from harness.load.target import Target
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server

@@ -12,19 +12,18 @@ from msgspec.structs import replace
 from harness.answers.fidelity import Prediction
 from harness.devices.host import GIB, MIB, cpu_has_avx, usable_cores
 from harness.engines.adapter import Launch, settings
-from harness.engines.banned_tokens import tokens_to_ban
-from harness.engines.client import Client
+from harness.engines.client import Client, Identity, Json, as_count, as_object, as_text
 from harness.engines.flags import Flags
 from harness.engines.gguf_adapter import GPU_BATCH_TOKENS, GgufAdapter
-from harness.engines.identity import Identity, Json, as_count, as_object, as_text
-from harness.engines.installation import output_of, unless_set
 from harness.engines.logprobs import TOP_TOKENS, PrefixPredictor, Prompt, Tokens, likeliest, parse
-from harness.engines.process import HOST
+from harness.engines.probe import CERTAIN, SHORT_QUESTION, end_token_ids, probe, probe_ignore_eos
+from harness.engines.process import HOST, output_of, unless_set
 from harness.engines.prometheus_names import Dialect
 from harness.engines.running import RunningServer
 from harness.engines.search_space import Dimension, either, numbers
 from harness.engines.spec_fields import SpecFields, expand
 from harness.load.target import Target
+from harness.models.gguf.export import partial_tokens, read_byte_level_bpe
 from harness.models.resolve import Model, resolve
 from harness.protocols.registry import PROTOCOLS
 from harness.verdict.diagnosis import Advice
@@ -175,8 +174,10 @@ class Llamacpp(GgufAdapter):
         # A route that drops ignore_eos drops logit_bias too.
         if "logit_bias" in target.body or not target.protocol.has_ignore_eos:
             return target
-        banned = await tokens_to_ban(engine, workload, target)
-        bans = {"logit_bias": [[token_id, False] for token_id in banned]}
+        banned = await _fatal_partial_tokens(engine, target)
+        if workload.ignore_eos and target.sends_ignore_eos:
+            banned += await _end_tokens_to_ban(engine, target)
+        bans = {"logit_bias": [[token_id, False] for token_id in sorted(set(banned))]}
         return replace(target, defaults=target.defaults | bans) if banned else target
 
     @classmethod
@@ -367,3 +368,33 @@ class Llamacpp(GgufAdapter):
             return 0
         # It stores each prompt whole, shared prefix and all, so it may outgrow the others' pools.
         return min(HOST_CACHE_BYTES, psutil.virtual_memory().available // 4) // MIB
+
+
+async def _end_tokens_to_ban(engine: RunningServer, target: Target) -> list[int]:
+    """Return the end tokens if this build stops at them despite ignore_eos."""
+    end_ids = end_token_ids(engine, target)
+    if not end_ids or not (await probe_ignore_eos(engine, target)).stopped:
+        return []
+    engine.note("This build ignores ignore_eos, so requests ban its end tokens.")
+    return end_ids
+
+
+async def _fatal_partial_tokens(engine: RunningServer, target: Target) -> list[int]:
+    """Return the tokens that hold part of a character, if they fail a request."""
+    raw = read_byte_level_bpe(target.tokenizer) if target.tokenizer else None
+    partial = partial_tokens(raw) if raw else []
+    if not partial:
+        engine.note(
+            "Some of its builds fail a request whose output is not valid UTF-8. If "
+            "requests fail so, give --model, so that such tokens can be banned."
+        )
+        return []
+    bias = {str(partial[0]): CERTAIN}
+    if (await probe(engine, target, SHORT_QUESTION, logit_bias=bias, max_tokens=4)).worked:
+        return []
+    engine.note(
+        f"It fails on invalid UTF-8, so each request bans {len(partial):,} tokens that hold part "
+        "of a character. That may slow its sampler; for the price, run it beside an engine whose "
+        "body sets logit_bias = []."
+    )
+    return list(partial)

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from harness.answers.fidelity import Prediction
 from harness.engines.adapter import Launch, settings
-from harness.engines.client import Client
+from harness.engines.client import Client, Identity, Json, as_count, as_object, as_objects, as_text
 from harness.engines.gguf_adapter import GPU_BATCH_TOKENS, GgufAdapter
-from harness.engines.identity import Identity, Json, as_count, as_object, as_objects, as_text
 from harness.engines.logprobs import Choice, PrefixPredictor, Prompt, Tokens, parse
 from harness.engines.process import HOST
 from harness.engines.running import NotUp, RunningServer

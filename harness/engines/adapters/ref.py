@@ -13,10 +13,9 @@ import harness
 from harness.devices.host import GIB
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter, Launch, settings
-from harness.engines.client import Client
-from harness.engines.identity import Identity, Json, as_count, as_text
-from harness.engines.installation import output_of
+from harness.engines.client import Client, Identity, Json, as_count, as_text
 from harness.engines.logprobs import PromptLogprobs
+from harness.engines.process import output_of
 from harness.engines.prometheus_names import Dialect
 from harness.engines.search_space import Dimension, either, numbers
 from harness.models.loaded import LoadedModel, as_loaded

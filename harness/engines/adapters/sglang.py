@@ -6,9 +6,7 @@ from typing import ClassVar
 
 from harness.answers.fidelity import Prediction
 from harness.engines.adapter import Adapter, Launch, settings
-from harness.engines.client import Client
-from harness.engines.identity import Identity, Json, as_count, as_object, as_text
-from harness.engines.installation import unless_set
+from harness.engines.client import Client, Identity, Json, as_count, as_object, as_text
 from harness.engines.logprobs import (
     TOP_TOKENS,
     Predictor,
@@ -19,7 +17,7 @@ from harness.engines.logprobs import (
     likeliest,
     parse,
 )
-from harness.engines.process import HOST
+from harness.engines.process import HOST, unless_set
 from harness.engines.prometheus_names import Dialect
 from harness.engines.search_space import Dimension, either
 from harness.verdict.diagnosis import Advice

@@ -1,8 +1,7 @@
 """Recognises a running Text Generation Inference server."""
 
 from harness.engines.adapters.openai import Openai
-from harness.engines.client import Client
-from harness.engines.identity import Identity, Json, as_count, as_text
+from harness.engines.client import Client, Identity, Json, as_count, as_text
 from harness.engines.prometheus_names import Dialect
 
 

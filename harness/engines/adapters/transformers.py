@@ -8,11 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from harness.engines.adapter import Adapter, Launch, settings
-from harness.engines.client import Client
-from harness.engines.identity import Identity, Json, as_object
-from harness.engines.installation import package_version
+from harness.engines.client import Client, Identity, Json, as_object
 from harness.engines.limits import round_up
-from harness.engines.process import HOST
+from harness.engines.process import HOST, package_version
 from harness.engines.running import RunningServer
 from harness.load.target import Target
 from harness.verdict.diagnosis import Advice

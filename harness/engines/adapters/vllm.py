@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from harness.engines.adapter import Adapter, Launch, settings
-from harness.engines.client import Client
-from harness.engines.identity import Identity, Json, as_count, as_text
-from harness.engines.installation import output_of, unless_set
+from harness.engines.client import Client, Identity, Json, as_count, as_text
 from harness.engines.logprobs import PromptLogprobs
-from harness.engines.process import HOST
+from harness.engines.process import HOST, output_of, unless_set
 from harness.engines.prometheus_names import Dialect
 from harness.engines.search_space import Dimension, either, numbers
 from harness.paths import cache_dir

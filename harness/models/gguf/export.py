@@ -1,6 +1,7 @@
 """Exports a checkpoint to GGUF, so that llama.cpp runs the same weights as the other engines."""
 
 import hashlib
+import json
 import math
 import os
 import re
@@ -9,15 +10,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
+from gguf.vocab import bytes_to_unicode
 from msgspec import Struct
+from tokenizers import Tokenizer
 
-from harness.models.attention import head_dim, kv_heads
 from harness.models.config import Config
-from harness.models.gguf.vocabulary import add_vocabulary, read_byte_level_bpe
-from harness.models.layers import read_tensors
+from harness.models.layers import head_dim, kv_heads, read_tensors
 from harness.models.resolve import Model
 from harness.models.staging import make_once
 from harness.models.tensors import NUMPY_TYPES, Array, Shape, StoredTensor, stored_tensors
@@ -37,6 +39,12 @@ ARCHITECTURES = {
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
+}
+# llama.cpp knows ways of splitting text by name. Each is told by a piece of its pattern.
+SPLIT_PATTERNS = {
+    r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*": "llama-bpe",
+    r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*": "qwen2",
+    r"\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*": "tekken",
 }
 
 
@@ -92,7 +100,7 @@ def write_gguf(model: Model, storage: str, path: Path) -> None:
         writer.add_name(model.name)
         writer.add_file_type(FILE_TYPES[storage])
         _add_shapes(writer, config)
-        add_vocabulary(writer, tokenizer, config)
+        _add_vocabulary(writer, tokenizer, config)
         for export in exports:
             kind = np.dtype(NUMPY_TYPES[export.storage])
             size_bytes = math.prod(export.shape) * kind.itemsize
@@ -165,7 +173,8 @@ def _exports(folder: Path, config: Config, storage: str) -> Iterator[Export]:
     if config.rope.rope_type == "llama3":
         divisors = partial(_llama3_divisors, config)
         yield Export("rope_freqs.weight", (head_dim(config) // 2,), "F32", divisors)
-    for name, shape in ((each.name, each.shape) for each in read_tensors(config)):
+    for wanted in read_tensors(config):
+        name, shape = wanted.name, wanted.shape
         tensor = stored.get(name)
         if tensor is None or tensor.shape != shape or tensor.dtype not in NUMPY_TYPES:
             raise CheckpointError(
@@ -205,3 +214,91 @@ def _llama3_divisors(config: Config) -> Array:
 
 def _original_context(config: Config) -> int:
     return config.rope.original_max_position_embeddings or config.max_position_embeddings
+
+
+def read_byte_level_bpe(path: Path) -> dict[str, Any] | None:
+    """Return the content of tokenizer.json, or None unless it is a byte-level BPE."""
+    try:
+        raw: dict[str, Any] = json.loads(path.read_bytes())
+        is_bpe = raw["model"].get("type", "BPE") == "BPE" and "merges" in raw["model"]
+        return raw if is_bpe and any(step["type"] == "ByteLevel" for step in _steps(raw)) else None
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def partial_tokens(raw: dict[str, Any]) -> list[int]:
+    """Return the ids whose bytes are not valid UTF-8 by themselves."""
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    added = {token["id"] for token in raw.get("added_tokens", ())}
+    partial = []
+    for token, token_id in raw["model"]["vocab"].items():
+        try:
+            bytes(byte_of.get(letter, 0) for letter in token).decode()
+        except UnicodeDecodeError:
+            partial.append(token_id)
+    return sorted(set(partial) - added)
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer_path: Path, config: Config) -> None:
+    raw = read_byte_level_bpe(tokenizer_path)
+    assert raw is not None
+    tokens, types = _tokens(raw, config.vocab_size)
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in raw["model"]["merges"]]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_split_name(_steps(raw)))
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_merges(merges)
+
+    settings = _settings(tokenizer_path.parent)
+    tokenizer = Tokenizer.from_file(str(tokenizer_path))
+    opening = tokenizer.encode("").ids[:1]
+    writer.add_add_bos_token(bool(opening))
+    ends = [*_named_id(tokenizer, settings.get("eos_token")), *config.eos_token_ids]
+    if starts := [*opening, *_named_id(tokenizer, settings.get("bos_token")), *ends]:
+        writer.add_bos_token_id(starts[0])
+    adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, token_id in zip(adders, dict.fromkeys(ends), strict=False):
+        add(token_id)
+    if template := settings.get("chat_template"):
+        writer.add_chat_template(template)
+
+
+def _tokens(raw: dict[str, Any], vocab_size: int) -> tuple[list[str], list[int]]:
+    known = {at: (token, gguf.TokenType.NORMAL) for token, at in raw["model"]["vocab"].items()}
+    # llama-server fails a request whose text is not valid UTF-8. An unused token is sampled and
+    # read like any other but has no text, so this costs no time and changes no token.
+    known |= {at: (known[at][0], gguf.TokenType.UNUSED) for at in partial_tokens(raw)}
+    for added in raw.get("added_tokens", ()):
+        kind = gguf.TokenType.CONTROL if added.get("special") else gguf.TokenType.USER_DEFINED
+        known[added["id"]] = (added["content"], kind)
+    entries = [known.get(at, (f"[PAD{at}]", gguf.TokenType.UNUSED)) for at in range(vocab_size)]
+    return [token for token, _ in entries], [int(kind) for _, kind in entries]
+
+
+def _steps(raw: dict[str, Any]) -> list[dict[str, Any]]:
+    pre_tokenizer = raw["pre_tokenizer"] or {"type": None}
+    return list(pre_tokenizer.get("pretokenizers") or [pre_tokenizer])
+
+
+def _split_name(steps: list[dict[str, Any]]) -> str:
+    """Guess llama.cpp's name for the pre-tokenizer. Preflight detects a wrong guess."""
+    patterns = "".join(step.get("pattern", {}).get("Regex", "") for step in steps)
+    for piece, name in SPLIT_PATTERNS.items():
+        if piece in patterns:
+            return name
+    return "smollm" if any(step["type"] == "Digits" for step in steps) else "gpt-2"
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    path, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+    settings: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+    if template.exists():
+        settings["chat_template"] = template.read_text(encoding="utf-8-sig")
+    return settings
+
+
+def _named_id(tokenizer: Tokenizer, token: str | dict[str, str] | None) -> list[int]:
+    text = token.get("content") if isinstance(token, dict) else token
+    token_id = tokenizer.token_to_id(text) if text else None
+    return [] if token_id is None else [token_id]

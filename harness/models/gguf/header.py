@@ -10,8 +10,7 @@ from typing import Any, BinaryIO
 from msgspec import Struct
 
 from harness.models.architecture import Role, Tensor
-from harness.models.config import Config, Json
-from harness.models.config_file import parse_config
+from harness.models.config import Config, Json, parse_config
 from tokendyno_errors import CheckpointError
 
 MAGIC = b"GGUF"

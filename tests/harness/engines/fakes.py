@@ -12,8 +12,7 @@ from aiohttp import web
 from harness.engines.engine import start
 from harness.engines.limits import Limits
 from harness.engines.spec import EngineSpec
-from harness.models.synthetic import write_checkpoint
-from harness.models.synthetic_shapes import SHAPES
+from harness.models.synthetic import SHAPES, write_checkpoint
 from workloads.request import Request
 from workloads.workload import Workload
 

@@ -9,17 +9,16 @@ import pytest
 from tokenizers import Tokenizer
 
 from harness.answers.agreement import agreement
-from harness.engines.greedy_answers import PROMPTS, sample_answers
+from harness.engines.continuations import PROMPTS, sample_answers
 from harness.engines.limits import Limits
 from harness.engines.preflight import preflight
 from harness.engines.probe import Match, compare_tokenizers, probe
 from harness.engines.spec import EngineSpec
 from harness.load.run import run_load
 from harness.load.spec import Load
-from harness.models.gguf import export, vocabulary
+from harness.models.gguf import export
 from harness.models.resolve import resolve
-from harness.models.synthetic import write_checkpoint
-from harness.models.synthetic_shapes import LLAMA3_ROPE, SHAPES
+from harness.models.synthetic import LLAMA3_ROPE, SHAPES, write_checkpoint
 from tests.harness.engines.fakes import running, transformers_greedy, workload
 
 pytestmark = pytest.mark.llamacpp
@@ -104,7 +103,7 @@ def test_neither_half_a_character_nor_eos_cuts_a_request_short(ours, tmp_path, m
     """Each is forced by a bias, on top of whatever preflight found that it has to ban."""
     spec = LLAMACPP
     if not ours:  # As llama.cpp's own converter writes it.
-        monkeypatch.setattr(vocabulary, "partial_tokens", lambda raw: [])
+        monkeypatch.setattr(export, "partial_tokens", lambda raw: [])
         spec = own_file(tmp_path / "theirs.gguf")
     half = Tokenizer.from_file(str(resolve("synthetic:tiny").tokenizer)).token_to_id("¡")
 

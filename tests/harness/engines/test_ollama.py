@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from harness.answers.agreement import UNSPELLED, agreement
+from harness.engines.continuations import sample_answers
 from harness.engines.engine import start
-from harness.engines.greedy_answers import sample_answers
 from harness.engines.limits import Limits
 from harness.engines.preflight import preflight
 from harness.engines.probe import probe

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from harness.models.ceilings import Lengths, ceiling, work_of
 from harness.models.loaded import as_loaded
 from harness.models.resolve import resolve
-from harness.models.synthetic_shapes import SHAPES
+from harness.models.synthetic import SHAPES
 from harness.precision import Precision
 from harness.results.telemetry import DeviceRates, GpuUse, ServerUse, Telemetry
 from tests.harness.metrics.made_records import records_of, request

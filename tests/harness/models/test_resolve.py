@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness.models.resolve import resolve
-from harness.models.synthetic_shapes import SHAPES
+from harness.models.synthetic import SHAPES
 from tokendyno_errors import CheckpointError
 
 

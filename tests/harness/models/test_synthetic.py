@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.models.resolve import resolve
 from harness.models.staging import make_once
-from harness.models.synthetic import FIRST_WORD_ID, write_checkpoint
-from harness.models.synthetic_shapes import SHAPES
+from harness.models.synthetic import FIRST_WORD_ID, SHAPES, write_checkpoint
 from tokendyno_errors import CheckpointError
 
 # As their makers' checkpoints count them.

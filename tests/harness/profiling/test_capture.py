@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.profiling import cupti_library
+from harness.profiling import cupti
 from harness.profiling.trace_summary import summarise_trace
 from harness.results.folder import load_results
 from tests.harness.telemetry.fakes import build_driver, build_library
@@ -83,29 +83,27 @@ def test_a_cuda_program_is_recorded_again_and_again_and_a_refusal_costs_one_prof
 
 def test_the_library_builds_against_the_real_cupti(triton_cuda, tmp_path):
     library = next(triton_cuda.glob("lib/cupti/libcupti.so.[0-9][0-9]"))
-    cupti_library.build(
-        cupti_library.Cupti((triton_cuda / "include",), library), tmp_path / "ours.so"
-    )
+    cupti.build(cupti.Cupti((triton_cuda / "include",), library), tmp_path / "ours.so")
     load = "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).InitializeInjection() != 1)"
     subprocess.run([sys.executable, "-c", load, tmp_path / "ours.so"], check=True)
 
 
-@pytest.mark.parametrize(("cupti", "runtime"), [("cu13", "cu13"), ("cuda_cupti", "cuda_runtime")])
-def test_cupti_is_found_in_either_layout_of_its_wheels(tmp_path, monkeypatch, cupti, runtime):
+@pytest.mark.parametrize(("wheel", "runtime"), [("cu13", "cu13"), ("cuda_cupti", "cuda_runtime")])
+def test_cupti_is_found_in_either_layout_of_its_wheels(tmp_path, monkeypatch, wheel, runtime):
     names = ["lib/libcupti.so.13", "include/cupti_activity.h", f"../{runtime}/include/cuda.h"]
     for name in names:
-        path = Path(os.path.normpath(tmp_path / "nvidia" / cupti / name))
+        path = Path(os.path.normpath(tmp_path / "nvidia" / wheel / name))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     monkeypatch.delenv("CUDA_HOME", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
-    assert next(cupti_library.find_cupti()).library == tmp_path / "nvidia" / cupti / names[0]
+    assert next(cupti.find_cupti()).library == tmp_path / "nvidia" / wheel / names[0]
 
 
 def test_without_cupti_the_message_says_how_to_get_it(monkeypatch):
-    monkeypatch.setattr(cupti_library, "find_cupti", list)
+    monkeypatch.setattr(cupti, "find_cupti", list)
     with pytest.raises(ProfileError, match="pip install nvidia-cuda-cupti"):
-        cupti_library.built_library()
+        cupti.built_library()
 
 
 def test_the_reference_engine_is_profiled_after_its_timed_cell(tmp_path):

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.engines.feature_check import check_support
 from harness.engines.limits import Limits
-from harness.engines.preflight import preflight
+from harness.engines.preflight import check_support, preflight
 from harness.engines.spec import EngineSpec
 from harness.load.pool import Pool
 from harness.load.run import run_load
