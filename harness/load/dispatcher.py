@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -48,40 +49,32 @@ class Dispatcher:
         self._streams = len(job.stream_offsets_ns)
         first = self._encode(float("inf"))
         job = replace(job, conversations=first, last=self._exhausted)
-        try:
+        with self._noting_loss():
             self.totals = await self.handle.ask(job, Totals)
-        except WorkerLost as error:
-            self._lost = str(error)
 
     async def read_clock(self) -> ClockReading:
         if not self._lost:
-            try:
+            with self._noting_loss():
                 self._clock = await self.handle.read_clock()
-            except WorkerLost as error:
-                self._lost = str(error)
         return self._clock
 
     async def work(self, start_ns: int, until: asyncio.Event) -> None:
         if self._lost:
             return
-        try:
+        with self._noting_loss():
             await self.handle.ask(Start(start_ns + self._clock.offset_ns), Totals)
             while not self.totals.done:
                 was_exhausted = self._exhausted
                 more = self._encode(time.monotonic() + ENCODING_SLICE_S)
                 last = self._exhausted and not was_exhausted
                 self.totals = await self.handle.ask(Feed(more, last, until.is_set()), Totals)
-        except WorkerLost as error:
-            self._lost = str(error)
 
     async def collect(self, recorder: Recorder, endless: bool) -> None:
-        try:
+        with self._noting_loss():
             while not self._lost and (batch := await self.handle.ask(Collect(), Batch)).results:
                 recorder.add(batch.results, self.number, self._clock.offset_ns)
                 self._pending.difference_update(result.index for result in batch.results)
                 self._decode_cpu_s += batch.cpu_s
-        except WorkerLost as error:
-            self._lost = str(error)
         if not endless:
             self._pending.update(index for conversation in self._share for index in conversation)
         pending = sorted(self._pending)
@@ -103,6 +96,13 @@ class Dispatcher:
             clock_uncertainty_ns=self._clock.uncertainty_ns,
             lost=self._lost,
         )
+
+    @contextmanager
+    def _noting_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except WorkerLost as error:
+            self._lost = str(error)
 
     def _encode(self, until_s: float) -> list[Conversation]:
         """Encode requests until the backlog is full. Each stream always has two waiting."""

@@ -1,6 +1,7 @@
 """Keeps workers alive from one load to the next, so that a cell does not pay to start them."""
 
 import asyncio
+from contextlib import suppress
 from typing import Protocol, Self
 
 from harness import __version__
@@ -59,11 +60,9 @@ class Pool:
     async def _ready(self, ray: str | None, place: int) -> WorkerHandle:
         handle = self.handles.get((ray, place))
         if handle is not None and handle.alive:
-            try:
+            with suppress(WorkerLost):
                 await handle.ask(Clock(), Time)
                 return handle
-            except WorkerLost:
-                pass
         site = await self.site(ray)
         handle = self.handles[ray, place] = await site.start(place, self._patience_s)
         try:

@@ -2,13 +2,13 @@
 
 import asyncio
 import time
+from collections import deque
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from harness.load.dispatcher import Dispatcher
 from harness.load.encoder import Encoder
-from harness.load.live import reporting
 from harness.load.pool import Pool
 from harness.load.recorder import Recorder
 from harness.load.records import Header, Records
@@ -16,12 +16,15 @@ from harness.load.schedule import Schedule
 from harness.load.spec import Load
 from harness.load.target import Target
 from harness.load.worker_commands import Prepare
-from harness.progress import Watcher
+from harness.progress import Progress, Watcher
 from workloads.workload import Workload
 
 # Long enough for every worker to hear when to start.
 LEAD_NS = 20_000_000
 REMOTE_LEAD_NS = 250_000_000
+
+REFRESH_S = 0.2
+RATE_SAMPLES = 10
 
 
 async def run_load(
@@ -57,9 +60,14 @@ async def run_load(
         ]
         await asyncio.gather(*map(Dispatcher.prepare, dispatchers, jobs))
         start_ns = await _agree_on_start(dispatchers)
-        async with reporting(dispatchers, start_ns, schedule.count, load.duration_s, on_progress):
-            until = until or asyncio.Event()
+        until, watcher = until or asyncio.Event(), on_progress or (lambda _: None)
+        reporting = asyncio.create_task(
+            _report(dispatchers, start_ns, schedule.count, load.duration_s, watcher)
+        )
+        try:
             await asyncio.gather(*(dispatcher.work(start_ns, until) for dispatcher in dispatchers))
+        finally:
+            reporting.cancel()
         end_ns = time.monotonic_ns()
         # Decode only now. Earlier, it would take the CPU from a worker that is still timing.
         await asyncio.gather(
@@ -139,3 +147,37 @@ def _intended_reuse(workload: Workload, count: int) -> float | None:
     if not any(request.blocks for request in workload.requests):
         return 0.0
     return (workload if count == len(workload.requests) else workload.take(count)).reuse_share
+
+
+async def _report(
+    dispatchers: list[Dispatcher],
+    start_ns: int,
+    count: int,
+    duration_s: float | None,
+    watcher: Watcher,
+) -> None:
+    """Turn the workers' running totals into estimates for the progress display."""
+    recent = deque([(0.0, 0)], maxlen=RATE_SAMPLES)
+    while True:
+        await asyncio.sleep(REFRESH_S)
+        totals = [dispatcher.totals for dispatcher in dispatchers]
+        elapsed_s = max((time.monotonic_ns() - start_ns) / 1e9, REFRESH_S / 2)
+        reads = sum(worker.reads for worker in totals)
+        timed = sum(worker.timed for worker in totals)
+        ended = sum(worker.ended for worker in totals)
+        ttft_sum_ms = sum(worker.ttft_sum_ns for worker in totals) / 1e6
+        tpot_sum_ms = sum(worker.tpot_sum_ns for worker in totals) / 1e6
+        share = elapsed_s / duration_s if duration_s else ended / count
+        then_s, reads_then = recent[0]
+        recent.append((elapsed_s, reads))
+        watcher(
+            Progress(
+                stage="",
+                cell_share=min(share, 1.0),
+                output_tokens_per_s=(reads - reads_then) / max(elapsed_s - then_s, REFRESH_S / 2),
+                ttft_ms=ttft_sum_ms / timed if timed else None,
+                tpot_ms=tpot_sum_ms / timed if timed else None,
+                requests_ended=ended,
+                errors=sum(worker.errors for worker in totals),
+            )
+        )

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from reports.charts.chart import Chart
 from reports.document import (
-    Bar,
     Block,
     Code,
     Details,
@@ -20,9 +19,9 @@ from reports.document import (
     Table,
     Text,
     Tone,
-    bar_text,
     one_line,
     printable,
+    words_of,
 )
 
 # An underscore inside a word is not markup, and names are full of them.
@@ -90,13 +89,8 @@ def _note(note: Note) -> str:
 
 
 def _entry(entry: Entry) -> str:
-    match entry:
-        case Bar():
-            return bar_text(entry)
-        case Text(text, tone):
-            return _emphasised(escape(text), tone)
-        case _:
-            return escape(entry)
+    text = escape(words_of(entry))
+    return _emphasised(text, entry.tone) if isinstance(entry, Text) else text
 
 
 def _table(table: Table) -> str:

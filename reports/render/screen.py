@@ -21,7 +21,6 @@ from reports.document import (
 )
 from reports.numbers import counted, listed
 from reports.render import terminal
-from reports.render.layout import fitted_tables
 
 LINES = 28
 COLUMNS = 100
@@ -71,7 +70,7 @@ def _shorter_versions(whole: Summary, width: int) -> Iterator[Summary]:
 def _narrowed(table: Table, width: int, spare: frozenset[str]) -> Table:
     """Drop spare columns, from the right, until the table need not be split."""
     for at, heading in reversed(list(enumerate(table.columns))):
-        if heading in spare and len(fitted_tables(table, width)) > 1:
+        if heading in spare and len(terminal.fitted_tables(table, width)) > 1:
             columns = [*table.columns[:at], *table.columns[at + 1 :]]
             rows = [[*row[:at], *row[at + 1 :]] for row in table.rows]
             table = replace(table, columns=columns, rows=rows)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.load import driver
+from harness.load import worker
 from harness.load.records import WorkerHealth
 from harness.load.spec import Load
 from tests.harness.metrics.made_records import closed_loop, request
@@ -26,9 +26,9 @@ def test_the_watch_gives_the_wait_of_a_byte_that_comes_at_random(
 ):
     now_s, timers = 0.0, []
     loop = SimpleNamespace(call_later=lambda *timer: timers.append(timer))
-    monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: now_s))
-    monkeypatch.setattr(driver, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
-    watch = driver.LagWatch()
+    monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=lambda: now_s))
+    monkeypatch.setattr(worker, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
+    watch = worker.LagWatch()
     for lag_ms in lags_ms:
         delay_s, tick = timers.pop()
         now_s += delay_s + lag_ms / 1e3
