@@ -19,6 +19,7 @@ from benchmarks.tuning_mock import GRID, Landscape
 from benchmarks.tuning_simulation import FIRST_SEED, NEAR, at_random, flags_of
 from harness.budget import Budget, parse_budget
 from harness.results.tuning import Tuning
+from harness.run.destination import Invocation
 from harness.run.journal import Setup
 from harness.run.runner import run
 from harness.tune.run import plan_tuner
@@ -32,7 +33,7 @@ def tune_once(folder: Path, budget_s: float, name: str, seed: int) -> Tuning:
     command = [sys.executable, "-m", "benchmarks.tuning_mock", "--port", "{port}"]
     mock = {"label": "mock", "command": command, "flags": ["--landscape", seed], "grid": GRID}
     flags = LOAD | LIGHT | {"engines": [mock], "seed": seed}
-    tuner = plan_tuner(None, flags, None, Budget(budget_s), None, None)
+    tuner = plan_tuner(Invocation(None, flags), Budget(budget_s), None, None)
     if name == "random":
         tuner.searches["mock"] = replace(tuner.searches["mock"], propose=at_random)
     results, _ = run(tuner.schedule, tuner.choose, Setup(folder / f"{name}-{seed}"))

@@ -5,15 +5,12 @@ from collections.abc import Callable
 from msgspec import Struct
 
 
-class Bounds(Struct, frozen=True, kw_only=True):
-    """The current state of one of a gate's checks. Figures are shares of the baseline's value."""
+class Gauge(Struct, frozen=True):
+    """An interval that is being tested against a limit. Its ends are multiples of that limit."""
 
-    name: str
-    slowdown: float
+    text: str
     low: float
     high: float
-    margin: float
-    pairs: int
     outcome: str
 
 
@@ -31,7 +28,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     timed: bool = False  # This reports on a cell's timed load, not on a start or a warm-up.
     note: str | None = None  # A line to keep on the screen, such as a finished cell or a warning.
     fleeting: bool = False  # One of very many stages, which a log leaves out.
-    bounds: tuple[Bounds, ...] = ()  # They stay on the screen until others replace them.
+    gauges: tuple[Gauge, ...] = ()  # They stay on the screen until others replace them.
     best: str | None = None  # A search's best setting so far. It stays on the screen too.
     left_s: float | None = None  # The budget that a search has left. It stays on the screen too.
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from harness.plan.schedule import Schedule
     from harness.results.run import Results
     from harness.results.sizing import Prediction
+    from harness.run.destination import Invocation
     from harness.run.runner import Chooser
 
 Location = str | PathLike[str]
@@ -38,14 +38,11 @@ def run(
     **settings: Any,
 ) -> Run:
     """Run `tokendyno bench` silently. `settings` are keys of a plan, and override its file."""
-    from harness.plan.reading import make_plan
     from harness.plan.schedule import make_schedule
     from harness.run.bench import enumerate_cells
-    from harness.run.destination import folder_and_plan
 
-    folder, file = folder_and_plan(_path(out), _path(plan), settings, resume)
-    schedule = make_schedule(make_plan(file, settings, like=folder if resume else None))
-    return _measure("run", schedule, enumerate_cells, folder, resume)
+    asked = _asked(plan, settings, out, resume)
+    return _measure("run", make_schedule(asked.plan()), enumerate_cells, asked)
 
 
 def tune(
@@ -60,16 +57,14 @@ def tune(
 ) -> Run:
     """Run `tokendyno tune` silently. Its answers are in `results.tuning`."""
     from harness.budget import Budget
-    from harness.run.destination import folder_and_plan
     from harness.tune.run import plan_tuner
 
     _check_max_kl(max_kl)
     if not isinstance(objective, str | None):
         raise UsageError('objective must be one name, such as "ttft.p99".')
-    folder, file = folder_and_plan(_path(out), _path(plan), settings, resume)
-    clock = Budget.of(budget)
-    tuner = plan_tuner(file, settings, folder if resume else None, clock, objective, max_kl)
-    return _measure("tune", tuner.schedule, tuner.choose, folder, resume)
+    asked = _asked(plan, settings, out, resume)
+    tuner = plan_tuner(asked, Budget.of(budget), objective, max_kl)
+    return _measure("tune", tuner.schedule, tuner.choose, asked)
 
 
 def size(
@@ -83,11 +78,10 @@ def size(
     **settings: Any,
 ) -> Run:
     """Run `tokendyno size` silently. Its answers are in `results.sizing`."""
-    from harness.run.destination import folder_and_plan
     from harness.size.run import plan_sizing
 
-    folder, file = folder_and_plan(_path(out), _path(plan), settings, resume)
-    return _measure("size", *plan_sizing(file, settings, budget, routing, check), folder, resume)
+    asked = _asked(plan, settings, out, resume)
+    return _measure("size", *plan_sizing(asked, budget, routing, check), asked)
 
 
 def predict(
@@ -151,24 +145,21 @@ def gate(
     resume: bool = False,
     **settings: Any,
 ) -> "Decision":
-    """Run `tokendyno gate` silently, with a live side. `commands` start the two sides."""
+    """Run `tokendyno gate` silently. `commands` start the two sides."""
     from harness.budget import Budget
-    from harness.gate.inputs import open_sides, plan_gate
-    from harness.gate.run import decide_live
+    from harness.gate.run import run_gate
     from harness.results.run import Command
     from harness.run import runner
-    from harness.run.destination import folder_and_plan
     from harness.run.journal import Setup
 
-    clock = Budget.of(budget)
+    def measure(schedule: "Schedule", choose: "Chooser[Decision]") -> "Decision":
+        setup = Setup(asked.folder, resume=resume, made_by=Command.GATE)
+        return runner.run(schedule, choose, setup)[1]
+
+    clock, asked = Budget.of(budget), _asked(plan, settings, out, resume)
     rules = _rules(margin, metrics, floors, allow_different, max_kl)
-    sides = open_sides((str(baseline), str(candidate)), commands)
-    if not any(isinstance(side, str) for side in sides):
-        raise UsageError("Both sides are stored runs, which tokendyno.compare judges.")
-    folder, file = folder_and_plan(_path(out), _path(plan), settings, resume)
-    live = plan_gate(sides, commands, file, settings, rules)
-    choose = partial(decide_live, sides=live, rules=rules, budget=clock)
-    return runner.run(live.schedule, choose, Setup(folder, resume=resume, made_by=Command.GATE))[1]
+    sides = str(baseline), str(candidate)
+    return run_gate(asked, sides, commands, rules, clock, measure).decision
 
 
 def history(folder: Location, *, metrics: Sequence[str] = ()) -> "History":
@@ -200,17 +191,16 @@ def report(
     return formats.render(document, exports, format, summary)
 
 
-def _measure(
-    name: str, schedule: "Schedule", choose: "Chooser[None]", folder: Path, resume: bool
-) -> Run:
+def _measure(name: str, schedule: "Schedule", choose: "Chooser[None]", asked: "Invocation") -> Run:
     from harness.results.run import Command
     from harness.run import runner
     from harness.run.journal import Setup
     from reports.files import write_report
 
-    made_by = Command("bench" if name == "run" else name)
+    folder, made_by = asked.folder, Command("bench" if name == "run" else name)
     try:
-        results, _ = runner.run(schedule, choose, Setup(folder, resume=resume, made_by=made_by))
+        setup = Setup(folder, resume=asked.resume, made_by=made_by)
+        results, _ = runner.run(schedule, choose, setup)
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"tokendyno.{name}(out={str(folder)!r}, resume=True) measures the rest.")
         raise
@@ -251,5 +241,10 @@ def _check_max_kl(max_kl: object) -> None:
         raise UsageError("max_kl must be a number of nats per token, such as 0.02.")
 
 
-def _path(location: Location | None) -> Path | None:
-    return None if location is None else Path(location)
+def _asked(
+    plan: Location | None, settings: dict[str, Any], out: Location | None, resume: bool
+) -> "Invocation":
+    from harness.run.destination import Invocation
+
+    file, folder = (None if each is None else Path(each) for each in (plan, out))
+    return Invocation(file, settings, folder, resume)

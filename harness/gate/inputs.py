@@ -13,7 +13,7 @@ from harness.engines.spec import parse_spec
 from harness.gate.decide import MIN_SAMPLES, PAIRS, decide
 from harness.gate.decision import Decision, Side
 from harness.gate.options import GateRules
-from harness.plan.defaults import gate_workload
+from harness.plan.defaults import default_workload, on_cpu
 from harness.plan.reading import listed_engines, make_plan
 from harness.plan.schedule import Schedule, make_schedule
 from harness.plan.schema import PlanError, PlannedEngine
@@ -185,8 +185,11 @@ def plan_gate(
     sides_only = {"engines": list(engines.values()), "quant": [], "reference": ""}
     flags = flags | _fidelity_flags(flags, stored, rules) | sides_only
     plan = make_plan(file, flags, PAIRS, like=stored.folder if stored else None)
-    if not (stored or file or flags.keys() & {"workloads", "input_len", "output_len"}):
-        plan = make_plan(None, flags | gate_workload(plan.engines), PAIRS)
+    has_workload = stored or file or flags.keys() & {"workloads", "input_len", "output_len"}
+    if not has_workload and not on_cpu(plan.engines):
+        # The answers are short, because a live gate needs many quick measurements.
+        lengths = default_workload(plan.engines) | {"output_len": "16-48"}
+        plan = make_plan(None, flags | lengths, PAIRS)
     if plan.repeats < MIN_SAMPLES:
         raise PlanError(f"A gate needs {MIN_SAMPLES} repeats or more to tell a change from noise.")
     if stored:

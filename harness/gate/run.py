@@ -1,25 +1,29 @@
-"""Runs a live gate: both sides take short slices of load in turn, until it can decide."""
+"""Runs a gate. Live sides take short slices of load in turn, until it can decide."""
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from harness.budget import Budget, in_words
 from harness.gate.decide import LOOKS
 from harness.gate.decision import Decision, Outcome
-from harness.gate.inputs import LiveGate, StoredRun, judge_runs
+from harness.gate.inputs import LiveGate, StoredRun, judge_runs, open_sides, plan_gate
 from harness.gate.options import GateRules
 from harness.gate.slices import PAIRS_IN_ROUND, cut, slice_size, turns, whole_rounds
 from harness.gate.stopping import Effort, Pacer, time_needed, with_loads_not_reached
-from harness.plan.schedule import PlannedCell
+from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.steps import LoadStep
-from harness.progress import Bounds, Progress
+from harness.progress import Gauge, Progress
 from harness.results.run import Cell, Point
 from harness.run.bench import PROFILE_REPEAT
-from harness.run.runner import Runner
+from harness.run.destination import Invocation
+from harness.run.runner import Chooser, Runner
+from tokendyno_errors import UsageError
 
 # Time reserved from the budget, for stopping the engines and writing the report.
 WRAP_UP_S = 5.0
@@ -30,16 +34,40 @@ RESTART_AFTER_STARTS = 4  # and for this many times as long as a start takes.
 SLICES = "This is a gate's run: each cell is a short slice of load, with its own ramp-up."
 
 
-async def decide_live(
-    runner: Runner, sides: LiveGate, rules: GateRules, budget: Budget
-) -> Decision:
-    gate = Gate(runner, sides, rules, budget)
-    with suppress(TimeoutError):
-        async with asyncio.timeout(gate.left_s if budget.total_s < math.inf else None):
-            await (gate.take_slices() if gate.alternates else gate.take_cells())
-            await gate.profile_failures()
-    runner.servers.forgo_fidelity()  # No time is left to measure it.
-    return gate.conclude()
+class GateRun(NamedTuple):
+    decision: Decision
+    folder: Path | None  # Where the gate's own files go.
+    runs: list[Path]  # The runs that hold both sides' figures.
+
+
+def run_gate(
+    asked: Invocation,
+    texts: tuple[str, str],
+    commands: tuple[str | None, str | None],
+    rules: GateRules,
+    budget: Budget,
+    measure: Callable[[Schedule, Chooser[Decision]], Decision],
+) -> GateRun:
+    """Judge two stored runs, or else have `measure` run the sides that are live."""
+    old, new = open_sides(texts, commands)
+    if isinstance(old, StoredRun) and isinstance(new, StoredRun):
+        if asked.given_plan or asked.flags or asked.resume:
+            raise UsageError(
+                "Two stored runs are only compared, so they take no plan or load flags."
+            )
+        return GateRun(judge_runs(old, new, rules), asked.out, [old.folder, new.folder])
+    sides = plan_gate((old, new), commands, asked.plan_file, asked.flags, rules)
+
+    async def choose(runner: Runner) -> Decision:
+        gate = Gate(runner, sides, rules, budget)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(gate.left_s if budget.total_s < math.inf else None):
+                await (gate.take_slices() if gate.alternates else gate.take_cells())
+                await gate.profile_failures()
+        runner.servers.forgo_fidelity()  # No time is left to measure it.
+        return gate.conclude()
+
+    return GateRun(measure(sides.schedule, choose), asked.folder, [asked.folder])
 
 
 class Gate:
@@ -191,17 +219,14 @@ class Gate:
         return judge_runs(baseline, candidate, self._rules, 1 if self.alternates else LOOKS)
 
     def _show(self, decision: Decision, latest: Point) -> None:
-        bounds = tuple(
-            Bounds(
-                name=f"{check.point} · {check.subject}",
-                slowdown=check.slowdown.value,
-                low=check.slowdown.low or 0.0,
-                high=check.slowdown.high or 0.0,
-                margin=decision.margin,
-                pairs=self._pacer.efforts[check.point].rounds * PAIRS_IN_ROUND,
-                outcome=check.outcome,
-            )
-            for check in decision.checks
-            if check.point and check.slowdown
-        )
-        self._journal.tell(Progress(stage=str(latest), bounds=bounds, fleeting=True))
+        gauges = []
+        for check in decision.checks:
+            if check.point and (found := check.slowdown):
+                low, high, margin = found.low or 0.0, found.high or 0.0, decision.margin
+                pairs = self._pacer.efforts[check.point].rounds * PAIRS_IN_ROUND
+                text = (
+                    f"{check.point} · {check.subject}: slowdown {found.value:+.1%} ({low:+.1%} to "
+                    f"{high:+.1%}), margin {margin * 100:g}%, {pairs:,} pairs"
+                )
+                gauges.append(Gauge(text, low / margin, high / margin, check.outcome))
+        self._journal.tell(Progress(stage=str(latest), gauges=tuple(gauges), fleeting=True))

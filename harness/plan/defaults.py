@@ -36,25 +36,20 @@ def loads_plans_model(engine: PlannedEngine) -> bool:
 
 def default_workload(engines: Sequence[PlannedEngine]) -> Table:
     """Choose mixed lengths, which on a CPU are short enough for a run of a few minutes."""
-    if not _on_cpu(engines):
+    if not on_cpu(engines):
         return {"input_len": "100-1024", "output_len": "100-1024"}
     return {"input_len": "8-16", "output_len": "2-30"}
-
-
-def gate_workload(engines: Sequence[PlannedEngine]) -> Table:
-    """Choose short answers on a GPU, because a live gate needs many quick measurements."""
-    return {} if _on_cpu(engines) else default_workload(engines) | {"output_len": "16-48"}
 
 
 def default_concurrency(engines: Sequence[PlannedEngine]) -> list[int]:
     if all(engine.url for engine in engines):
         return [1, 8, 64]
-    return [1, 4, 16] if _on_cpu(engines) else [1, 8, 64, 256]
+    return [1, 4, 16] if on_cpu(engines) else [1, 8, 64, 256]
 
 
 def default_requests_per_stream(engines: Sequence[PlannedEngine]) -> int:
     return 3 if len(engines) <= 2 else 2
 
 
-def _on_cpu(engines: Sequence[PlannedEngine]) -> bool:
+def on_cpu(engines: Sequence[PlannedEngine]) -> bool:
     return not all(engine.url for engine in engines) and not gpus()

@@ -1,14 +1,18 @@
-"""Chooses a run's folder, and checks that the run may write there."""
+"""Chooses a run's folder and plan from what was asked, and checks that the run may write there."""
 
 import fcntl
 import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from harness.plan.schema import PlanError
+from harness.plan.reading import make_plan
+from harness.plan.schema import Plan, PlanError
 from harness.plan.tables import Table
 from harness.results.folder import PLAN, RESULTS, load_results
 from harness.run.cells import is_finished
@@ -16,15 +20,34 @@ from harness.run.cells import is_finished
 RUNS = Path("runs")
 
 
-def folder_and_plan(
-    out: Path | None, plan: Path | None, flags: Table, resume: bool
-) -> tuple[Path, Path | None]:
-    """Choose the run folder and plan file. A resume defaults to the latest run and its plan."""
-    folder = out or (_latest_folder() if resume else _new_folder())
-    kept = resume and (folder / PLAN).exists()
-    if resume and not (kept or plan or flags):  # A typo must not start the default run.
-        raise PlanError(f"There is no run to resume in {folder}: it has no {PLAN}.")
-    return folder, plan or (folder / PLAN if kept else None)
+@dataclass(frozen=True)
+class Invocation:
+    """What a measuring command was given, on the command line or through the Python API."""
+
+    given_plan: Path | None
+    flags: Table  # They have the keys of a plan, and override its file.
+    out: Path | None = None
+    resume: bool = False
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.out or (_latest_folder() if self.resume else _new_folder())
+
+    @property
+    def plan_file(self) -> Path | None:
+        """The plan that was given, or else the one that a resumed run keeps."""
+        if self.given_plan or not self.resume:
+            return self.given_plan
+        if (self.folder / PLAN).exists():
+            return self.folder / PLAN
+        if not self.flags:  # A typo must not start the default run.
+            raise PlanError(f"There is no run to resume in {self.folder}: it has no {PLAN}.")
+        return None
+
+    def plan(self, **more: Any) -> Plan:
+        """Make the plan, with `more` laid over the flags."""
+        like = self.folder if self.resume else None
+        return make_plan(self.plan_file, self.flags | more, like=like)
 
 
 def _new_folder() -> Path:

@@ -4,20 +4,18 @@ import asyncio
 import itertools
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from harness.budget import parse_budget
 from harness.metrics.slo import QUEUE_S, Slo, least_duration_s
-from harness.plan.reading import make_plan
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.plan.steps import LoadStep
-from harness.plan.tables import Table
 from harness.progress import Progress
 from harness.results.run import Results
 from harness.results.sizing import Calibration, Routing, Sizing, Trial
+from harness.run.destination import Invocation
 from harness.run.runner import Runner
 from harness.size.calibration import calibrate
 from harness.size.decide import conclude, corrected_slo, judge, next_replicas, priced
@@ -31,12 +29,12 @@ CHECKED_SHARES = (0.85, 0.5, 0.7, 0.3)  # Shares of capacity; each workload take
 
 
 def plan_sizing(
-    file: Path | None, flags: Table, budget: str | float, routing: str, check: bool
+    asked: Invocation, budget: str | float, routing: str, check: bool
 ) -> tuple[Schedule, "SizeChooser"]:
-    if flags.get("concurrency") and not check:
+    if asked.flags.get("concurrency") and not check:
         raise PlanError("Sizing takes no --concurrency. Give --rate, or a trace with timestamps.")
     chooser = SizeChooser(parse_budget(budget), parse_routing(routing), check)
-    return sizing_schedule(make_plan(file, flags), check), chooser
+    return sizing_schedule(asked.plan(), check), chooser
 
 
 @dataclass(frozen=True)

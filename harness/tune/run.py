@@ -5,7 +5,6 @@ import hashlib
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import msgspec
 
@@ -14,11 +13,12 @@ from harness.capacity.run import capacity_schedule
 from harness.paths import private
 from harness.plan.schedule import Schedule, make_schedule
 from harness.plan.schema import PlanError, PlannedEngine
-from harness.plan.tables import Table, plan_text
+from harness.plan.tables import plan_text
 from harness.progress import Progress
 from harness.results.folder import RESULTS, load_results, write_atomically
 from harness.results.run import Results
 from harness.results.tuning import Ending, Tuning
+from harness.run.destination import Invocation
 from harness.run.resume import refuse
 from harness.run.runner import Runner
 from harness.tune import scores
@@ -76,16 +76,11 @@ class Tuner:
 
 
 def plan_tuner(
-    file: Path | None,
-    flags: Table,
-    resumed: Path | None,
-    budget: Budget,
-    objective: str | None,
-    max_kl: float | None,
+    asked: Invocation, budget: Budget, objective: str | None, max_kl: float | None
 ) -> Tuner:
-    """Plan a run of `tune`. Options that are not given are taken from the `resumed` folder."""
-    usual_s = DEFAULT_BUDGET_S
-    if resumed and (resumed / RESULTS).exists() and (earlier := load_results(resumed).tuning):
+    """Plan a run of `tune`. A resumed run keeps the options that are not given again."""
+    usual_s, stored = DEFAULT_BUDGET_S, asked.folder / RESULTS
+    if asked.resume and stored.exists() and (earlier := load_results(stored).tuning):
         usual_s, objective = earlier[0].budget_s, objective or earlier[0].objective
         max_kl = earlier[0].max_kl if max_kl is None else max_kl
     if math.isinf(budget.total_s):
@@ -93,7 +88,7 @@ def plan_tuner(
     if max_kl is not None and not 0 < max_kl < math.inf:
         raise PlanError("--max-kl must be above 0, such as 0.02 nats per token.")
     by_rate = (objective or "").strip().lower() == CAPACITY
-    plan, notes = plan_to_tune(file, flags, bounded=bool(max_kl), picks_rates=by_rate)
+    plan, notes = plan_to_tune(asked.plan_file, asked.flags, bool(max_kl), picks_rates=by_rate)
     schedule = capacity_schedule(plan) if by_rate else make_schedule(plan)
     # Each trial has the device to itself. Trials measure fidelity themselves, when they need it.
     alone = tuple((engine,) for engine in schedule.engines)

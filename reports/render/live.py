@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from harness.progress import Bounds, Progress, Watcher
+from harness.progress import Gauge, Progress, Watcher
 from reports.document import one_line, printable
 from reports.numbers import clock, counted, number, percent
 from reports.render.waits import waits_shown
@@ -17,7 +17,7 @@ from reports.render.waits import waits_shown
 MIN_SECONDS_TO_ESTIMATE = 2.0
 LONG_SILENCE_S = 30.0  # After this long without a line, the cell's progress is logged.
 SCALE_CELLS = 31
-SCALE_MARGINS = 3  # The scale of a gate's interval reaches this many margins to either side of it.
+SCALE_LIMITS = 3  # A gauge reaches this many times its limit to either side of it.
 
 
 class Board:
@@ -28,7 +28,7 @@ class Board:
         self.started = now()
         self.progress = Progress(stage="starting")
         self.first_load: tuple[float, float] | None = None  # When, and the cells done by then.
-        self.bounds: tuple[Bounds, ...] = ()
+        self.gauges: tuple[Gauge, ...] = ()
         self.best: str | None = None
         self.deadline: float | None = None
 
@@ -38,7 +38,7 @@ class Board:
 
     def update(self, progress: Progress) -> None:
         self.progress = progress
-        self.bounds = progress.bounds or self.bounds
+        self.gauges = progress.gauges or self.gauges
         self.best = progress.best or self.best
         if progress.left_s is not None:
             self.deadline = self.now() + progress.left_s
@@ -75,8 +75,8 @@ class Board:
             Text(" · ".join(times), "dim"),
         )
         checks = Table.grid(padding=(0, 2))
-        for each in self.bounds:
-            checks.add_row(_scale(each), Text(_slowdown_line(each)))
+        for each in self.gauges:
+            checks.add_row(_scale(each), Text(one_line(each.text)))
         if self.best:
             checks.add_row(Text(one_line(self.best), "green"))
         figures = [line] if (line := self._figures()) else []
@@ -98,30 +98,23 @@ class Board:
         return Text("   ").join(parts)
 
 
-def _scale(bounds: Bounds) -> Text:
-    """Draw the slowdown's interval as a bar, on a line with the margin in the middle."""
+def _scale(gauge: Gauge) -> Text:
+    """Draw an interval as a bar, on a line with its limit in the middle."""
     middle = SCALE_CELLS // 2
 
-    def place(share: float) -> int:
-        away = (share / bounds.margin - 1) / SCALE_MARGINS
+    def place(limits: float) -> int:
+        away = (limits - 1) / SCALE_LIMITS
         return middle + round(middle * min(max(away, -1), 1))
 
-    covered = range(place(bounds.low), place(bounds.high) + 1)
+    covered = range(place(gauge.low), place(gauge.high) + 1)
     cells = ["━" if at in covered else "·" for at in range(SCALE_CELLS)]
     cells[middle] = "╋" if middle in covered else "┃"
-    return Text("".join(cells), {"pass": "green", "fail": "red"}.get(bounds.outcome, "yellow"))
-
-
-def _slowdown_line(bounds: Bounds) -> str:
-    return (
-        f"{one_line(bounds.name)}: slowdown {bounds.slowdown:+.1%} ({bounds.low:+.1%} to "
-        f"{bounds.high:+.1%}), margin {bounds.margin * 100:g}%, {counted(bounds.pairs, 'pair')}"
-    )
+    return Text("".join(cells), {"pass": "green", "fail": "red"}.get(gauge.outcome, "yellow"))
 
 
 def _log_lines(progress: Progress, board: Board, silent_s: float) -> list[str]:
-    logged = set(map(_slowdown_line, board.bounds))
-    lines = [line for line in map(_slowdown_line, progress.bounds) if line not in logged]
+    logged = {gauge.text for gauge in board.gauges}
+    lines = [one_line(gauge.text) for gauge in progress.gauges if gauge.text not in logged]
     if progress.stage != board.progress.stage and not (progress.note or progress.fleeting):
         lines.append(one_line(progress.stage))
     elif progress.cell_share is not None and silent_s > LONG_SILENCE_S:

@@ -27,6 +27,7 @@ from harness.models.resolve import resolve
 from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
 from harness.results.folder import load_results, save_results
+from harness.run.destination import Invocation
 from harness.size.run import plan_sizing
 from harness.tune.objective import parse_objective
 from studies.__main__ import build_parser
@@ -129,7 +130,8 @@ def check_measuring(name, arguments):
     flags = RunOptions(**{key: value for key, value in known.items() if value != ()}).flags()
     if name == "size":
         flags |= {"model": offline(flags.get("model", TINY))}
-        assert plan_sizing(None, flags, given["budget"], given["routing"], given["check"])
+        asked = Invocation(None, flags)
+        assert plan_sizing(asked, given["budget"], given["routing"], given["check"])
         return
     schedule = capacity_schedule if name == "capacity" else make_schedule
     check_plan(given["plan_file"] and Path(given["plan_file"]), flags, schedule)

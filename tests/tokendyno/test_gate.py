@@ -68,6 +68,13 @@ def test_the_api_gates_two_live_servers(cli):
     assert decision.outcome == "fail" and "(TTFT)" in decision.checks[0].breakdown.summary
 
 
+def test_the_api_gates_two_stored_runs_as_the_command_does():
+    run = Path(__file__).parent / "format-1"
+    assert tokendyno.gate(run, run) == tokendyno.compare(run, run)
+    with pytest.raises(tokendyno.UsageError, match="take no plan or load flags"):
+        tokendyno.gate(run, run, concurrency=4)
+
+
 def test_doubt_restarts_the_sides_and_a_gate_that_ran_out_goes_on_when_resumed(cli, monkeypatch):
     def stop_at(rounds):
         return lambda pacer, *_: next(

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from tokendyno.commands.options import RunOptions, with_run_options
-from tokendyno.exits import ExitCode
 
 
 @with_run_options
@@ -41,13 +40,11 @@ def bench(
     from harness.run.bench import enumerate_cells, is_sound
     from reports.render.terminal import show
     from reports.views.dry_run import preview_document
-    from tokendyno.commands.running import run_watched, show_run
+    from tokendyno.commands.running import run_and_exit
 
-    options = options.located()
-    schedule = make_schedule(options.plan(profile=profile or None, profile_window=profile_window))
+    plan = options.asked.plan(profile=profile or None, profile_window=profile_window)
+    schedule = make_schedule(plan)
     if dry_run:
         show(preview_document(preview(schedule)))
-        return
-    results, _ = run_watched(Command.BENCH, schedule, enumerate_cells, options)
-    show_run(options)
-    raise typer.Exit(ExitCode.GOOD if is_sound(results) else ExitCode.INVALID)
+    else:
+        run_and_exit(Command.BENCH, schedule, enumerate_cells, options, is_sound)

@@ -1,9 +1,6 @@
 """`tokendyno capacity` finds the highest rate that meets an SLO."""
 
-import typer
-
 from tokendyno.commands.options import RunOptions, with_run_options_but
-from tokendyno.exits import ExitCode
 
 
 @with_run_options_but("concurrency", "replay", "requests_per_stream", "speedup", "repeats")
@@ -21,10 +18,7 @@ def capacity(options: RunOptions) -> None:
     """
     from harness.capacity.run import bisect_rates, capacity_schedule, is_answered
     from harness.results.run import Command
-    from tokendyno.commands.running import run_watched, show_run
+    from tokendyno.commands.running import run_and_exit
 
-    options = options.located()
-    schedule = capacity_schedule(options.plan())
-    results, _ = run_watched(Command.CAPACITY, schedule, bisect_rates, options)
-    show_run(options)
-    raise typer.Exit(ExitCode.GOOD if is_answered(results) else ExitCode.INVALID)
+    schedule = capacity_schedule(options.asked.plan())
+    run_and_exit(Command.CAPACITY, schedule, bisect_rates, options, is_answered)

@@ -1,7 +1,6 @@
 """`tokendyno gate` decides whether a candidate is slower than a baseline."""
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,11 +10,11 @@ from harness.budget import Budget
 from harness.paths import private
 from tokendyno.commands.options import AllowDifferent, RunOptions, under, with_run_options_but
 from tokendyno.exits import ExitCode
-from tokendyno_errors import UsageError
 
 if TYPE_CHECKING:
     from harness.gate.decision import Decision
-    from harness.gate.options import GateRules
+    from harness.plan.schedule import Schedule
+    from harness.run.runner import Chooser
 
 EXIT_CODES = {
     "pass": ExitCode.GOOD,
@@ -81,13 +80,22 @@ def gate(
     clock = Budget.of(budget)
 
     from harness.gate.options import parse_rules
+    from harness.gate.run import run_gate
+    from harness.results.run import Command
     from reports.formats import show
     from reports.render.screen import one_screen
     from reports.views.gate import gate_document, gate_junit, write_gate_files
+    from tokendyno.commands.running import run_watched, save_report
+
+    def measure(schedule: "Schedule", choose: "Chooser[Decision]") -> "Decision":
+        _, decision = run_watched(Command.GATE, schedule, choose, options)
+        if clock.left_s > REPORT_S:  # Otherwise `tokendyno report` draws it later.
+            save_report(options.asked.folder)
+        return decision
 
     rules = parse_rules(margin, metric or [], floor or [], allow_different or [], max_kl)
-    commands = baseline_command, candidate_command
-    decision, folder, runs = _decide(options, (baseline, candidate), commands, rules, clock)
+    sides, commands = (baseline, candidate), (baseline_command, candidate_command)
+    decision, folder, runs = run_gate(options.asked, sides, commands, rules, clock, measure)
     subtitle = f"{_name(candidate, candidate_command)} against {_name(baseline, baseline_command)}"
     document = gate_document(decision, subtitle, allow_inconclusive, runs)
     show(document, options.summary)
@@ -108,34 +116,3 @@ def gate(
 
 def _name(side: str, command: str | None) -> str:
     return private(f"{side} ({command})" if command else side)
-
-
-def _decide(
-    options: RunOptions,
-    texts: tuple[str, str],
-    commands: tuple[str | None, str | None],
-    rules: "GateRules",
-    budget: Budget,
-) -> tuple["Decision", Path | None, list[Path]]:
-    """Run the gate. Also return the folder for its files, and the runs with both sides' figures."""
-    from harness.gate.inputs import StoredRun, judge_runs, open_sides, plan_gate
-
-    old, new = open_sides(texts, commands)
-    if isinstance(old, StoredRun) and isinstance(new, StoredRun):
-        if options.plan_file or options.flags() or options.resume:
-            raise UsageError(
-                "Two stored runs are only compared, so they take no plan or load flags."
-            )
-        return judge_runs(old, new, rules), options.out, [old.folder, new.folder]
-
-    from harness.gate.run import decide_live
-    from harness.results.run import Command
-    from tokendyno.commands.running import run_watched, save_report
-
-    options = options.located()
-    live = plan_gate((old, new), commands, options.plan_file, options.flags(), rules)
-    choose = partial(decide_live, sides=live, rules=rules, budget=budget)
-    _, decision = run_watched(Command.GATE, live.schedule, choose, options)
-    if budget.left_s > REPORT_S:  # Otherwise `tokendyno report` draws it later.
-        save_report(options.folder)
-    return decision, options.folder, [options.folder]

@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +15,7 @@ from harness.protocols.registry import DEFAULT_ENDPOINT, PROTOCOLS
 from tokendyno_errors import UsageError
 
 if TYPE_CHECKING:
-    from harness.plan.schema import Plan
+    from harness.run.destination import Invocation
 
 
 def under(heading: str) -> Callable[..., Any]:
@@ -208,17 +208,11 @@ class RunOptions:
     ] = False
     summary: SummaryOption = None
 
-    def located(self) -> "RunOptions":
-        """Return these options with the run folder chosen, and its plan if the run is resumed."""
-        from harness.run.destination import folder_and_plan
+    @functools.cached_property
+    def asked(self) -> "Invocation":
+        from harness.run.destination import Invocation
 
-        out, plan_file = folder_and_plan(self.out, self.plan_file, self.flags(), self.resume)
-        return replace(self, out=out, plan_file=plan_file)
-
-    @property
-    def folder(self) -> Path:
-        assert self.out is not None, "The options are not located yet."
-        return self.out
+        return Invocation(self.plan_file, self.flags(), self.out, self.resume)
 
     def flags(self) -> dict[str, Any]:
         """Return the options that were given, as the keys of a plan."""
@@ -231,12 +225,6 @@ class RunOptions:
         if self.body is not None:
             given["body"] = _body(self.body)
         return {key: value for key, value in given.items() if value not in (None, [])}
-
-    def plan(self, **more: Any) -> "Plan":
-        from harness.plan.reading import make_plan
-
-        like = self.out if self.resume else None
-        return make_plan(self.plan_file, self.flags() | more, like=like)
 
 
 def with_run_options(command: Command, without: Collection[str] = ()) -> Command:

@@ -1,13 +1,11 @@
 """`tokendyno profile` captures and compares profiler traces."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 import typer
 
 from tokendyno.commands.options import RunOptions, with_run_options_but
-from tokendyno.exits import ExitCode
 
 
 @with_run_options_but("fidelity", "reference")
@@ -33,17 +31,15 @@ def profile(
     from harness.profiling.capture import default_streams, refuse_running_servers
     from harness.results.run import Command
     from harness.run.bench import enumerate_cells
-    from tokendyno.commands.running import run_watched, show_run
+    from tokendyno.commands.running import run_and_exit
 
-    options = options.located()
-    if not (options.plan_file or options.concurrency or options.rate or options.replay):
-        options = replace(options, concurrency=str(default_streams()))
-    plan = options.plan(profile=True, profile_window=profile_window, fidelity=False)
-    schedule = make_schedule(plan)
+    settings = {"profile": True, "profile_window": profile_window, "fidelity": False}
+    if not (options.asked.plan_file or options.concurrency or options.rate or options.replay):
+        settings["concurrency"] = default_streams()
+    schedule = make_schedule(options.asked.plan(**settings))
     refuse_running_servers(schedule.engines)
-    results, _ = run_watched(
-        Command.PROFILE, schedule, partial(enumerate_cells, timed=False), options
-    )
-    show_run(options)
     wanted = len(list(schedule.cells(schedule.engines, range(1))))
-    raise typer.Exit(ExitCode.GOOD if len(results.profiles) == wanted else ExitCode.INVALID)
+    choose = partial(enumerate_cells, timed=False)
+    run_and_exit(
+        Command.PROFILE, schedule, choose, options, lambda run: len(run.profiles) == wanted
+    )

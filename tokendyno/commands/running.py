@@ -2,7 +2,9 @@
 
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import typer
 
@@ -21,11 +23,24 @@ from tokendyno.exits import ExitCode
 from tokendyno_errors import WriteError
 
 
+def run_and_exit(
+    made_by: Command,
+    schedule: Schedule,
+    choose: Chooser[None],
+    options: RunOptions,
+    succeeded: Callable[[Results], bool],
+) -> NoReturn:
+    """Measure, show the report, and exit with the code that the results call for."""
+    results, _ = run_watched(made_by, schedule, choose, options)
+    _show_run(options)
+    raise typer.Exit(ExitCode.GOOD if succeeded(results) else ExitCode.INVALID)
+
+
 def run_watched(
     made_by: Command, schedule: Schedule, choose: Chooser[Answer], options: RunOptions
 ) -> tuple[Results, Answer]:
     """Run a chooser with a live progress display. After Ctrl-C, say how to resume."""
-    folder, command = options.folder, ("tokendyno", *sys.argv[1:])
+    folder, command = options.asked.folder, ("tokendyno", *sys.argv[1:])
     try:
         with live_view() as watcher:
             return run(schedule, choose, Setup(folder, watcher, command, options.resume, made_by))
@@ -33,10 +48,13 @@ def run_watched(
         raise WriteError(f"{error} {_how_to_resume(folder)}") from error
     except KeyboardInterrupt:
         _say("The run was interrupted, and its engines have been stopped.")
-        if (folder / RESULTS).exists() and (cells := load_results(folder).cells):
+        results = load_results(folder) if (folder / RESULTS).exists() else None
+        if results and (cells := results.cells):
             where = shlex.quote(str(folder))
             _say(f"`tokendyno report {where}` shows the {counted(len(cells), 'finished cell')}.")
             _say(_how_to_resume(folder))
+        if made_by is Command.TUNE and results and any(each.trials for each in results.tuning):
+            _show_run(options)  # The best setting so far is worth having.
         raise typer.Exit(ExitCode.INTERRUPTED) from None
 
 
@@ -44,8 +62,8 @@ def _how_to_resume(folder: Path) -> str:
     return f"The same command with `--resume --out {shlex.quote(str(folder))}` measures the rest."
 
 
-def show_run(options: RunOptions) -> None:
-    folder = options.folder
+def _show_run(options: RunOptions) -> None:
+    folder = options.asked.folder
     show(run_document(load_results(folder), folder), options.summary)
     save_report(folder)
 

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from tokendyno.commands.options import RunOptions, with_run_options_but
-from tokendyno.exits import ExitCode
 
 RoutingOption = Annotated[
     str,
@@ -43,10 +42,7 @@ def size(
     """
     from harness.results.run import Command
     from harness.size.run import is_answered, plan_sizing
-    from tokendyno.commands.running import run_watched, show_run
+    from tokendyno.commands.running import run_and_exit
 
-    options = options.located()
-    schedule, chooser = plan_sizing(options.plan_file, options.flags(), budget, routing, check)
-    results, _ = run_watched(Command.SIZE, schedule, chooser, options)
-    show_run(options)
-    raise typer.Exit(ExitCode.GOOD if is_answered(results) else ExitCode.INVALID)
+    schedule, chooser = plan_sizing(options.asked, budget, routing, check)
+    run_and_exit(Command.SIZE, schedule, chooser, options, is_answered)

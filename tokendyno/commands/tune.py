@@ -6,7 +6,6 @@ import typer
 
 from harness.budget import Budget
 from tokendyno.commands.options import RunOptions, with_run_options_but
-from tokendyno.exits import ExitCode
 
 
 @with_run_options_but("fidelity", "reference")
@@ -45,20 +44,9 @@ def tune(
     """
     clock = Budget.of(budget)
 
-    from harness.results.folder import RESULTS, load_results
     from harness.results.run import Command
     from harness.tune.run import has_answer, plan_tuner
-    from tokendyno.commands.running import run_watched, show_run
+    from tokendyno.commands.running import run_and_exit
 
-    options = options.located()
-    folder = options.folder
-    resumed = folder if options.resume else None
-    tuner = plan_tuner(options.plan_file, options.flags(), resumed, clock, objective, max_kl)
-    try:
-        results, _ = run_watched(Command.TUNE, tuner.schedule, tuner.choose, options)
-    except typer.Exit:  # It was interrupted, and the best so far is worth having.
-        if (folder / RESULTS).exists() and any(t.trials for t in load_results(folder).tuning):
-            show_run(options)
-        raise
-    show_run(options)
-    raise typer.Exit(ExitCode.GOOD if has_answer(results) else ExitCode.INVALID)
+    tuner = plan_tuner(options.asked, clock, objective, max_kl)
+    run_and_exit(Command.TUNE, tuner.schedule, tuner.choose, options, has_answer)

@@ -3,6 +3,7 @@
 import pytest
 
 from harness.budget import Budget
+from harness.run.destination import Invocation
 from harness.tune.options import precision_with, tuned_plan, whole_command, with_setting
 from harness.tune.run import plan_tuner
 from tests.tokendyno.manual import COMMANDS
@@ -12,7 +13,8 @@ LOAD = {"model": "synthetic:tiny", "input_len": 8, "output_len": 8, "concurrency
 
 
 def tuner_of(engine, max_kl=None, **flags):
-    return plan_tuner(None, LOAD | {"engines": [engine]} | flags, None, Budget(60), None, max_kl)
+    asked = Invocation(None, LOAD | {"engines": [engine]} | flags)
+    return plan_tuner(asked, Budget(60), None, max_kl)
 
 
 def choices(engine, **flags):
