@@ -31,10 +31,10 @@ from reports.document import (
 from reports.grouping import grouped
 from reports.numbers import MISSING, listed
 from reports.views import capacity
-from reports.views.bench import answer, bottlenecks, findings, ranking, setup
+from reports.views.bench import answer, bottlenecks, findings, measurements, ranking, setup
 from reports.views.bench.grid import Grid, grid_of
 from reports.views.bench.next_step import step
-from reports.views.report import measurements, title
+from reports.views.report import title
 from tokendyno_errors import UsageError
 
 Runs = Mapping[str, Results]
@@ -151,7 +151,7 @@ def comparison_document(
         *intended,
         *section("What differs", differences(runs)),
         *section("Capacity", capacity.blocks(results.capacity)),
-        *measurements(grid),
+        *measurements.blocks(grid),
         *section("Findings", findings.trust(results, grid)),
         FileOnly([*setup.definitions(), *section("Reproduce", commands)]),
     ]

@@ -12,7 +12,6 @@ from reports.document import (
     Note,
     Paragraph,
     Summary,
-    folded,
     section,
     with_cell_defined,
 )
@@ -21,20 +20,16 @@ from reports.views import capacity, size, tune
 from reports.views.bench import (
     answer,
     bottlenecks,
-    charts,
     columns,
     fidelity,
     findings,
+    measurements,
     next_step,
     profiles,
     ranking,
     setup,
-    tenants,
-    throughput,
-    utilisation,
 )
 from reports.views.bench.grid import Grid, grid_of
-from reports.views.bench.tables import point_table
 
 
 def run_document(results: Results, run: Path | None = None) -> Document:
@@ -77,7 +72,7 @@ def _blocks(results: Results, grid: Grid, opening: Sequence[Block]) -> list[Bloc
         *opening,
         *section("Speed, memory and fidelity", fidelity.blocks(results, grid)),
         *section("Capacity", capacity.blocks(results.capacity)),
-        *measurements(grid),
+        *measurements.blocks(grid),
         *section("Where the time goes", profiles.blocks(results.profiles, bool(grid.points))),
         *section("What limits the speed", bottlenecks.blocks(grid)),
         *section("Findings", findings.trust(results, grid, setup.differences(results))),
@@ -111,24 +106,6 @@ def _bench_summary(results: Results, grid: Grid) -> Summary:
         limits=[*bottlenecks.in_brief(grid), *profiled],
         rest=["the other tables", *(["the profiles"] if results.profiles else [])],
     )
-
-
-def measurements(grid: Grid) -> list[Block]:
-    """Build the charts and tables of figures, which `compare` shows too."""
-    if not columns.any_measured(grid.points):
-        return []
-    requests = point_table(grid, utilisation.REQUESTS)
-    counts = folded("Request counts, duration and steady throughput", requests)
-    speed = [*charts.throughput(grid), *throughput.tables_by_kind(grid), *counts]
-    return [
-        *section("Throughput", speed),
-        *section("Speculation", point_table(grid, utilisation.SPECULATION)),
-        *section("Latency", [*charts.latency(grid), *utilisation.latency(grid)]),
-        *section("Sessions", point_table(grid, utilisation.SESSIONS, "Times in ms.")),
-        *section("Latency per tenant and class", tenants.blocks(grid)),
-        *section("Other metrics", utilisation.other_metrics(grid)),
-        *section("Utilisation", [*charts.timelines(grid), *utilisation.utilisation(grid)]),
-    ]
 
 
 def title(results: Results) -> str:

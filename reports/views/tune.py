@@ -29,7 +29,7 @@ from reports.document import (
 )
 from reports.grouping import grouped
 from reports.numbers import MISSING, clock, counted, listed, number, with_interval
-from reports.views.bench import bottlenecks, columns, findings, throughput, utilisation
+from reports.views.bench import bottlenecks, columns, findings, measurements, throughput
 from reports.views.bench.grid import Grid
 from reports.views.bench.setup import shell_line
 
@@ -89,7 +89,7 @@ def finalists(results: Results) -> Results:
 
 def blocks(results: Results, final: Results, grid: Grid) -> list[Block]:
     """Build the whole report. `final` and `grid` hold only what `finalists` keeps."""
-    figures = [*throughput.tables_by_kind(grid), *utilisation.latency(grid)]
+    figures = [*throughput.tables_by_kind(grid), *measurements.latency(grid)]
     return [
         *_answer(results),
         *findings.handicaps(final),
@@ -97,7 +97,7 @@ def blocks(results: Results, final: Results, grid: Grid) -> list[Block]:
         *section("The effect of each flag", contributions(results.tuning)),
         *section("Trials", _trial_blocks(results)),
         *section("The defaults and the best other setting", figures),
-        *section("Other metrics", utilisation.other_metrics(grid)),
+        *section("Other metrics", measurements.other_metrics(grid)),
         *section("What limits the speed", bottlenecks.blocks(grid)),
         *section("Findings", findings.trust(final, grid)),
     ]

@@ -6,7 +6,7 @@ from harness.results.findings import Verdict
 from reports.document import Block, Note, Notes, Paragraph, Tone
 from reports.grouping import grouped
 from reports.numbers import listed, number
-from reports.views.bench import columns, noise
+from reports.views.bench import columns, findings
 from reports.views.bench.grid import Figure, Grid, Level, Point, is_tie, name_levels, token_rate
 
 Rankings = dict[Level, list[Point]]  # The points at each load, lightest load and fastest first.
@@ -206,14 +206,16 @@ def _undecided_note(grid: Grid, rankings: Rankings) -> str:
     pairs = [(first, second) for first, second, *_ in rankings.values()]
     pairs += [(best, other) for other in _rivals_to_name(grid, best, others)]
     wide = [
-        noise.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable)))
+        findings.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable)))
         for a, b in pairs
         if (ratio := grid.ratio(a, b)) and is_tie(ratio)
-        if ratio.high and ratio.high > 1 + noise.WIDE
+        if ratio.high and ratio.high > 1 + findings.WIDE
     ]
     if not wide:
         return ""
-    return f" A tie here is undecided: the repeats vary too much. {noise.advice(max(wide))}"
+    return (
+        f" A tie here is undecided: the repeats vary too much. {findings.repeats_advice(max(wide))}"
+    )
 
 
 def _margin(grid: Grid, best: Point, other: Point, figure: Figure = token_rate) -> str:

@@ -1,7 +1,7 @@
 """The columns that a table can show for a cell.
 
-Metrics take their heading, format and reader from the catalog. Only what is not a metric, such as a
-count or a reading of the device, is defined here.
+Metrics take their heading, format and reader from the catalog. Other figures, such as a reading of
+the device, are defined here if several tables show them or they need a reader of their own.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from reports.views.bench.grid import Figure, Point, token_rate
 Writer = Callable[[float | None], str]
 
 
-def _tenths(value: float | None) -> str:
+def tenths(value: float | None) -> str:
     return number(value) if value is None or value >= 100 else f"{value:.1f}"
 
 
@@ -120,26 +120,12 @@ CEILING = column(
     "Ceiling: the device's top speed, estimated from its memory bandwidth and FLOP/s.",
 )
 COST = column("cost per 1M tokens", "cost_per_million_tokens")
-SUCCEEDED = column("succeeded", "requests_ok", whole)
-FAILED = column("failed", "requests_failed", whole, hide_zeros=True)
-CANCELLED = column("cancelled", "requests_cancelled", whole, hide_zeros=True)
-DURATION = column("seconds", "duration_s")
-IN_FLIGHT = column("in flight", "achieved_concurrency", _tenths)
 CHUNK = column("tokens per chunk", "tokens_per_chunk", _two_decimals)
-WORST_WAIT = column("longest wait", "worst_wait_ms")
 
-SESSIONS = column("completed", "sessions.completed", whole)
 SESSION_HITS = Column("cache hits", session_cache_hits, percent)
-IDEAL_HITS = column(
-    "ideal hits",
-    "sessions.ideal_cache_hit_share",
-    percent,
-    "Ideal hits: the share of prompt tokens that an unlimited cache would hold.",
-)
 
-BATCH = column("batch", "telemetry.server.batch", _tenths, "Batch: mean requests running at once.")
-QUEUE = column("queue", "telemetry.server.queue", _tenths, hide_zeros=True)
-CORES = Column("CPU cores", cpu_cores, _tenths)
+BATCH = column("batch", "telemetry.server.batch", tenths, "Batch: mean requests running at once.")
+CORES = Column("CPU cores", cpu_cores, tenths)
 MEMORY = Column("memory", resident_bytes, size, "Memory: the engine's peak resident memory.")
 GPU_BUSY = column(
     "GPU busy",
@@ -148,7 +134,6 @@ GPU_BUSY = column(
     "GPU busy: the share of time in which any kernel ran.",
 )
 SM_ACTIVE = column("SM active", "telemetry.gpu.sm_activity", percent)
-TENSOR_ACTIVE = column("tensor active", "telemetry.gpu.tensor_activity", percent)
 DRAM_ACTIVE = column("DRAM active", "telemetry.gpu.dram_activity", percent)
 GPU_MEMORY = column(
     "GPU memory",
@@ -156,13 +141,7 @@ GPU_MEMORY = column(
     size,
     "GPU memory is the total for all engines that were loaded.",
 )
-POWER = column("watts", "telemetry.gpu.power_w", whole)
-CLOCK = column("SM MHz", "telemetry.gpu.sm_clock_mhz", whole)
-ENERGY = column("J/token", "telemetry.gpu.energy_j_per_token")
-BANDWIDTH_USE = column("bandwidth used", "ceiling.bandwidth_utilisation", percent)
-FLOP_USE = column("FLOPs used", "ceiling.flop_utilisation", percent)
 
-KV_POOL = column("KV pool in use", "telemetry.server.kv_usage", percent)
 KV_WASTED = Column(
     "KV wasted",
     counter_ratio("kv_tokens_sum", "kv_mapped_sum", remainder=True),
@@ -179,7 +158,7 @@ BLOCKS_SAVED = Column(
 EXPERTS = Column(
     "experts touched",
     counter_ratio("experts_touched_sum", "moe_layers_sum"),
-    _tenths,
+    tenths,
     "Experts touched: the number of different experts used per layer and step.",
 )
 PREEMPTIONS = column("preemptions", "telemetry.server.preemptions", whole, hide_zeros=True)

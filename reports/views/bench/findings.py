@@ -1,19 +1,27 @@
-"""Reports whether a run's figures can be trusted."""
+"""Reports whether a run's figures can be trusted, and how many repeats they need."""
 
+import math
 from collections.abc import Iterator, Sequence
 
+from harness.metrics import statistics
 from harness.results.engines import EngineRecord
 from harness.results.findings import Finding, Severity, Verdict
+from harness.results.metrics import Estimate
 from harness.results.run import Command, Results
 from reports.document import Block, Code, Note, Paragraph, Tone, advising_once, note_list
 from reports.grouping import collected, grouped
 from reports.numbers import counted, listed
-from reports.views.bench import noise
+from reports.views.bench import columns
 from reports.views.bench.grid import Grid, Point, grid_of
 from reports.views.bench.tables import MARKS, NOTED, TONES
 
 MOST_SAMPLE_CHARACTERS = 200
 MOST_CAUSES = 2  # A summary explains this many failed engines, and this many invalid causes.
+
+WIDE = 0.25  # An interval wider than this share of its figure says little.
+NARROW = 0.1  # The width that the recommended repeats aim for.
+USUAL_REPEATS = 3
+MOST_REPEATS = 30  # Beyond this, a quieter machine or longer cells cost less.
 
 
 def unranked(results: Results) -> set[str]:
@@ -143,9 +151,9 @@ def _clipped(text: str) -> str:
 
 def _too_few_repeats(grid: Grid) -> list[Note]:
     repeated = any(len(point.usable) > 1 for point in grid.points)
-    if not repeated or not (repeats := noise.repeats_wanted(grid)):
+    if not repeated or not (repeats := repeats_wanted(grid)):
         return []
-    text = f"Some 95% intervals are wider than ±{noise.WIDE:.0%}. {noise.advice(repeats)}"
+    text = f"Some 95% intervals are wider than ±{WIDE:.0%}. {repeats_advice(repeats)}"
     return [Note(text, tone=Tone.WARN)]
 
 
@@ -226,3 +234,33 @@ def _agreement(results: Results) -> Iterator[Note]:
         if not check.agrees or len(agreeing) <= 2:
             text = f"{check.engine} against {check.reference}: {check.message}"
             yield Note(text, "", *styles[check.agrees])
+
+
+def _repeats_for_mean(estimate: Estimate, repeats: int) -> int:
+    """Return the repeats that would narrow a mean's interval to NARROW, at the same variance."""
+    reach = (estimate.high or estimate.value) / estimate.value - 1
+    return statistics.samples_for(reach / NARROW, repeats, MOST_REPEATS)
+
+
+def repeats_for_ratio(ratio: Estimate, repeats: int) -> int:
+    reach = math.log((ratio.high or ratio.value) / ratio.value)
+    return statistics.samples_for(reach / math.log1p(NARROW), repeats, MOST_REPEATS)
+
+
+def repeats_advice(repeats: int) -> str:
+    return f"Run with --repeats {repeats}{' or more' if repeats >= MOST_REPEATS else ''}."
+
+
+def repeats_wanted(grid: Grid) -> int | None:
+    """Return the number of repeats to recommend, or None if the run had enough."""
+    if all(len(point.usable) < 2 for point in grid.points):
+        return USUAL_REPEATS
+    wanted = [
+        _repeats_for_mean(estimate, len(point.usable))
+        for workload in grid.workloads
+        for figure in [columns.ranking(grid.on(workload)).figure]
+        for point in grid.on(workload)
+        if point.usable and (estimate := point.estimate(figure))
+        if estimate.high and estimate.high > (1 + WIDE) * estimate.value
+    ]
+    return max(wanted, default=None)

@@ -9,7 +9,6 @@ from harness.results.run import Command, Results
 from reports.document import NextCommand
 from reports.views.bench import answer, findings
 from reports.views.bench.grid import Grid
-from reports.views.bench.noise import repeats_wanted
 from reports.views.bench.setup import shell_line, without_output
 
 EXAMPLE_SLO = "ttft.p99=500ms,tpot.p99=50ms"
@@ -67,7 +66,7 @@ def _next_question(results: Results, grid: Grid, folder: Path) -> NextCommand:
         return step("measure the speed without the profiler", "bench", plan)
     if any(point.verdict == Verdict.SUSPECT for point in grid.points):
         return step("fix what made the figures suspect, then measure again", "bench", plan)
-    if repeats := repeats_wanted(grid):
+    if repeats := findings.repeats_wanted(grid):
         return step("run more repeats, to reduce the noise", "bench", plan, "--repeats", repeats)
     leader = answer.leader(grid)
     started = {engine.label for engine in results.environment.engines if engine.command}
