@@ -1,32 +1,30 @@
-"""Chooses the output format of `report`, `compare` and `history`, and writes the output."""
+"""Chooses a report's format, and writes it to the terminal, a file or a run's folder."""
 
 import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 
-from harness.results.folder import PLAN, RESULTS, is_vllm_result, load_results
+from harness.results.folder import PLAN, RESULTS, is_vllm_result, load_results, write_atomically
 from harness.results.run import Results
-from reports import files
-from reports.document import Document
+from reports.document import Document, charts_in
 from reports.render import markdown, spreadsheet, terminal, vllm_result
 from reports.render.screen import COLUMNS, one_screen
 from reports.views import summary_export
+from reports.views.report import run_document
 from tokendyno_errors import UsageError
+from tokendyno_waits import waiting
 from workloads.text import open_text, read_head
 
 Exports = Mapping[str, Callable[[], str]]  # The formats that come from data, not a document.
 
-RENDERERS: dict[str, Callable[[Document], str]] = {
-    "terminal": terminal.render,
-    "markdown": markdown.render,
-    "html": files.render_html,
-}
 SUFFIXES = {
     ".md": "markdown",
     ".html": "html",
@@ -34,6 +32,22 @@ SUFFIXES = {
     ".csv": "csv",
     ".json": "json",
     ".txt": "terminal",
+}
+
+MARKDOWN = "report.md"
+HTML = "report.html"
+
+
+def render_html(document: Document, drawn: dict[str, str] | None = None) -> str:
+    from reports.render import html
+
+    return html.render(document, drawn or pictures(document), pictures(document, narrow=True))
+
+
+RENDERERS: dict[str, Callable[[Document], str]] = {
+    "terminal": terminal.render,
+    "markdown": markdown.render,
+    "html": render_html,
 }
 
 
@@ -44,7 +58,7 @@ def render_json(value: object) -> str:
 
 def read_run(path: Path) -> Results:
     """Read a run folder, its results.json, or a result file of `vllm bench serve`."""
-    if path.name in (files.MARKDOWN, files.HTML, PLAN) and path.with_name(RESULTS).is_file():
+    if path.name in (MARKDOWN, HTML, PLAN) and path.with_name(RESULTS).is_file():
         raise UsageError(f"{path} is only one file of a run. Give the run's folder: {path.parent}")
     if os.path.isfile(path) and is_vllm_result(read_head(path)):
         with open_text(path) as file:
@@ -54,9 +68,9 @@ def read_run(path: Path) -> Results:
 
 def restore_report(folder: Path) -> None:
     """Write the missing report of a run that was killed. A read-only folder is left as it is."""
-    if (folder / RESULTS).is_file() and not (folder / files.MARKDOWN).exists():
+    if (folder / RESULTS).is_file() and not (folder / MARKDOWN).exists():
         with suppress(OSError):
-            files.write_report(folder)
+            write_report(folder)
 
 
 def refuse_to_overwrite(output: Path | None, runs: Sequence[Path]) -> None:
@@ -126,8 +140,56 @@ def deliver(
         form = form or SUFFIXES.get(output.suffix.lower())
         if form is None:
             raise UsageError(f"Cannot tell a format from the name {output}. Add --format.")
-        with files.writing(output):
+        with writing(output):
             if form == "markdown" and not summary:
-                files.write_markdown(document, output, files.pictures(document))
+                write_markdown(document, output, pictures(document))
             else:
                 output.write_bytes(render(document, exports, form, bool(summary)).encode())
+
+
+def write_report(folder: Path) -> Path:
+    """Write report.md, its charts and report.html from results.json. Return report.md's path."""
+    document = run_document(load_results(folder))
+    drawn = pictures(document)
+    write_markdown(document, folder / MARKDOWN, drawn)
+    write_atomically(folder / HTML, render_html(document, drawn).encode())
+    return folder / MARKDOWN
+
+
+def pictures(document: Document, narrow: bool = False) -> dict[str, str]:
+    """Draw each chart as SVG, keyed by its file name."""
+    charts = list(charts_in(document.blocks))
+    if not charts:
+        return {}
+    drawn: dict[str, str] = {}
+    with waiting("drawing the charts", lambda: f"{len(drawn)} of {len(charts)}"):
+        from reports.charts.drawing import draw
+
+        for chart in charts:
+            drawn[chart.file_name] = draw(replace(chart, narrow=narrow))
+    return drawn
+
+
+def write_pictures(folder: Path, drawn: dict[str, str]) -> None:
+    for name, svg in drawn.items():
+        folder.mkdir(exist_ok=True)
+        write_atomically(folder / name, svg.encode())
+
+
+def write_markdown(document: Document, path: Path, drawn: dict[str, str]) -> None:
+    """Write the page, and put its charts in a folder beside it."""
+    charts = "charts" if path.name == MARKDOWN else f"{path.stem}-charts"
+    path.write_bytes(markdown.render(document, quote(charts)).encode())
+    write_pictures(path.with_name(charts), drawn)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Create the parent folder of `path`, and turn a failure to write into a usage error."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except FileExistsError as error:  # mkdir's own message would name the wrong file.
+        raise UsageError(f"Cannot write {path}: {error.filename} is not a folder.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

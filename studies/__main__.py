@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.devices.nvidia import gpus
 from harness.results.folder import RESULTS, load_results
-from reports import files
+from reports import formats
 from reports.render import terminal
 from studies.pages import STUDIES, study_document, write_page
 from studies.publishing import CHECKOUT, publish
@@ -35,7 +35,7 @@ def run_study(study: Study, cpu: bool, out: Path | None, flags: list[str], publi
         status = int(stop.code or 0)
     if status in (ExitCode.GOOD, ExitCode.INVALID) and (out / RESULTS).exists():
         results = load_results(out)
-        write_page(study, results, out / "study.md", files.MARKDOWN)
+        write_page(study, results, out / "study.md", formats.MARKDOWN)
         print()
         terminal.show(study_document(study, results))
         print(f"\nThe study's page is {out / 'study.md'}.", file=sys.stderr)
@@ -51,7 +51,7 @@ def publish_run(run: Path, name: str, docs: Path = DOCS) -> None:
     print(f"Wrote {os.path.relpath(docs / 'results' / name)}.")
     if study := STUDIES.get(name):
         page = docs / "studies" / f"{name}.md"
-        write_page(study, results, page, f"../results/{name}/{files.MARKDOWN}")
+        write_page(study, results, page, f"../results/{name}/{formats.MARKDOWN}")
         print(f"Wrote {os.path.relpath(page)}.")
 
 

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from harness.results.run import Results
-from reports import files
+from reports import formats
 from reports.document import Block, Code, Details, Document, Heading, Paragraph, with_cell_defined
 from reports.render import markdown
 from reports.views import size
@@ -83,11 +83,11 @@ def write_page(study: Study, results: Results, page: Path, report: str) -> None:
         f"{markdown.escape(document.subtitle)} · [full report]({report})",
         markdown.render_blocks(document.blocks, charts=page.stem),
     ]
-    drawn = files.pictures(document)
+    drawn = formats.pictures(document)
     page.parent.mkdir(parents=True, exist_ok=True)
     for stale in page.with_suffix("").glob("*.svg"):
         stale.unlink()
-    files.write_pictures(page.with_suffix(""), drawn)
+    formats.write_pictures(page.with_suffix(""), drawn)
     page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from harness.results.folder import PLAN, load_results, save_results
 from harness.results.profile import Profile
 from harness.results.run import Results
-from reports import files
+from reports import formats
 from reports.views.bench.setup import without_output
 from reports.views.report import run_document
 
@@ -34,10 +34,10 @@ def publish(run: Path, folder: Path) -> Results:
             (folder / PLAN).write_text(_moved_plan(source / PLAN, folder), encoding="utf-8")
         save_results(folder, results)
     document = run_document(results)
-    drawn = files.pictures(document)
+    drawn = formats.pictures(document)
     for stale in folder.glob("charts/*.svg"):
         stale.unlink()
-    files.write_markdown(document, folder / files.MARKDOWN, drawn)
+    formats.write_markdown(document, folder / formats.MARKDOWN, drawn)
     return results
 
 

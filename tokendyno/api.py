@@ -195,7 +195,7 @@ def _measure(name: str, schedule: "Schedule", choose: "Chooser[None]", asked: "I
     from harness.results.run import Command
     from harness.run import runner
     from harness.run.journal import Setup
-    from reports.files import write_report
+    from reports.formats import write_report
 
     folder, made_by = asked.folder, Command("bench" if name == "run" else name)
     try:

@@ -19,7 +19,7 @@ from reports.document import (
     section,
     with_cell_defined,
 )
-from reports.files import render_html, writing
+from reports.formats import render_html, writing
 from reports.grouping import collected
 from reports.numbers import MISSING, counted, listed, number, with_interval
 from reports.render import junit, markdown

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from harness.results.folder import load_results, save_results
 from harness.results.metrics import Failure
-from reports import files
+from reports import formats
 from reports.charts.drawing import draw
 from reports.document import Code, Document, Note, Notes, Paragraph, charts_in
 from reports.render import junit, markdown, spreadsheet, terminal
@@ -60,7 +60,7 @@ def awkward():
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     save_results(folder, full_run())
-    files.write_report(folder)
+    formats.write_report(folder)
     return folder
 
 
@@ -95,8 +95,8 @@ def test_no_text_starts_a_markdown_block(text):
 
 def test_text_stays_text_in_html_and_its_charts(awkward):
     document = run_document(awkward)
-    pictures = files.pictures(document)
-    source = files.render_html(document, pictures)
+    pictures = formats.pictures(document)
+    source = formats.render_html(document, pictures)
     page = Page(source)
     assert set(AWKWARD) <= set(page.texts)
     assert not page.tags & {"script", "img"}

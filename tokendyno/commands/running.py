@@ -13,8 +13,7 @@ from harness.results.folder import RESULTS, load_results
 from harness.results.run import Command, Results
 from harness.run.journal import Setup
 from harness.run.runner import Answer, Chooser, run
-from reports.files import write_report
-from reports.formats import show
+from reports.formats import show, write_report
 from reports.numbers import counted
 from reports.render.live import live_view
 from reports.views.report import run_document
