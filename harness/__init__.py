@@ -1,3 +1,3 @@
-"""How to measure: plans, engines, load, telemetry and the analysis of what they record."""
+"""Measures engines: plans a run, sends the load, and analyses what it records."""
 
 __version__ = "0.1.0"

@@ -1,4 +1,4 @@
-"""Every number that the verdict on a cell's records depends on. docs/measuring.md lists them."""
+"""Holds every number that a cell's verdict depends on. docs/measuring.md lists them."""
 
 # The work.
 MAX_FAILED_SHARE = 0.01

@@ -1,33 +1,41 @@
-"""Starts an engine, or attaches to a server that is already running."""
+"""Starts an engine or attaches to a running server, and finds its routes, key and kind."""
 
 import asyncio
 import os
+import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from harness.devices.nvidia import NVML_ORDER
 from harness.engines.adapter import Adapter, Launch
-from harness.engines.discovery import connect, identify
+from harness.engines.client import NO_SUCH_ROUTE, Client, Identity, Json, as_count, as_objects
 from harness.engines.limits import Limits
 from harness.engines.process import HOST, ServerProcess, free_port, listening
-from harness.engines.registry import adapter_or_generic, broken_plugins
+from harness.engines.registry import adapter_or_generic, adapters, broken_plugins
 from harness.engines.running import NotUp, RunningServer, listed_as
 from harness.engines.spec import EngineSpec, adapter_for, model_of
-from harness.engines.spec_fields import expand
+from harness.engines.spec_fields import GENERIC_KIND, expand
 from harness.keys import secrets_of
+from harness.protocols import chat, completions
+from harness.protocols.base import MODELS_ROUTE, ApiProtocol
+from harness.protocols.registry import PROTOCOLS
 from harness.results.engines import LOG_ENDS, EngineRecord
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
 
 POLL_S = 0.1
 SHOWN_PORT = 8000
+ROUTES = (MODELS_ROUTE, *(protocol.route for protocol in PROTOCOLS.values()))
+KNOWN_ROUTE = re.compile(f"({'|'.join(route.removeprefix('/v1') for route in ROUTES)})$")
+API_VERSION = re.compile(r"/v\d")
 
 Result = TypeVar("Result")
 
@@ -135,7 +143,7 @@ async def _launch(engine: Engine, log_path: Path, extra_env: Mapping[str, str]) 
     )
     if listening(launch.port):
         raise NotUp(f"Port {launch.port} is in use, so {spec.label} cannot listen on it.")
-    began_ns = time.monotonic_ns()
+    began = time.monotonic()
     env = {**NVML_ORDER, **os.environ, **launch.env, **extra_env, **expand(spec.env)}
     secrets = secrets_of(engine.client.request_headers(), env)
     engine.process = ServerProcess(launch.command, env, log_path, secrets)
@@ -143,10 +151,10 @@ async def _launch(engine: Engine, log_path: Path, extra_env: Mapping[str, str]) 
         await _wait_until_ready(engine, engine.process)
     with waiting(f"{spec.label} is importing and loading the model"):
         await adapter.load(engine.client, weights)
-    ready_s = _seconds_since(began_ns)
+    ready_s = time.monotonic() - began
     await _identify(engine, adapter.api_key_env)
     with waiting(f"{spec.label} is generating its first token, and may compile kernels"):
-        first_token_s = _seconds_since(began_ns) if await engine.complete_one() else None
+        first_token_s = time.monotonic() - began if await engine.complete_one() else None
     engine.record = replace(
         engine.record,
         model=adapter.model.name or engine.served_name,
@@ -182,10 +190,10 @@ async def _wait_until_ready(engine: Engine, process: ServerProcess) -> None:
 
 
 async def _identify(engine: Engine, own_key_env: str | None = None) -> None:
-    engine.client, cards = await connect(engine.client, own_key_env)
+    engine.client, cards = await _connect(engine.client, own_key_env)
     engine.models = tuple(str(card["id"]) for card in cards if "id" in card)
     card = next((card for card in cards if card.get("id") == engine.served_name), {})
-    kind, identity = await identify(engine.client, engine.spec.kind, card)
+    kind, identity = await _recognise(engine.client, engine.spec.kind, card)
     engine.adapter, engine.identity = adapter_or_generic(kind), identity
     engine.record = replace(
         engine.record,
@@ -196,6 +204,94 @@ async def _identify(engine: Engine, own_key_env: str | None = None) -> None:
         device=identity.device,
     )
     engine.show({"context": identity.context, "slots": identity.slots})
+
+
+async def _connect(client: Client, own_key_env: str | None = None) -> tuple[Client, list[Json]]:
+    """Find a client that the server answers, and fetch the server's list of models."""
+    candidates = _bases(client)
+    # A key that the user did not name goes only to a server that asks for one.
+    if not client.api_key_env and (own_key_env or await _wants_usual_key(candidates)):
+        key_env = own_key_env or client.protocol.key_env
+        candidates = [replace(each, api_key_env=key_env) for each in candidates]
+    client = await _first_that_serves(candidates)
+    response = await client.get(MODELS_ROUTE)
+    if response.status in (401, 403):
+        raise NotUp(f"{client.url} refused us ({response}). {key_advice(client)}")
+    if response.status is None or response.status >= 500 or 300 <= response.status < 400:
+        raise NotUp(f"{client.url} is not serving: {response}. Check the URL, and that it is up.")
+    return client, as_objects(response.json.get("data"))
+
+
+def key_advice(client: Client) -> str:
+    """Tell the user how to give the key that a server wants."""
+    protocol = client.protocol
+    if client.api_key_env or protocol.may_send_key(client.url):
+        return f"Put its API key in {client.api_key_env or protocol.key_env}."
+    return (
+        f"{protocol.key_env} is not sent to this host unless you ask. Name the variable that "
+        "holds its key with --api-key-env."
+    )
+
+
+async def _recognise(client: Client, kind: str, card: Json) -> tuple[str, Identity]:
+    """Find out what kind of server it is. If the user named a kind, only that one is tried."""
+    for each, adapter in adapters().items():
+        if kind in (each, GENERIC_KIND):
+            with suppress(Exception):  # A plug-in's mistake must not stop every engine.
+                if identity := await adapter.recognise(client, card):
+                    return each, identity
+    return kind, Identity(context=as_count(card.get("max_model_len")))
+
+
+def _bases(client: Client) -> list[Client]:
+    """List the ways to read a URL: its path may be the API's base, or a prefix before /v1."""
+    url = client.url.rstrip("/")
+    if route := KNOWN_ROUTE.search(urlsplit(url).path):
+        url = url.removesuffix(route[0])
+    path = urlsplit(url).path
+    if not path or path.endswith("/v1"):
+        return [replace(client, url=url.removesuffix("/v1") if path else url)]
+    api_paths = ("", "/v1") if API_VERSION.search(path) else ("/v1", "")
+    return [replace(client, url=url, api_path=api_path) for api_path in api_paths]
+
+
+async def _first_that_serves(candidates: Sequence[Client]) -> Client:
+    """Choose the base that lists models, or else the one that answers an empty request."""
+    if len(candidates) > 1:
+        for client in candidates:
+            if "data" in (await client.get(MODELS_ROUTE)).json:
+                return client
+        for client in candidates:
+            for protocol in _likely_protocols(client):
+                if (await client.ask(protocol, {})).status not in (None, *NO_SUCH_ROUTE):
+                    return client
+    return candidates[0]
+
+
+def _likely_protocols(client: Client) -> list[ApiProtocol]:
+    return list(dict.fromkeys((client.protocol, chat.PROTOCOL, completions.PROTOCOL)))
+
+
+async def _wants_usual_key(candidates: Sequence[Client]) -> bool:
+    """Return whether the server may have the protocol's usual key, and asks for a key."""
+    if not candidates[0].protocol.may_send_key(candidates[0].url):
+        return False
+    statuses = [(await client.get(MODELS_ROUTE)).status for client in candidates]
+    if {401, 403} & set(statuses):
+        return True
+    if not any(statuses):
+        return False
+    asked = (adapter.demands_key(candidates[0]) for adapter in adapters().values())
+    if any(await asyncio.gather(*asked)):
+        return True
+    if not os.environ.get(candidates[0].protocol.key_env):
+        return False
+    # Many hosted APIs list their models to anyone.
+    for client in candidates:
+        for protocol in _likely_protocols(client):
+            if (await client.ask(protocol, {})).status == 401:
+                return True
+    return False
 
 
 async def _in_background(work: Callable[[], Result]) -> Result:
@@ -211,7 +307,3 @@ async def _in_background(work: Callable[[], Result]) -> Result:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
-
-
-def _seconds_since(began_ns: int) -> float:
-    return (time.monotonic_ns() - began_ns) / 1e9

@@ -6,8 +6,15 @@ from harness.devices.host import GIB
 from harness.engines.adapter import Adapter
 from harness.engines.limits import CONTEXT_STEP, round_up
 from harness.engines.spec_fields import expand
-from harness.models.gguf.export import export_gguf, export_refusal, gguf_path
-from harness.models.gguf.quantize import find_quantiser, quantise, quantise_refusal, quantised_path
+from harness.models.gguf.export import (
+    export_gguf,
+    export_refusal,
+    find_quantiser,
+    gguf_path,
+    quantise,
+    quantise_refusal,
+    quantised_path,
+)
 from harness.precision import GGML_BITS, Precision
 
 MAX_SLOTS = 256

@@ -16,8 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from harness.engines.client import Response
-from harness.engines.discovery import key_advice
-from harness.engines.engine import Engine
+from harness.engines.engine import Engine, key_advice
 from harness.engines.probe import Match, Probe, compare_tokenizers, probe, probe_ignore_eos
 from harness.load.payloads import Payloads
 from harness.load.target import Target

@@ -1,6 +1,5 @@
 """Sends small, untimed requests, shaped like the load's, that show how a server behaves."""
 
-import re
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,13 @@ from harness.engines.engine import Engine
 from harness.engines.running import RunningServer
 from harness.load.payloads import laid_over
 from harness.load.target import Target
+from harness.models.gguf.header import END_TOKEN
 from harness.protocols.outcome import PASSING_STATUSES, Outcome
 from workloads.generate.vocabulary import load_tokenizer
 
 SHORT_QUESTION = "Reply with the single word OK."
 PLAIN = "the quick brown fox ran over the hill and far away"
 AWKWARD = "It's 12345.67 km, isn't it?\n\n\tdef f(x):  return x**2  # naïve 你好 🦙"
-END_NAME = re.compile(r"</s>|<.*(end_?of_?t|im_end|\|end\||eo[stm]|fim_pad|repo_name|file_sep).*>")
 CERTAIN = 100  # As a logit bias.
 
 
@@ -90,7 +89,7 @@ def end_token_ids(engine: RunningServer, target: Target) -> list[int]:
     if model is None or path is None:
         return []
     added = load_tokenizer(path).get_added_tokens_decoder()
-    named = [at for at, token in added.items() if END_NAME.fullmatch(token.content)]
+    named = [at for at, token in added.items() if END_TOKEN.fullmatch(token.content)]
     return [*(model.config.eos_token_ids if model.config else ()), *named]
 
 

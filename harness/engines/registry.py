@@ -13,10 +13,6 @@ from tokendyno_errors import SpecError, suggest
 GROUP = "tokendyno.engines"
 
 
-class BrokenPlugin(SpecError):
-    """A plug-in failed to load. Only the engines of its kind are affected."""
-
-
 @functools.cache
 def _entry_points() -> dict[str, EntryPoint]:
     """Return each kind's entry point. Built-in kinds need no installed package."""
@@ -47,7 +43,7 @@ def _load(kind: str) -> type[Adapter] | str:
 def adapter_of(kind: str) -> type[Adapter]:
     loaded = _load(kind)
     if isinstance(loaded, str):
-        raise BrokenPlugin(loaded)
+        raise SpecError(loaded)
     return loaded
 
 

@@ -1,4 +1,4 @@
-"""The flags that an adapter offers to `tune`, each as a dimension with a few choices."""
+"""Defines the flags that an adapter offers to `tune`, each as a dimension with a few choices."""
 
 from collections.abc import Iterable
 

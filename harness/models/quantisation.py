@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from harness.models.architecture import NotUnderstood, Role, Tensor
 from harness.models.config import BAD_VALUE, Config, Json, read_json
@@ -105,13 +106,7 @@ def _scheme(stated: Json) -> Scheme | None:
     if unread := [key for key in UNREAD if _changes_sizes(stated.get(key))]:
         return Scheme(name=f"{weights.name} with {unread[0]}", kv=_kv_format(stated))
     _matcher([*excluded, *weights.modules])  # A bad pattern fails here, and not at its use.
-    return Scheme(
-        name=weights.name,
-        bits=weights.bits,
-        arithmetic=weights.arithmetic,
-        modules=weights.modules | excluded,
-        kv=_kv_format(stated),
-    )
+    return replace(weights, modules=weights.modules | excluded, kv=_kv_format(stated))
 
 
 def _changes_sizes(section: object) -> bool:
@@ -138,7 +133,7 @@ def _algorithm(stated: Json) -> Scheme:
     algorithm = stated["quant_algo"].upper()
     name = next((name for word, name in ALGORITHMS.items() if word in algorithm), algorithm)
     scheme = named_scheme(name)
-    return Scheme(name=name, bits=scheme.bits) if "A16" in algorithm else scheme
+    return replace(scheme, arithmetic=None) if "A16" in algorithm else scheme
 
 
 def _group(stated: Json) -> Scheme:
@@ -148,7 +143,7 @@ def _group(stated: Json) -> Scheme:
     if weights.get("type") == "float":
         name = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}.get((bits, group))
         scheme = named_scheme(name or f"fp{bits}")
-        return scheme if inputs else Scheme(name=scheme.name, bits=scheme.bits)
+        return scheme if inputs else replace(scheme, arithmetic=None)
     scale_bits = 16 + (0 if weights.get("symmetric", True) else bits)
     return Scheme(
         name=f"int{bits}",
@@ -164,7 +159,7 @@ def _mixture(targets: dict[str, Scheme]) -> Scheme:
         return narrowest
     modules = {target: scheme.bits or 0 for target, scheme in targets.items()}
     bits = modules.pop("Linear", 0)
-    return Scheme(name=narrowest.name, bits=bits, arithmetic=narrowest.arithmetic, modules=modules)
+    return replace(narrowest, bits=bits, modules=modules)
 
 
 def _kv_format(stated: Json) -> str | None:

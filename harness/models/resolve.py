@@ -1,11 +1,14 @@
-"""Finds a model's files from the name that a user gives."""
+"""Finds a model's files from the name that a user gives, on this machine or on the Hub."""
 
+import io
+import os
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
+from tqdm import tqdm
 
-from harness.models import hub
 from harness.models.architecture import Architecture, NotUnderstood, Tensor
 from harness.models.config import Config, read_config
 from harness.models.gguf.header import gguf_config, is_gguf, read_header
@@ -15,6 +18,10 @@ from harness.models.synthetic import PREFIX, checkpoint_path, synthetic_folder
 from harness.models.tensors import weight_files
 from harness.precision import BYTES_PER_VALUE, format_name
 from tokendyno_errors import CheckpointError
+from tokendyno_waits import bytes_so_far, waiting
+
+DESCRIPTION = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+SECOND_COPIES = ["*/*", "consolidated*"]  # Such as onnx/ and Mistral's own format.
 
 
 class Model(Struct, frozen=True, kw_only=True):
@@ -84,15 +91,84 @@ def at_revision(name: str, revision: str | None) -> str:
 
 
 def _from_hub(name: str, weights: bool) -> Path:
-    folder = hub.download(name, weights)
+    folder = download(name, weights)
     if not (folder / "config.json").exists():
         raise CheckpointError(
             f"{name} has no config.json. If it holds GGUF files, download one and give its path."
         )
     files = weight_files(folder)
     if weights and not (files and all(file.exists() for file in files)):
-        raise hub.unreachable(f"A whole set of safetensors files for {name}")
+        raise _unreachable(f"A whole set of safetensors files for {name}")
     return folder
+
+
+def download(name: str, weights: bool) -> Path:
+    """Download a Hub id, which may end in "@revision", and return its folder."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # It is read on import.
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    disable_progress_bars()
+    patterns = [*DESCRIPTION, "*.safetensors"] if weights else DESCRIPTION
+    repository, _, revision = name.partition("@")
+    part = "weights" if weights else "config and tokenizer"
+    bars: list[tqdm] = []
+
+    class SilentBar(tqdm):  # type: ignore[misc]
+        """Counts the Hub client's progress without drawing it."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
+            bars.append(self)
+
+        def display(self, *arguments: Any, **options: Any) -> None:
+            pass
+
+    def so_far() -> str:
+        """Describe the bytes fetched so far. An old client counts only files, which gives ""."""
+        counts = [(bar.n, bar.total) for bar in bars if bar.unit == "B" and bar.total]
+        return bytes_so_far(*max(counts)) if counts else ""
+
+    try:
+        with waiting(f"fetching the {part} of {name} from the Hub", so_far):
+            folder = snapshot_download(
+                repository,
+                revision=revision or None,
+                allow_patterns=patterns,
+                ignore_patterns=SECOND_COPIES,
+                tqdm_class=SilentBar,
+            )
+        return Path(folder)
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{repository} has no branch, tag or commit {revision!r}.") from None
+    except errors.HFValidationError:
+        raise CheckpointError(
+            f"The model {name!r} is not a folder, a Hub id such as Qwen/Qwen3-0.6B, "
+            "or a name such as synthetic:qwen3-0.6b."
+        ) from None
+    except errors.GatedRepoError:
+        raise CheckpointError(
+            f"{name} is gated: accept its terms on the Hub, and set HF_TOKEN. To measure speed "
+            "alone, a model such as synthetic:llama-3.1-8b needs no download."
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise CheckpointError(
+            f"There is no folder {name}, and the Hub has no such model. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        ) from None
+    except Exception as error:  # Each release of the Hub's client brings another HTTP library's.
+        raise _unreachable(name, error) from error
+
+
+def _unreachable(name: str, error: Exception | None = None) -> CheckpointError:
+    while error is not None and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    cause = f" ({str(error).strip().splitlines()[0]})" if error and str(error).strip() else ""
+    return CheckpointError(
+        f"{name} is not on this machine, and cannot be fetched from the Hub{cause}. Check its "
+        "name. Without a network, give a folder, or random weights at real shapes: "
+        "--model synthetic:qwen3-0.6b."
+    )
 
 
 def _describe(name: str, folder: Path, synthetic: bool = False) -> Model:

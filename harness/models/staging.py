@@ -32,30 +32,25 @@ def make_once(
             target.with_name(f".{target.name}.lock").open("w") as lock,
         ):
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not target.exists():
-                _write_staged(target, staging, write, size_bytes)
+            if target.exists():  # Another process made it while we waited for the lock.
+                return target
+            shutil.rmtree(staging, ignore_errors=True)  # Left by a process that was killed.
+            _require_space(target.parent, size_bytes)
+            staging.mkdir()
+            try:
+                write(staging / target.name)
+                (staging / target.name).rename(target)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise CheckpointError(f"Cannot write {target}: {error.strerror or error}.") from error
     return target
 
 
-def require_space(folder: Path, size_bytes: int) -> None:
+def _require_space(folder: Path, size_bytes: int) -> None:
     free_bytes = shutil.disk_usage(folder).free
     if size_bytes > free_bytes:
         raise CheckpointError(
             f"The weights take {size_bytes / 1e9:.1f} GB, and {folder} has {free_bytes / 1e9:.1f} "
             "GB free. Make room, or set TOKENDYNO_CACHE to a folder on a larger disk."
         )
-
-
-def _write_staged(
-    target: Path, staging: Path, write: Callable[[Path], None], size_bytes: int
-) -> None:
-    shutil.rmtree(staging, ignore_errors=True)  # Left by a process that was killed.
-    require_space(target.parent, size_bytes)
-    staging.mkdir()
-    try:
-        write(staging / target.name)
-        (staging / target.name).rename(target)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)

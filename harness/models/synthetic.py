@@ -143,7 +143,10 @@ def synthetic_folder(name: str, weights: bool) -> Path:
 
 
 def checkpoint_path(name: str) -> Path:
-    return cache_dir() / f"synthetic-v{RECIPE}" / _shape_name(name)
+    shape = name.lower().removeprefix(PREFIX)
+    if shape not in SHAPES:
+        raise CheckpointError(f"There is no synthetic model {shape!r}. {suggest(shape, SHAPES)}")
+    return cache_dir() / f"synthetic-v{RECIPE}" / shape
 
 
 def describe(config: dict[str, object], folder: Path) -> None:
@@ -184,13 +187,6 @@ def _shapes(tensors: list[Tensor]) -> dict[str, Shape]:
 
 def _size_bytes(config: Config) -> int:
     return 2 * sum(tensor.values for tensor in read_tensors(config))
-
-
-def _shape_name(name: str) -> str:
-    shape = name.lower().removeprefix(PREFIX)
-    if shape in SHAPES:
-        return shape
-    raise CheckpointError(f"There is no synthetic model {shape!r}. {suggest(shape, SHAPES)}")
 
 
 def write_tokenizer(folder: Path, vocab_size: int, context: int) -> None:

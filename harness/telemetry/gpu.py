@@ -166,8 +166,7 @@ class GpuSource:
             yield sample
 
     def sample(self) -> Iterator[Row]:
-        for device in self._devices:
-            yield device.read()
+        return (device.read() for device in self._devices)
 
     def last(self) -> Iterator[Row]:
         yield from self.sample()

@@ -1,1 +1,1 @@
-"""A module for each kind of engine: `NAME.py` holds the `Adapter` called `Name`."""
+"""Holds a module for each kind of engine. `NAME.py` defines the `Adapter` called `Name`."""

@@ -1,10 +1,15 @@
-"""Exports a checkpoint to GGUF, so that llama.cpp runs the same weights as the other engines."""
+"""Exports a checkpoint to GGUF, so that llama.cpp runs the same weights as the other engines.
+
+Quantised files are made from a GGUF file by llama.cpp's llama-quantize. All of them are cached.
+"""
 
 import hashlib
 import json
 import math
 import os
 import re
+import shutil
+import subprocess
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +33,8 @@ from tokendyno_errors import CheckpointError
 
 RECIPE = 2  # Raise it when the same checkpoint would give another file.
 TENSORS_AHEAD = 4
+QUANTISER = "llama-quantize"
+LOG_LINES = 3
 STORAGE = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 FILE_TYPES = {
     "F32": gguf.LlamaFileType.ALL_F32,
@@ -89,6 +96,55 @@ def export_gguf(model: Model, dtype: str) -> Path:
     size_bytes = model.architecture.parameters * np.dtype(NUMPY_TYPES[storage]).itemsize
     write = partial(write_gguf, model.fetched(), storage)
     return make_once(path, write, size_bytes, f"exporting {model.name} to GGUF")
+
+
+def find_quantiser(server: str, path: str | None) -> str:
+    """Find llama-quantize beside this server, then on PATH, or return its bare name."""
+    found = shutil.which(server, path=path)
+    beside = found and shutil.which(QUANTISER, path=Path(found).resolve().parent)
+    return beside or shutil.which(QUANTISER, path=path) or QUANTISER
+
+
+def quantise_refusal(program: str, scheme: str, target: Path) -> str | None:
+    if not scheme.isidentifier():
+        return f"{scheme!r} is not a type of GGUF file, such as Q8_0 or Q4_K_M."
+    if not target.exists() and not shutil.which(program):
+        return f"{QUANTISER}, which comes with llama.cpp, is not on PATH."
+    return None
+
+
+def quantised_path(source: Path, scheme: str) -> Path:
+    """Return the result's cache path, which changes when a user's source file changes."""
+    folder = cache_dir() / "gguf"
+    if source.parent == folder:
+        return folder / f"{source.stem}-{scheme}.gguf"
+    status = source.stat()
+    stamp = repr((str(source), status.st_size, status.st_mtime_ns))
+    digest = hashlib.sha256(stamp.encode()).hexdigest()[:12]
+    return folder / f"{source.stem[:80]}-{digest}-{scheme}.gguf"
+
+
+def quantise(program: str, source: Callable[[], Path], scheme: str, target: Path) -> Path:
+    """Return `target`, writing it if needed. `source` may be slow, so it is called only then."""
+    if target.exists():
+        return target
+    original = source()
+
+    def write(path: Path) -> None:
+        done = subprocess.run(
+            [program, original, path, scheme],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode:
+            ending = " ".join(done.stdout.strip().splitlines()[-LOG_LINES:])
+            raise CheckpointError(f"{QUANTISER} could not make {scheme} of {original}: {ending}")
+
+    doing = f"quantising to {scheme} with {QUANTISER}"
+    return make_once(target, write, original.stat().st_size // 2, doing, size_is_known=False)
 
 
 def write_gguf(model: Model, storage: str, path: Path) -> None:

@@ -20,6 +20,11 @@ MAX_STRING_BYTES = 1 << 26
 MAX_LAYERS = 4096  # A longer array belongs to the vocabulary, and only its length is kept.
 MAX_DIMENSIONS = 4
 SHARD = re.compile(r"\d{5}(?=-of-\d{5}\.gguf$)")
+# Beside the ids that a file names, llama.cpp ends at special tokens that it knows by name.
+END_TOKEN = re.compile(
+    r"</s>|<[^<>\s]*(end_?of_?[tu]|end▁of|im_end|\|(end|return|call)\||eo[stm]|fim_pad|repo_?name"
+    r"|file_sep)[^<>\s]*>"
+)
 
 CONFIG_KEYS = {
     "context_length": "max_position_embeddings",

@@ -11,14 +11,10 @@ from pathlib import Path
 
 from gguf import GGUFReader
 
+from harness.models.gguf.header import END_TOKEN
 from harness.models.staging import make_once
 from harness.paths import cache_dir
 
-# Beside the ids that a file names, llama.cpp ends at special tokens that it knows by name.
-END_TOKEN = re.compile(
-    r"</s>|<[^<>\s]*(end_?of_?[tu]|end▁of|im_end|\|(end|return|call)\||eo[stm]|fim_pad|repo_?name"
-    r"|file_sep)[^<>\s]*>"
-)
 END_KEYS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
 # The byte 0xFF, as BPE and SentencePiece name it. No text holds it, so no trained model writes it.
 NEVER_WRITTEN = ("ÿ", "<0xFF>")

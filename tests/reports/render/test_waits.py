@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 from harness.engines.process import ServerProcess
-from harness.models.hub import download
+from harness.models.resolve import download
 from harness.models.staging import make_once
 from harness.progress import Progress
 from reports.render.live import live_view
