@@ -7,8 +7,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 MIB, GIB = 1 << 20, 1 << 30
 WANTED_FILES = 1 << 18
 _ROOT = Path(__file__).parents[2]
@@ -44,12 +42,3 @@ def module_command(module: str) -> list[str]:
     # -P keeps the working directory off the path: a harness/ there is not ours.
     start = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {module} import main; main()"
     return [sys.executable, "-P", "-c", start, str(_ROOT)]
-
-
-def family(pid: int) -> list[psutil.Process]:
-    """Return a process and all its descendants, or nothing if it has ended."""
-    try:
-        root = psutil.Process(pid)
-        return [root, *root.children(recursive=True)]
-    except psutil.Error:
-        return []

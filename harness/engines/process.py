@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.devices.host import family, module_command
+from harness.devices.host import module_command
 from harness.keys import redact_file, redacted
 
 HOST = "127.0.0.1"
@@ -169,6 +169,15 @@ def listening(port: int) -> bool:
     with socket.socket() as probe:
         probe.settimeout(1)
         return probe.connect_ex((HOST, port)) == 0
+
+
+def family(pid: int) -> list[psutil.Process]:
+    """Return a process and all its descendants, or nothing if it has ended."""
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
 
 
 async def _gone(processes: Sequence[psutil.Process]) -> None:

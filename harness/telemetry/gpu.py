@@ -9,8 +9,8 @@ from typing import Any
 import psutil
 import pynvml
 
-from harness.devices.host import family
 from harness.devices.nvidia import installed_gpus, within_reach
+from harness.engines.process import family
 from harness.telemetry.processes import NOT_LOCAL, environment_of
 from harness.telemetry.rows import (
     ACTIVITY_LAG_S,

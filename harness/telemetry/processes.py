@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from harness.devices.host import family, usable_cores
+from harness.devices.host import usable_cores
+from harness.engines.process import family
 from harness.telemetry.rows import (
     HostSample,
     ProcessSample,
