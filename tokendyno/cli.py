@@ -1,4 +1,4 @@
-"""The command line: registers the commands, and turns a user's mistake into one message."""
+"""Builds the command line and its help, and turns a user's mistake into one message."""
 
 import errno
 import importlib
@@ -8,14 +8,49 @@ import traceback
 from typing import Annotated, Any, TextIO
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from engine_ref.errors import EngineError
 from harness import __version__
 from harness.keys import without_keys
 from tokendyno.exits import ExitCode
-from tokendyno.help import EXAMPLES, CommandsByQuestion, OptionsByHeading
 from tokendyno_errors import WRITE_FAILURES, UsageError
 
+# Every command, with the arguments of one example.
+QUESTIONS = {
+    "Which engine is fastest, and at which precision?": {
+        "bench": "--engine ref --engine llamacpp --quant Q8_0,Q4_K_M",
+        "capacity": "--engine vllm --slo ttft.p99=500ms",
+        "report": "runs/NAME --output report.html",
+        "compare": "runs/before runs/after",
+    },
+    "Where does the time go?": {
+        "profile": "--engine ref --engine vllm --concurrency 64",
+        "trace": "before.json.gz after.json.gz",
+    },
+    "Which settings should I run?": {
+        "tune": "--engine vllm --workload chat --budget 30m",
+    },
+    "How much hardware does it take, and at what price?": {
+        "size": "--engine vllm --rate 100 --slo ttft.p99=500ms",
+        "predict": "runs/sized --rate 50,100,200 --replicas 4",
+        "fit": "synthetic:llama-3.1-8b --gpu L4 --gpu H100",
+    },
+    "Did it get slower, and when?": {
+        "gate": "--baseline runs/before --candidate runs/after",
+        "history": "runs",
+    },
+    "What is there to measure with?": {
+        "doctor": "",
+        "workload": "chat",
+        "serve": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    },
+}
+EXAMPLES = {
+    name: f"tokendyno {name} {arguments}".strip()
+    for commands in QUESTIONS.values()
+    for name, arguments in commands.items()
+}
 COMMANDS = tuple(EXAMPLES)
 
 # What else the machine can run out of, and what its owner can do about it.
@@ -25,14 +60,38 @@ SHORTAGES = WRITE_FAILURES | {
 }
 
 
-class WatchedCommand(OptionsByHeading):
-    """A command that shows what it is waiting for, such as a download or a large file."""
+class CommandsByQuestion(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, EXAMPLES))
+        for question, names in QUESTIONS.items():
+            formatter.write(f"\n{question}\n")
+            for name in names:
+                summary = (self.commands[name].help or "").partition("\n")[0]
+                formatter.write(f"  {name:{width}}  {summary}\n")
+                formatter.write(f"  {'':{width}}    {EXAMPLES[name]}\n")
 
+
+class Command(TyperCommand):
     def invoke(self, ctx: Any) -> Any:
+        """Run the command, and show what it waits for, such as a download or a large file."""
         from reports.render.waits import waits_shown
 
         with waits_shown():
             return super().invoke(ctx)
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """List the options under the headings that `rich_help_panel` gives them."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": []}
+        for param in self.get_params(ctx):
+            if record := param.get_help_record(ctx):
+                heading = getattr(param, "rich_help_panel", None) or "Options"
+                if param.param_type_name == "argument":  # Typer adds Python's type to its name.
+                    heading, record = "Arguments", (param.metavar or record[0], record[1])
+                sections.setdefault(heading, []).append(record)
+        for heading, records in sections.items():
+            if records:
+                with formatter.section(heading):
+                    formatter.write_dl(records)
 
 
 def _print_version(wanted: bool) -> None:
@@ -62,7 +121,7 @@ def build_app() -> typer.Typer:
     app.callback(epilog="`tokendyno COMMAND --help` has its options, and more examples.")(_root)
     for name in COMMANDS:
         module = importlib.import_module(f"tokendyno.commands.{name}")
-        app.command(name, cls=WatchedCommand)(getattr(module, name))
+        app.command(name, cls=Command)(getattr(module, name))
     return app
 
 

@@ -1,4 +1,4 @@
-"""What a plug-in needs in order to add a kind of engine. See docs/engines.md."""
+"""Gathers what a plug-in needs in order to add a kind of engine. See docs/engines.md."""
 
 from harness.engines.adapter import Adapter, Launch, settings
 from harness.engines.client import Client, Identity

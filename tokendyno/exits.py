@@ -1,4 +1,4 @@
-"""The exit codes, which scripts and CI rely on."""
+"""Defines the exit codes, which scripts and CI rely on."""
 
 from enum import IntEnum
 

@@ -24,7 +24,7 @@ from harness.metrics.statistics import LogRatio, SequentialLogRatio, holm, log_r
 from harness.results.engines import Agreement, Fidelity
 from harness.results.findings import Severity, Verdict
 from harness.results.metrics import Estimate
-from harness.results.run import Cell, Point
+from harness.results.run import Cell
 
 ALPHA = 0.05
 PAIRS = 5
@@ -111,8 +111,11 @@ def _examine(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[Chec
         if rounds:
             old = [cell for each in rounds for cell in each.baseline]
             new = [cell for each in rounds for cell in each.candidate]
-        if fault := _fault(old, new, blank) or _other_requests(unlike, point, blank):
+        if fault := _fault(old, new, blank):
             yield fault
+            continue
+        if any((each.aspect, each.part) == (Aspect.REQUESTS, str(point)) for each in unlike):
+            yield replace(blank, reason="The two sides were sent different requests.")
             continue
         slos = [each for each in unlike if (each.aspect, each.part) == (Aspect.SLO, point.workload)]
         for metric in metrics_for(old[0], rules.metrics):
@@ -125,12 +128,6 @@ def _examine(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[Chec
                 yield _compare_cells(old, new, check, baseline.alternated_with(candidate))
         for metric, floor in rules.floors.items():
             yield _floor(new, floor, replace(blank, subject=metric))
-
-
-def _other_requests(unlike: Sequence[Difference], point: Point, blank: Check) -> Check | None:
-    if any((each.aspect, each.part) == (Aspect.REQUESTS, str(point)) for each in unlike):
-        return replace(blank, reason="The two sides were sent different requests.")
-    return None
 
 
 def _differences(baseline: Side, candidate: Side) -> list[Difference]:

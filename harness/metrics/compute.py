@@ -85,6 +85,7 @@ def _figures(records: Records, times: Latencies) -> Metrics:
     hidden_tokens = int(ok["hidden_tokens"].clip(min=0).sum())
     window_s, steady_per_s = _steady(records) if output_tokens else (None, None)
     sent, failures = records.sent, _failures(records)
+    source = "tokenizer" if ok["retokenised"].any() else "usage"
     return Metrics(
         requests_ok=len(ok),
         requests_failed=sum(failure.count for failure in failures),
@@ -93,7 +94,7 @@ def _figures(records: Records, times: Latencies) -> Metrics:
         input_tokens=input_tokens,
         output_tokens=output_tokens,
         cached_tokens=_total(ok["cached_tokens"][ok["inputs"] < 1]),
-        token_source=_token_source(ok) if output_tokens else None,
+        token_source=source if output_tokens else None,
         duration_s=duration_s,
         requests_per_s=_per(len(ok) or None, duration_s),
         input_tokens_per_s=_per(input_tokens, duration_s),
@@ -187,10 +188,6 @@ def _total(counts: NDArray[np.int32]) -> int | None:
 
 def _per(amount: int | None, divisor: float) -> float | None:
     return None if amount is None or not divisor else amount / divisor
-
-
-def _token_source(ok: Table) -> str:
-    return "tokenizer" if ok["retokenised"].any() else "usage"
 
 
 def _steady(records: Records) -> tuple[float | None, float | None]:

@@ -1,1 +1,1 @@
-"""What results.json holds. Plain data: readers need nothing else from the harness."""
+"""Defines what results.json holds, as plain data that needs nothing else from the harness."""

@@ -1,4 +1,4 @@
-"""What `tokendyno doctor` found on this machine."""
+"""Holds what `tokendyno doctor` found on this machine."""
 
 from enum import StrEnum
 

@@ -1,4 +1,4 @@
-"""Whether a cell can be trusted, and why it ran as fast as it did."""
+"""Holds whether a cell can be trusted, and what limited its speed."""
 
 from enum import StrEnum
 

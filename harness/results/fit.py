@@ -1,4 +1,4 @@
-"""The answer of `tokendyno fit`."""
+"""Holds the answer of `tokendyno fit`."""
 
 from msgspec import Struct
 

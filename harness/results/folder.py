@@ -1,4 +1,4 @@
-"""The run folder: where its files lie, and how results.json is written and read."""
+"""Names the files of a run folder, and writes and reads results.json."""
 
 import json
 import os

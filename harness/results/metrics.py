@@ -1,4 +1,4 @@
-"""What the client measured in one cell. A figure that was not measured is None, never 0."""
+"""Holds what the client measured in one cell. A figure that was not measured is None, never 0."""
 
 from msgspec import Struct, field
 

@@ -1,4 +1,4 @@
-"""The answer of `--dry-run`: the engines and loads that a run would have."""
+"""Holds the answer of `--dry-run`: the engines and loads that a run would have."""
 
 from msgspec import Struct
 

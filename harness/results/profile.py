@@ -1,4 +1,4 @@
-"""Where the time went in a profiler trace."""
+"""Holds where the time went in a profiler trace."""
 
 from typing import Literal
 

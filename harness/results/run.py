@@ -1,4 +1,4 @@
-"""The top-level types of results.json: a run, its environment and its cells."""
+"""Defines the top-level types of results.json: a run, its environment and its cells."""
 
 from enum import StrEnum
 
@@ -13,6 +13,7 @@ from harness.results.telemetry import Ceiling, Telemetry, Timeline
 from harness.results.tuning import Tuning
 
 FORMAT = 1
+CAPACITY_PRECISION = 0.05  # A search for capacity ends when its bracket is this narrow.
 
 
 class Command(StrEnum):

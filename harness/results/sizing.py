@@ -1,4 +1,4 @@
-"""What `size` and `predict` give: a server's calibration, predicted figures, and replicas."""
+"""Holds the answers of `size` and `predict`: a calibration, predicted figures and replicas."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""What the device, the engine's processes and the server itself reported during one cell."""
+"""Holds what the device, the engine's processes and the server reported during one cell."""
 
 from msgspec import Struct, field
 

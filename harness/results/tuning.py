@@ -1,4 +1,4 @@
-"""What a search for an engine's best settings tried, and what it found."""
+"""Holds what a search for an engine's best settings tried, and what it found."""
 
 from enum import StrEnum
 

@@ -26,7 +26,6 @@ from harness.results.folder import writing_to
 from harness.results.run import Cell, Results
 from harness.results.telemetry import DeviceRates
 from harness.run import cells
-from harness.run.assess import Circumstances, assess
 from harness.run.interrupts import run_to_end
 from harness.run.journal import Journal, Setup, open_journal
 from harness.run.server import Server, Watchdog
@@ -151,15 +150,18 @@ class Runner:
             shutil.rmtree(folder, ignore_errors=True)  # Left by a cell that was spoiled.
             draft.rename(folder)
         blank = replace(cells.blank(planned), folder=str(folder.relative_to(self.journal.folder)))
-        cell, failures = assess(blank, records, samples, self._circumstances(server, planned, cold))
+        known = self._circumstances(server, planned, cold)
+        cell, failures = cells.assess(blank, records, samples, known)
         for failure in failures:
             self.journal.note(failure)
         return cell
 
-    def _circumstances(self, server: Server, planned: PlannedCell, cold: bool) -> Circumstances:
+    def _circumstances(
+        self, server: Server, planned: PlannedCell, cold: bool
+    ) -> cells.Circumstances:
         engine, workload = server.up, planned.step.workload
         synthetic = engine.random_weights or (engine.record.model or "").startswith(PREFIX)
-        return Circumstances(
+        return cells.Circumstances(
             slo=planned.step.slo,
             gpu_price=self.schedule.plan.gpu_price,
             engine=engine.record,

@@ -2,10 +2,9 @@
 
 from msgspec import Struct
 
-from harness.capacity.decide import PRECISION
 from harness.metrics.catalog import GOODPUT, THROUGHPUT, find_metric, find_speed, spoiled_by
 from harness.metrics.slo import Slo, check_slo
-from harness.results.run import Cell
+from harness.results.run import CAPACITY_PRECISION, Cell
 from tokendyno_errors import UsageError
 
 CAPACITY = "capacity"
@@ -18,7 +17,7 @@ class Objective(Struct, frozen=True):
 
     @property
     def resolution(self) -> float:
-        return PRECISION if self.name == CAPACITY else RESOLUTION
+        return CAPACITY_PRECISION if self.name == CAPACITY else RESOLUTION
 
     @property
     def higher_is_better(self) -> bool:

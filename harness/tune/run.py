@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from harness.budget import Budget, in_words
-from harness.capacity.run import capacity_schedule
+from harness.capacity import capacity_schedule
 from harness.paths import private
 from harness.plan.schedule import Schedule, make_schedule
 from harness.plan.schema import PlanError, PlannedEngine

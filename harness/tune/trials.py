@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from harness.capacity.run import find_capacity
+from harness.capacity import find_capacity
 from harness.engines.engine import fetch_weights
 from harness.engines.spec_fields import START_TIMEOUT_S
 from harness.plan.schedule import PlannedCell

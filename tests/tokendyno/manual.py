@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import typer.main
 
-from tokendyno.cli import build_app
-from tokendyno.help import EXAMPLES
+from tokendyno.cli import EXAMPLES, build_app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -16,7 +16,7 @@ import pytest
 
 from engine_ref.config import EngineConfig
 from harness.budget import parse_budget
-from harness.capacity.run import capacity_schedule
+from harness.capacity import capacity_schedule
 from harness.engines.spec import parse_spec
 from harness.gate.inputs import names_a_run
 from harness.gate.options import parse_rules

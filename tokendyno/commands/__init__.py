@@ -1,1 +1,1 @@
-"""One module a command. Each imports only light things at the top, so that --help is quick."""
+"""Each command has a module. It imports only light things at the top, so that --help is quick."""

@@ -16,7 +16,7 @@ def capacity(options: RunOptions) -> None:
       tokendyno capacity --engine vllm --workload chat --slo ttft.p99=500ms,tpot.p99=50ms
       tokendyno capacity --engine http://127.0.0.1:8000 --slo e2e.p90=5s --rate 20 --duration 60
     """
-    from harness.capacity.run import bisect_rates, capacity_schedule, is_answered
+    from harness.capacity import bisect_rates, capacity_schedule, is_answered
     from harness.results.run import Command
     from tokendyno.commands.running import run_and_exit
 

@@ -1,12 +1,11 @@
-"""`tokendyno compare`: stored runs side by side."""
+"""`tokendyno compare` shows stored runs side by side."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tokendyno.commands.options import AllowDifferent, SummaryOption
-from tokendyno.commands.output import OutputOption, RunFormatOption
+from tokendyno.commands.options import AllowDifferent, OutputOption, RunFormatOption, SummaryOption
 
 
 def compare(

@@ -1,4 +1,4 @@
-"""`tokendyno doctor`: what this machine has, and how to get what it lacks."""
+"""`tokendyno doctor` shows what this machine has, and how to get what it lacks."""
 
 
 def doctor() -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tokendyno.commands.output import JsonOption
+from tokendyno.commands.options import JsonOption
 
 MOST_TOKENS = 100_000_000
 

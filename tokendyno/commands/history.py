@@ -1,12 +1,16 @@
-"""`tokendyno history`: when a figure changed, over many stored runs."""
+"""`tokendyno history` finds when a figure changed, over many stored runs."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tokendyno.commands.options import SummaryOption
-from tokendyno.commands.output import HistoryFormat, HistoryFormatOption, OutputOption
+from tokendyno.commands.options import (
+    HistoryFormat,
+    HistoryFormatOption,
+    OutputOption,
+    SummaryOption,
+)
 from tokendyno_errors import UsageError
 
 

@@ -1,4 +1,4 @@
-"""The options that commands share. Each field of RunOptions stands for a key of a plan."""
+"""Defines the options that commands share. Each field of RunOptions stands for a key of a plan."""
 
 import functools
 import inspect
@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -52,6 +53,37 @@ SummaryOption = Annotated[
         "One screen, or the whole report. Default: one screen in a terminal, and the whole in "
         "other formats.",
     ),
+]
+
+
+class RunFormat(StrEnum):
+    TERMINAL = "terminal"
+    MARKDOWN = "markdown"
+    HTML = "html"
+    CSV = "csv"
+    JSON = "json"
+    VLLM = "vllm"
+
+
+class HistoryFormat(StrEnum):
+    TERMINAL = "terminal"
+    MARKDOWN = "markdown"
+    HTML = "html"
+    CSV = "csv"
+    JSON = "json"
+
+
+_FORMAT = typer.Option(
+    "--format",
+    case_sensitive=False,
+    help="By default the terminal's, or the one that the output file's suffix names.",
+)
+RunFormatOption = Annotated[RunFormat | None, _FORMAT]
+HistoryFormatOption = Annotated[HistoryFormat | None, _FORMAT]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OutputOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write here. Markdown's charts go into a folder beside it."),
 ]
 
 

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokendyno.commands.options import RunOptions, with_run_options_but
-from tokendyno.commands.output import JsonOption
+from tokendyno.commands.options import JsonOption, RunOptions, with_run_options_but
 from tokendyno.commands.size import RoutingOption
 
 SHAPES = ("workloads", "input_len", "output_len", "window", "speedup", "context", "overflow")

@@ -1,12 +1,11 @@
-"""`tokendyno report`: a stored run, in any format."""
+"""`tokendyno report` shows a stored run, in any format."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tokendyno.commands.options import SummaryOption
-from tokendyno.commands.output import OutputOption, RunFormatOption
+from tokendyno.commands.options import OutputOption, RunFormatOption, SummaryOption
 
 
 def report(

@@ -1,11 +1,11 @@
-"""`tokendyno workload`: look at a workload, or freeze it, before sending it."""
+"""`tokendyno workload` describes a workload, or freezes it, without sending it."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tokendyno.commands.output import JsonOption
+from tokendyno.commands.options import JsonOption
 
 
 def workload(

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from harness.capacity import run as capacity
+from harness import capacity as capacity
 from harness.metrics.slo import SloStatus, check_slo, parse_slo
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.metrics import Distribution

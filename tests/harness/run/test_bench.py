@@ -58,7 +58,7 @@ def test_telemetry_can_be_off_for_one_engine_and_its_failure_costs_no_cell(
     def broken(cell, engine):
         raise ZeroDivisionError
 
-    monkeypatch.setattr("harness.run.assess.diagnose", broken)
+    monkeypatch.setattr("harness.run.cells.diagnose", broken)
     engines = [{"url": servers[0].url}, {"url": servers[1].url, "telemetry": False}]
     results = bench(tmp_path, engines, telemetry=True)
     assert [cell.telemetry is not None for cell in results.cells] == [True, False]

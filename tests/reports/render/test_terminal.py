@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 from rich.console import Console
 
-from harness.progress import Progress
+from harness.progress import Gauge, Progress
 from reports.document import Document, Table
 from reports.render import terminal
 from reports.render.live import Board, live_view
@@ -99,6 +99,17 @@ def test_the_live_view_shows_what_was_measured():
         assert text in screen.getvalue()
     assert "TPOT" not in screen.getvalue()
     assert "\x1b[2J" not in screen.getvalue()
+
+
+def test_a_gauge_is_drawn_against_its_limit_and_logged_once():
+    screen, log = Tty(), io.StringIO()
+    progress = Progress(stage="", gauges=(Gauge("slowdown +1%", -0.2, 0.6, "pass"),), fleeting=True)
+    for file in (screen, log):
+        with live_view(Console(file=file, width=80, no_color=True)) as watch:
+            watch(progress)
+            watch(progress)
+    assert "·━━━━━·┃·" in screen.getvalue()
+    assert log.getvalue().count("slowdown +1%") == 1
 
 
 def test_a_log_gets_a_line_for_each_stage_and_note():

@@ -1,22 +1,48 @@
-"""Runs `capacity`: measures open-loop cells, called probes, at the rates that the search picks."""
+"""Finds the highest request rate at which an engine meets an SLO.
+
+It measures open-loop cells, called probes. It doubles or halves their rate, and then bisects.
+"""
 
 import math
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.capacity.decide import bracket, next_rate
 from harness.metrics.slo import QUEUE_S, Slo, check_slo, least_duration_s
 from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep
 from harness.results.findings import Verdict
-from harness.results.run import Capacity, Cell, Probe, Results
+from harness.results.run import CAPACITY_PRECISION, Capacity, Cell, Probe, Results
 from harness.run.cells import is_finished
 from harness.run.runner import Runner
 
+MAX_PROBES = 20
+MAX_RATE = 20_000.0
 PILOT_STREAMS = 16
 SOLO_REQUESTS = 8
 LEAST_BUSY = 1 / 8  # On a server that is busy less of the time, requests hardly ever overlap.
+
+
+def bracket(probes: Sequence[Probe]) -> tuple[float | None, float | None]:
+    """Return the highest rate that passed, and the lowest that failed."""
+    passed = max((probe.rate for probe in probes if probe.passed), default=None)
+    failed = min((probe.rate for probe in probes if not probe.passed), default=None)
+    return passed, failed
+
+
+def next_rate(probes: Sequence[Probe], start: float, lowest: float) -> float | None:
+    """Pick the next rate to probe, no lower than `lowest`, or None when the search is over."""
+    passed, failed = bracket(probes)
+    if passed and failed:
+        rate = math.sqrt(passed * failed) if failed > passed * (1 + CAPACITY_PRECISION) else None
+    elif passed:
+        rate = min(passed * 2, MAX_RATE) if passed < MAX_RATE else None
+    elif failed:
+        rate = failed / 2 if failed / 2 >= lowest else None
+    else:
+        rate = min(start, MAX_RATE)
+    return float(f"{rate:.3g}") if rate and len(probes) < MAX_PROBES else None
 
 
 def capacity_schedule(plan: Plan) -> Schedule:

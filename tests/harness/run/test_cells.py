@@ -3,8 +3,8 @@
 from harness.metrics.slo import parse_slo
 from harness.results.findings import Verdict
 from harness.results.run import Cell
-from harness.run import assess as module
-from harness.run.assess import Circumstances, assess
+from harness.run import cells as module
+from harness.run.cells import Circumstances, assess
 from tests.harness.metrics.made_records import records_of, request
 
 BLANK = Cell(engine="e", workload="w", concurrency=1, rate=None, repeat=0, verdict=Verdict.VALID)

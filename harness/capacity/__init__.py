@@ -1,1 +1,0 @@
-"""Finds the highest request rate at which an engine meets an SLO."""
