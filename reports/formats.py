@@ -140,7 +140,7 @@ def deliver(
         form = form or SUFFIXES.get(output.suffix.lower())
         if form is None:
             raise UsageError(f"Cannot tell a format from the name {output}. Add --format.")
-        with writing(output):
+        with _writing(output):
             if form == "markdown" and not summary:
                 write_markdown(document, output, pictures(document))
             else:
@@ -183,8 +183,13 @@ def write_markdown(document: Document, path: Path, drawn: dict[str, str]) -> Non
     write_pictures(path.with_name(charts), drawn)
 
 
+def write_text(path: Path, text: str, mode: str = "w") -> None:
+    with _writing(path), path.open(mode, encoding="utf-8") as file:
+        file.write(text)
+
+
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     """Create the parent folder of `path`, and turn a failure to write into a usage error."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

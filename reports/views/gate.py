@@ -19,10 +19,9 @@ from reports.document import (
     section,
     with_cell_defined,
 )
-from reports.formats import render_html, writing
 from reports.grouping import collected
 from reports.numbers import MISSING, counted, listed, number, with_interval
-from reports.render import junit, markdown
+from reports.render import junit
 from reports.views.bench.next_step import step
 
 TONES = {
@@ -151,23 +150,6 @@ def gate_junit(decision: Decision, allow_inconclusive: bool) -> str:
         outcome = "skipped" if excused else JUNIT[check.outcome]
         cases.append(junit.Case(_name(check, decision), outcome, check.reason))
     return junit.render("tokendyno gate", cases)
-
-
-def write_gate_files(
-    pages: Sequence[tuple[Path, Document]],
-    junit_xml: str,
-    junit_files: Sequence[Path],
-    job_summary: tuple[Path, Document] | None,
-    html_page: tuple[Path, Document] | None,
-) -> None:
-    """Write the gate's files. Append to the CI job's summary, since other steps write there too."""
-    jobs = [(path, markdown.render(document), "w") for path, document in pages]
-    jobs += [(html_page[0], render_html(html_page[1]), "w")] if html_page else []
-    jobs += [(path, junit_xml, "w") for path in junit_files]
-    jobs += [(job_summary[0], f"\n{markdown.render(job_summary[1])}", "a")] if job_summary else []
-    for path, content, mode in jobs:
-        with writing(path), path.open(mode, encoding="utf-8") as file:
-            file.write(content)
 
 
 def _sentence(decision: Decision, allow_inconclusive: bool) -> str:

@@ -65,11 +65,8 @@ def side_by_side(comparisons: Sequence[Comparison], caption: str = "") -> list[B
         errors = [_error(each, metric) for metric in COMPARED]
         rows.append([*names, "error", *(MISSING if e is None else f"{e:+.1%}" for e in errors)])
     caption = f"{caption} Times are in ms.".strip()
-    return (
-        [Table(["engine", "load", "", *COMPARED_HEADINGS], rows, keys=3, caption=caption)]
-        if rows
-        else []
-    )
+    headings = ["engine", "load", "", *COMPARED_HEADINGS]
+    return [Table(headings, rows, keys=3, caption=caption)] if rows else []
 
 
 def error_summary(comparisons: Sequence[Comparison]) -> list[Block]:
@@ -85,8 +82,5 @@ def error_summary(comparisons: Sequence[Comparison]) -> list[Block]:
             figures = (f"{pick(each):.1%}" if each else MISSING for each in sizes)
             rows.append([f"{engine}, {counted(len(own), 'load')}", kind, *figures])
     caption = "How far predictions are from measurements, on loads not used for calibration."
-    return (
-        [Table(["engine", "error", *COMPARED_HEADINGS], rows, keys=2, caption=caption)]
-        if rows
-        else []
-    )
+    headings = ["engine", "error", *COMPARED_HEADINGS]
+    return [Table(headings, rows, keys=2, caption=caption)] if rows else []

@@ -82,9 +82,10 @@ def gate(
     from harness.gate.options import parse_rules
     from harness.gate.run import run_gate
     from harness.results.run import Command
-    from reports.formats import show
+    from reports.formats import render_html, show, write_text
+    from reports.render.markdown import render as render_markdown
     from reports.render.screen import one_screen
-    from reports.views.gate import gate_document, gate_junit, write_gate_files
+    from reports.views.gate import gate_document, gate_junit
     from tokendyno.commands.running import run_watched, save_report
 
     def measure(schedule: "Schedule", choose: "Chooser[Decision]") -> "Decision":
@@ -100,15 +101,17 @@ def gate(
     document = gate_document(decision, subtitle, allow_inconclusive, runs)
     show(document, options.summary)
     asked = one_screen(document) if options.summary else document
-    job_summary = os.environ.get("GITHUB_STEP_SUMMARY")
-    pages = [(folder and folder / "gate.md", document), (markdown, asked)]
-    write_gate_files(
-        [(path, page) for path, page in pages if path],
-        gate_junit(decision, allow_inconclusive),
-        junit_files=[path for path in (folder and folder / "junit.xml", junit) if path],
-        job_summary=(Path(job_summary), asked) if job_summary else None,
-        html_page=(folder / "gate.html", document) if folder else None,
-    )
+    junit_xml = gate_junit(decision, allow_inconclusive)
+    if folder:
+        write_text(folder / "gate.md", render_markdown(document))
+        write_text(folder / "gate.html", render_html(document))
+        write_text(folder / "junit.xml", junit_xml)
+    if markdown:
+        write_text(markdown, render_markdown(asked))
+    if junit:
+        write_text(junit, junit_xml)
+    if job_summary := os.environ.get("GITHUB_STEP_SUMMARY"):  # Other steps write there too.
+        write_text(Path(job_summary), f"\n{render_markdown(asked)}", mode="a")
     code = EXIT_CODES[decision.outcome]
     excused = allow_inconclusive and code is ExitCode.INCONCLUSIVE
     raise typer.Exit(ExitCode.GOOD if excused else code)
