@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from harness.engines.client import Response
 from harness.engines.engine import Engine, key_advice
 from harness.engines.probe import Match, Probe, compare_tokenizers, probe, probe_ignore_eos
-from harness.load.payloads import Payloads
+from harness.load.encoder import Payloads
 from harness.load.target import Target
 from harness.protocols.base import ApiProtocol
 from harness.protocols.outcome import PASSING_STATUSES, Outcome

@@ -9,7 +9,7 @@ from msgspec import Struct
 from harness.engines.client import Response
 from harness.engines.engine import Engine
 from harness.engines.running import RunningServer
-from harness.load.payloads import laid_over
+from harness.load.encoder import laid_over
 from harness.load.target import Target
 from harness.models.gguf.header import END_TOKEN
 from harness.protocols.outcome import PASSING_STATUSES, Outcome
