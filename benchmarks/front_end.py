@@ -22,7 +22,7 @@ import uvloop
 
 from engine_ref.config import EngineConfig
 from engine_ref.core.loop import Engine
-from engine_ref.core.plan import Capacity, Pending, Plan, Result
+from engine_ref.core.plan import Capacity, Paused, Pending, Plan, Result
 from engine_ref.serve.app import Api
 from engine_ref.serve.channel import Channel, ToCore
 from engine_ref.serve.client import CoreClient
@@ -51,6 +51,9 @@ class Metronome:
             return Result(random.choices(self._vocabulary, k=count))
 
         return wait
+
+    def submit_paused(self, plan: Plan) -> Paused:
+        return lambda make_masks: self.submit(plan)
 
     def close(self) -> None:
         pass

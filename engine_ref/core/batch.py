@@ -31,6 +31,7 @@ class RunningBatch:
         self.policy.withdraw(seq)
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.computed
+            seq.queued_s = self.policy.clock() - seq.arrived_s
             self.stats.prompt_tokens += seq.prompt_len
             self.stats.cached_tokens += seq.computed
         self._seat(seq)
@@ -38,7 +39,8 @@ class RunningBatch:
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Start the child on the parent's blocks. Where it cannot, it waits and recomputes."""
-        child.cached_tokens = parent.cached_tokens
+        child.cached_tokens, child.arrived_s = parent.cached_tokens, parent.arrived_s
+        child.queued_s = parent.queued_s
         self.policy.rank(child, parent)
         if parent.status is Status.RUNNING and self.kv.can_share and self._free_rows:
             self.kv.fork(parent, child, computed=child.length - 1)

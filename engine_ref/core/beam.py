@@ -99,6 +99,7 @@ class BeamSearch:
         outputs: list[Output] = []
         for index, ended in enumerate(self._ended[: self._params.n]):
             outputs += [Output(request_id, index, token, None, cached) for token in ended.tokens]
+            outputs[-len(ended.tokens)].queued_s = self._root.queued_s
             outputs[-1].finish_reason = ended.reason
             outputs[-1].cumulative_logprob = ended.logprob
         return outputs

@@ -51,6 +51,8 @@ class DraftPlanner:
     def _choose(self, plan: Plan, decodes: list[Sequence], room: int) -> tuple[int, list[int]]:
         """Give the number of drafts, and the indices of the decodes that are to have them."""
         able = [index for index, seq in enumerate(decodes) if seq.takes_drafts]
+        if self._is_pinned:  # A draft that is accepted unchecked would break a grammar.
+            able = [index for index in able if not decodes[index].matcher]
         if not able or not (payoff := self._payoff):
             return self._max_drafts, able
         pool, positions = self._kv.pool, sum(plan.decode_positions)

@@ -1,18 +1,23 @@
 """The engine's main loop: plan a step, hand it to the executor, collect an earlier one."""
 
 from collections import deque
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from engine_ref.config import EngineConfig
 from engine_ref.core.batch import RunningBatch
+from engine_ref.core.grammars import Grammars
 from engine_ref.core.kv import ContiguousKV, PagedKV
 from engine_ref.core.messages import Limits, Output, Request, Stats
 from engine_ref.core.pipeline import PipelineScheduler
-from engine_ref.core.plan import Capacity, Executor, Pending
+from engine_ref.core.plan import Capacity, Executor, Paused, Pending
 from engine_ref.core.policy import POLICIES, Clock
 from engine_ref.core.requests import Requests
 from engine_ref.core.scheduler import Scheduler, Step
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Engine:
@@ -21,20 +26,28 @@ class Engine:
     ) -> None:
         self.info = capacity.info
         self.limits = Limits(capacity.vocab_size, capacity.max_model_len, capacity.max_num_seqs)
+        self.grammars = Grammars(config.model, capacity.vocab_size, capacity.eos_ids)
         self._executor = executor
+        self._is_pipeline = capacity.stages > 1
         self._depth = capacity.depth
         self._in_flight: deque[tuple[Step, Pending]] = deque()
+        self._paused: tuple[Step, Paused] | None = None  # The newest step, while it needs masks.
 
         policy = POLICIES[config.policy](clock, config.aging)
         self._batch = RunningBatch(_kv(config, capacity), policy, capacity.max_num_seqs, Stats())
         self._requests = Requests(self._batch, self.limits, capacity.eos_ids, config.seed)
-        scheduler = PipelineScheduler if capacity.stages > 1 else Scheduler
+        scheduler = PipelineScheduler if self._is_pipeline else Scheduler
         self._scheduler = scheduler(self._batch, config, capacity)
 
     def step(self) -> list[Output]:
         """With a depth of 2, the device runs one step while the host plans the next."""
-        while len(self._in_flight) < self._depth and (step := self._scheduler.schedule()):
-            self._in_flight.append((step, self._executor.submit(step.plan)))
+        self._send_masks()
+        while self._has_room and (step := self._scheduler.schedule()):
+            if step.plan.constrained:
+                self._paused = step, self._executor.submit_paused(step.plan)
+                self._send_masks()
+            else:
+                self._in_flight.append((step, self._executor.submit(step.plan)))
         if not self._in_flight:
             return []
         step, pending = self._in_flight.popleft()
@@ -43,12 +56,31 @@ class Engine:
             self._scheduler.drafts.observe(step.plan, result)
         return self._requests.commit(step, result)
 
+    def _send_masks(self) -> None:
+        """Let the paused step sample, once the host knows every token that comes before it.
+
+        The masks are computed while the device runs that step's forward pass. A pipeline plans
+        only sequences whose tokens are known, so it need not wait.
+        """
+        if self._paused and (self._is_pipeline or not self._in_flight):
+            (step, resume), constrained = self._paused, self._requests.constrained
+            pending = resume(lambda tokens: self.grammars.masks(constrained(step, tokens)))
+            self._paused = None
+            self._in_flight.append((step, pending))
+
+    @property
+    def _has_room(self) -> bool:
+        return not self._paused and len(self._in_flight) < self._depth
+
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._in_flight)
+        return bool(self._requests or self._in_flight or self._paused)
 
-    def add(self, request: Request) -> None:
-        self._requests.add(request)
+    def add(self, request: Request, matcher: "LLMatcher | None" = None) -> None:
+        """Queue a request. Its grammar is compiled here, unless the caller brings the matcher."""
+        if request.grammar and not matcher:
+            matcher = self.grammars.matcher(request.grammar)
+        self._requests.add(request, matcher)
 
     def abort(self, request_id: int, index: int | None = None) -> None:
         """End a request, or one of its completions. One that has already ended is left alone."""

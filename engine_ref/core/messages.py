@@ -7,7 +7,7 @@ from msgspec import Struct
 from engine_ref.core.params import SamplingParams
 from engine_ref.errors import RequestError
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]  # error: its grammar could not go on.
 
 
 class Request(Struct, frozen=True):
@@ -17,6 +17,7 @@ class Request(Struct, frozen=True):
     tenant: str = ""
     priority: int = 0  # Lower goes first.
     cache_salt: str = ""
+    grammar: str = ""  # In llguidance's Lark syntax. The reply must fit it.
 
 
 class Scores(Struct, frozen=True, array_like=True):
@@ -39,6 +40,7 @@ class Output(Struct, array_like=True, gc=False):
     # With completion 0's first token: the scores of every prompt token but the first.
     prompt_scores: list[Scores] | None = None
     cumulative_logprob: float | None = None  # With a beam's last token.
+    queued_s: float | None = None  # With the first token: how long the request waited to start.
 
 
 class Stats(Struct):
@@ -93,6 +95,10 @@ class Limits(Struct, frozen=True):
                 raise RequestError(
                     f"Token id {token} is outside the vocabulary of {self.vocab_size:,}."
                 )
+        if request.grammar and (params.beam_width or params.min_tokens):
+            raise RequestError(
+                "Tools and response_format cannot be combined with beam_width or min_tokens."
+            )
         width = params.beam_width or params.n
         if width > self.max_num_seqs:
             raise RequestError(

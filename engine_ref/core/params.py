@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -33,6 +34,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True  # Leave them out of the text.
+
+    response_format: dict[str, Any] | None = None  # As in OpenAI's API.
 
     beam_width: int | None = None  # Beam search, which gives the best `n` of this many beams.
     length_penalty: float = 1.0

@@ -59,10 +59,22 @@ class Plan(Struct, frozen=True):
     # than the planned one by as many as were accepted, which only the device knows.
     slack: list[int] = field(default_factory=list)
     catch_up: list[Chunk] = field(default_factory=list)  # For a draft model to read first.
+    # The sequences that have a grammar, as indices among the decodes and the chunks that sample.
+    constrained: list[int] = field(default_factory=list)
 
     @property
     def decode_tokens(self) -> int:
         return len(self.decode_rows) + sum(self.drafts)
+
+
+class Masks(Struct, frozen=True):
+    """The tokens that grammars allow in some of a step's draws."""
+
+    draws: list[int]  # Indices in the result's tokens.
+    bits: bytearray  # For each draw, one bit per token of the vocabulary, padded to 32 bits.
+
+
+NO_MASKS = Masks([], bytearray())
 
 
 class Result(Struct, frozen=True):
@@ -102,10 +114,16 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
 
 Pending = Callable[[], Result]  # Waits for the step to end.
+# Makes a step's masks from its decodes' tokens and drafts, which are empty if it has no drafts.
+MakeMasks = Callable[[list[int]], Masks]
+Paused = Callable[[MakeMasks], Pending]  # Lets a step go on to sample.
 
 
 class Executor(Protocol):
     def submit(self, plan: Plan) -> Pending:
         """Start the step without waiting for it. Steps run, and are awaited, in order."""
+
+    def submit_paused(self, plan: Plan) -> Paused:
+        """Start a step that needs masks, as far as its logits. None may follow until it goes on."""
 
     def close(self) -> None: ...

@@ -27,7 +27,7 @@ class Policy:
     """First come, first served. The highest rank in the batch is the one to preempt."""
 
     def __init__(self, clock: Clock, aging: float = 0.0) -> None:
-        self._clock = clock
+        self.clock = clock
         self._aging = aging
         self._serial = count()
         self._queue = Queue()
@@ -64,7 +64,7 @@ class Policy:
         """It was served one more token."""
 
     def _key(self, seq: Sequence) -> float:
-        return self._clock()
+        return self.clock()
 
 
 class ShortestFirst(Policy):
@@ -72,12 +72,12 @@ class ShortestFirst(Policy):
 
     def _key(self, seq: Sequence) -> float:
         # Crediting every waiter `aging` a second orders them as charging later arrivals does.
-        return seq.max_length + self._aging * self._clock()
+        return seq.max_length + self._aging * self.clock()
 
 
 class ByPriority(Policy):
     def _key(self, seq: Sequence) -> float:
-        return seq.request.priority + self._aging * self._clock()
+        return seq.request.priority + self._aging * self.clock()
 
 
 class FairShare(Policy):

@@ -2,15 +2,21 @@
 
 import random
 from hashlib import sha256
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from engine_ref.core.batch import RunningBatch
 from engine_ref.core.beam import BeamSearch, candidates_per_beam
+from engine_ref.core.grammars import Constrained
 from engine_ref.core.messages import FinishReason, Limits, Output, Request, Scores
 from engine_ref.core.params import SamplingParams
 from engine_ref.core.plan import Result, Sampling
 from engine_ref.core.scheduler import Step
 from engine_ref.core.sequence import Sequence, Status
 from engine_ref.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Requests:
@@ -33,7 +39,7 @@ class Requests:
         """Requests with no sequence in the batch."""
         return len(self) - len({seq.request.id for seq in self._batch.running})
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, matcher: "LLMatcher | None") -> None:
         self.limits.check(request)
         if request.id in self._sequences or request.id in self._searches:
             raise RequestError(f"Request {request.id} is already in progress.")
@@ -44,6 +50,10 @@ class Requests:
         else:
             first.forks = [self._new_sequence(request, i) for i in range(1, request.params.n)]
             self._sequences[request.id] = [first, *first.forks]
+            first.matcher = matcher
+            for fork in first.forks:
+                fork.matcher = matcher and matcher.deep_copy()
+        first.arrived_s = self._batch.policy.clock()
         self._batch.policy.rank(first)
         self._batch.policy.push(first)
 
@@ -57,6 +67,17 @@ class Requests:
             if index in (None, seq.index) and seq.status is not Status.FINISHED:
                 self._finish(seq)
                 self._stats.aborted += 1
+
+    def constrained(self, step: Step, decode_tokens: list[int]) -> list[Constrained]:
+        """List the step's sequences that have a grammar and are still in the batch."""
+        drafts = step.plan.drafts + [0] * (len(step.sampled) - len(step.plan.drafts))
+        drafts_before, found = [0, *accumulate(drafts)], []
+        for index in step.plan.constrained:
+            (seq, epoch), first = step.sampled[index], index + drafts_before[index]
+            if seq.matcher and seq.epoch == epoch:
+                own = decode_tokens[first + 1 : first + 1 + drafts[index]]
+                found.append(Constrained(seq.matcher, first, own, seq.request.params.ignore_eos))
+        return found
 
     def commit(self, step: Step, result: Result) -> list[Output]:
         """Record a finished step. Whatever left the batch since it was planned is skipped."""
@@ -86,11 +107,16 @@ class Requests:
     def _append(self, seq: Sequence, token: int, scores: Scores | None) -> Output:
         seq.tokens.append(token)
         reason: FinishReason | None = None
-        if token in seq.sampling.stop_ids:
+        # A matcher that has failed allows only the end token, and takes that without complaint.
+        if seq.matcher and (not seq.matcher.consume_token(token) or seq.matcher.is_error()):
+            reason = "error"
+        elif token in seq.sampling.stop_ids:
             reason = "stop"
         elif len(seq.tokens) == seq.max_length:
             reason = "length"
         output = Output(seq.request.id, seq.index, token, reason, seq.cached_tokens or 0, scores)
+        if seq.queued_s is not None:
+            output.queued_s, seq.queued_s = seq.queued_s, None
         if seq.wants_prompt_scores:
             output.prompt_scores, seq.wants_prompt_scores = seq.prompt_scores, False
         if reason:
@@ -128,7 +154,8 @@ class Requests:
     def _new_sequence(self, request: Request, index: int) -> Sequence:
         params, prompt_len = request.params, len(request.prompt)
         max_tokens = params.max_tokens or self.limits.max_model_len - prompt_len
-        eos_ids = () if params.ignore_eos else self._eos_ids
+        # Once a grammar is complete, nothing can follow it, whatever `ignore_eos` says.
+        eos_ids = () if params.ignore_eos and not request.grammar else self._eos_ids
         stop_ids = frozenset((*eos_ids, *(params.stop_token_ids or ())))
         if params.beam_width:
             top = candidates_per_beam(params.beam_width, stop_ids)

@@ -127,6 +127,8 @@ class Scheduler:
             self.batch.start_forks(seq)
 
     def _expect_token(self, step: Step, seq: Sequence) -> None:
+        if seq.matcher:
+            step.plan.constrained.append(len(step.sampled))
         step.sampled.append((seq, seq.epoch))
         if not seq.is_beam:  # A beam's next token is chosen on the host, so it has to wait.
             seq.length += 1

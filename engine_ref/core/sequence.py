@@ -1,9 +1,13 @@
 """One stream of tokens, and how far the engine has come with it."""
 
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from engine_ref.core.messages import Request, Scores
 from engine_ref.core.plan import RowUpdate, Sampling
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Status(Enum):
@@ -38,11 +42,14 @@ class Sequence:
         self.hashes: list[bytes] = []  # Of full blocks, as far as they were needed.
         self.published = 0  # Blocks that were offered to the prefix cache.
         self.cached_tokens: int | None = None  # None until it is first admitted.
+        self.arrived_s = 0.0
+        self.queued_s: float | None = None  # From its first admission until its first token.
 
         self.row = -1
         self.sent_tokens = 0  # How much of the row the executor already has.
         self.sent_blocks = 0
 
+        self.matcher: LLMatcher | None = None  # Its grammar, which has read all of `tokens`.
         self.forks: list[Sequence] = []  # They start from this one's KV once its prompt is in.
         self.is_beam = request.params.beam_width is not None
         # The host needs the exact position of each step to choose beams or draw `sample_logits`.

@@ -30,6 +30,7 @@ from engine_ref.runner.backends import (
     choose_ops,
 )
 from engine_ref.runner.draft_model import check_vocabularies, draft_with
+from engine_ref.runner.host import limit_threads
 from engine_ref.runner.runner import Runner
 from engine_ref.runner.sizing import affordable_blocks, longest_context, size_engine
 from engine_ref.runner.state import BlockShape, DeviceState
@@ -66,6 +67,7 @@ def build_runner(
     agree_on_blocks: Callable[[int], int] = lambda own: own,
 ) -> tuple[Runner, Capacity]:
     folder, device = find_model(config.model), choose_device(config)
+    limit_threads()
     shapes = read_config(folder)
     shapes = replace(shapes, eos_token_ids=shapes.eos_token_ids + tokenizer_eos_ids(folder))
     dtype = choose_dtype(config, shapes, device)

@@ -1,12 +1,14 @@
-"""Penalties and scores, which run after a step's graph for the rows that ask for them."""
+"""Masks, penalties and scores, which run after a step's graph for the rows that ask for them."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from engine_ref.core.messages import Scores
-from engine_ref.core.plan import Chunk, Plan, Sampling
+from engine_ref.core.plan import Chunk, Masks, Plan, Sampling
+from engine_ref.kernels import plain_masks
 from engine_ref.kernels.batch import Draws
 from engine_ref.model.decoder import Decoder, Hidden
 from engine_ref.runner.penalties import is_penalised, penalise
@@ -28,6 +30,11 @@ class LogitsProcessors:
     def __init__(self, model: Decoder, state: DeviceState) -> None:
         self._model, self._state = model, state
         self._rows: set[int] = set()  # Rows whose owner, or last owner, wants more.
+        self._masked = plain_masks.masked
+        if state.device.type == "cuda":
+            from engine_ref.kernels import masks  # A CPU install has no Triton.
+
+            self._masked = masks.masked
 
     def draws(self, plan: Plan) -> list[Draw]:
         """The plan's draws that may need more. Call this once for each plan."""
@@ -42,19 +49,42 @@ class LogitsProcessors:
             Draw(index, *draw) for index, draw in enumerate(_draws(plan)) if draw[0] in self._rows
         ]
 
-    def resample(self, chosen: list[Draw], logits: Tensor, draws: Draws, tokens: Tensor) -> None:
-        """Draw again from penalised logits, with the same noise, over the graph's own choice."""
+    def resample(
+        self, special: list[Draw], masks: Masks, logits: Tensor, draws: Draws, tokens: Tensor
+    ) -> None:
+        """Draw again, with the same noise, wherever masks or penalties change the logits."""
         state = self._state
-        chosen = [draw for draw in chosen if is_penalised(state.sampling[draw.row], draw.position)]
-        if not chosen:
-            return
-        indices, rows, positions, slack = map(list, zip(*chosen, strict=True))
-        picked, picked_rows = upload([indices, rows], state.device)
-        subset = Draws(*(column[picked] for column in draws))
-        history = state.token_table[picked_rows, : max(positions) + max(slack)]
-        samplings = [state.sampling[row] for row in rows]
-        penalised = penalise(logits[picked], samplings, positions, subset.positions, history)
-        tokens[picked] = self._model.ops.sample(penalised, subset, state.token_table)
+        penalised = [
+            draw for draw in special if is_penalised(state.sampling[draw.row], draw.position)
+        ]
+        mask_of = {draw: index for index, draw in enumerate(masks.draws)}
+        if mask_of:
+            bits = upload(
+                np.frombuffer(masks.bits, np.int32).reshape(len(mask_of), -1), state.device
+            )
+
+        def redraw(numbers: list[int], has_penalties: bool) -> None:
+            picked = upload(numbers, state.device)
+            subset = Draws(*(column[picked] for column in draws))
+            if mask_of:
+                own = upload([mask_of.get(number, -1) for number in numbers], state.device)
+                changed = self._masked(logits, picked, bits, own)
+            else:
+                changed = logits[picked]
+            if has_penalties:
+                changed = self._penalise(penalised, changed, subset.positions)
+            tokens[picked] = self._model.ops.sample(changed, subset, state.token_table)
+
+        if only_masked := mask_of.keys() - {draw.number for draw in penalised}:
+            redraw(list(only_masked), has_penalties=False)
+        if penalised:
+            redraw([draw.number for draw in penalised], has_penalties=True)
+
+    def _penalise(self, chosen: list[Draw], logits: Tensor, positions: Tensor) -> Tensor:
+        state = self._state
+        _, rows, planned, slack = map(list, zip(*chosen, strict=True))
+        history = state.token_table[upload(rows, state.device), : max(planned) + max(slack)]
+        return penalise(logits, [state.sampling[row] for row in rows], planned, positions, history)
 
     def score_draws(
         self, chosen: list[Draw], logits: Tensor, tokens: Tensor

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_ref.core.plan import Capacity, Pending, Plan, Result
+from engine_ref.core.plan import NO_MASKS, Capacity, MakeMasks, Masks, Paused, Pending, Plan, Result
 from engine_ref.model.decoder import Decoder, Hidden
 from engine_ref.runner.graphs import Graphs
 from engine_ref.runner.inputs import Inputs, Packer, Shape
@@ -40,10 +40,27 @@ class Runner:
 
     @torch.inference_mode()
     def submit(self, plan: Plan) -> Pending:
+        inputs, graph = self.prepare(plan)
+        return self.finish(plan, inputs, *self.run(inputs, graph), NO_MASKS)
+
+    @torch.inference_mode()
+    def submit_paused(self, plan: Plan) -> Paused:
+        inputs, graph = self.prepare(plan)
+        drafts = self.speculation.read_drafts(plan, inputs.batch)  # Ahead of the forward pass.
+        outputs = self.run(inputs, graph)
+
+        @torch.inference_mode()
+        def resume(make_masks: MakeMasks) -> Pending:
+            return self.finish(plan, inputs, *outputs, make_masks(drafts()))
+
+        return resume
+
+    def prepare(self, plan: Plan) -> tuple[Inputs, Shape | None]:
+        """Update the rows, load the step and make its drafts."""
         self.state.apply(plan)
         inputs, graph = self.load(plan)
         self.speculation.draft(plan, inputs.batch)
-        return self.finish(plan, inputs, *self.run(inputs, graph))
+        return inputs, graph
 
     def load(self, plan: Plan, offset: int = 0) -> tuple[Inputs, Shape | None]:
         """Put a step's inputs on the device, and choose its graph if one fits.
@@ -77,11 +94,11 @@ class Runner:
         return Sampled(tokens, model.expert_counts.count_nonzero() if model.moe_layers else None)
 
     def finish(
-        self, plan: Plan, inputs: Inputs, sampled: Sampled, hidden: Hidden | None
+        self, plan: Plan, inputs: Inputs, sampled: Sampled, hidden: Hidden | None, masks: Masks
     ) -> Pending:
         """Apply what single requests ask for, accept drafts, and start copying the result back."""
         processors, special = self.processors, self.processors.draws(plan)
-        processors.resample(special, self.logits, inputs.draws, sampled.tokens)
+        processors.resample(special, masks, self.logits, inputs.draws, sampled.tokens)
         scores = processors.score_draws(special, self.logits, sampled.tokens)
         prompts = {
             chunk.row: processors.score_prompt(first, chunk, hidden)

@@ -1,12 +1,12 @@
 """How much the engine can hold: the KV pool from free memory, and the limits that follow."""
 
-import psutil
 import torch
 
 from engine_ref.config import EngineConfig
 from engine_ref.core.plan import MAX_VERIFIED, Capacity
 from engine_ref.errors import ConfigError
 from engine_ref.model.config import ModelConfig
+from engine_ref.runner.host import host_memory
 
 GIB = 1 << 30
 CPU_KV_BYTES = 4 * GIB  # At most. Pages are touched only as blocks are used.
@@ -27,16 +27,16 @@ def affordable_blocks(
     """Call this with the weights loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(device)[0]
+        total = free = torch.cuda.mem_get_info(device)[0]
         default = int(free * config.gpu_memory_utilization) - _working_bytes(config, model)
     else:
-        free = psutil.virtual_memory().available
+        total, free = host_memory()
         default = min(free // 4, CPU_KV_BYTES)
     if not config.kv_cache_bytes:
         usable = config.max_num_seqs * -(-longest_context(config, model) // config.block_size)
         return min(usable, max(0, default) // block_bytes)
     # A CPU's pool may exceed what is free, since its pages are touched only as blocks are used.
-    if config.kv_cache_bytes > (free if device.type == "cuda" else psutil.virtual_memory().total):
+    if config.kv_cache_bytes > total:
         raise ConfigError(
             f"--kv-cache-bytes asks for {config.kv_cache_bytes / GIB:.1f} GiB, and "
             f"{free / GIB:.1f} GiB are free beside the weights."

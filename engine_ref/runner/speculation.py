@@ -15,6 +15,7 @@ from engine_ref.kernels import plain_drafts
 from engine_ref.kernels.batch import Batch
 from engine_ref.runner.inputs import Inputs
 from engine_ref.runner.state import DeviceState
+from engine_ref.runner.transfer import download
 
 
 class Speculation:
@@ -42,6 +43,14 @@ class Speculation:
             self.draft_model(plan)
         elif any(plan.drafts):
             self._kernels.look_up(batch, len(plan.decode_rows))
+
+    def read_drafts(self, plan: Plan, batch: Batch) -> Callable[[], list[int]]:
+        """Start copying the decodes' tokens and drafts to the host, for their grammars."""
+        if not any(plan.drafts):
+            return list
+        count = plan.decode_tokens
+        wait = download(batch.token_table[batch.rows[:count], batch.positions[:count]])
+        return lambda: wait()[0]
 
     def accept(self, plan: Plan, batch: Batch, tokens: Tensor) -> Tensor:
         """Give the number of accepted drafts of each decode."""

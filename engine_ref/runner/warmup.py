@@ -5,7 +5,7 @@ import time
 import torch
 
 from engine_ref.core.params import SamplingParams
-from engine_ref.core.plan import Capacity, Chunk, Plan, RowUpdate, Sampling
+from engine_ref.core.plan import NO_MASKS, Capacity, Chunk, Masks, Plan, RowUpdate, Sampling
 from engine_ref.core.stall import PromptCost
 from engine_ref.kernels.tiles import SMALL_FP8_TOKENS, SMALL_TOKENS
 from engine_ref.model.decoder import Hidden
@@ -26,7 +26,7 @@ EVERYTHING = SamplingParams(
 @torch.inference_mode()
 def warm_up(runner: Runner, capacity: Capacity, graphs: bool) -> None:
     _prepare(runner, graph_shapes(capacity), graphs)
-    _run_logits_processors(runner)
+    _run_logits_processors(runner, capacity)
     if capacity.max_drafts and capacity.max_draws > 1 and capacity.max_model_len > 8:
         _run_drafts(runner, capacity)
     if runner.model.weights.head:  # Scoring a prompt gives the head any number of tokens.
@@ -68,13 +68,14 @@ def time_prompts(runner: Runner, capacity: Capacity) -> PromptCost:
     return PromptCost(max(near_ms - pair_ms * count**2 / 2, near_ms / 2) / count, pair_ms)
 
 
-def _run_logits_processors(runner: Runner) -> None:
+def _run_logits_processors(runner: Runner, capacity: Capacity) -> None:
     """CUDA loads torch's own kernels on first use. Block 0 and row 0 are still nobody's."""
     update = RowUpdate(0, 0, [0, 0], 0, [0, 0], Sampling(EVERYTHING, 0, 2, frozenset(), 1))
     if runner.packer.largest.tokens >= 2:
         runner.submit(Plan([update], [(0, 0)], [], [], [Chunk(0, 0, 2, True)]))()
     plain = RowUpdate(0, 0, [0], 0, [0], Sampling(SamplingParams(), 0, 1, frozenset(), None))
-    runner.submit(Plan([plain], [], [0], [0], []))()
+    masks = Masks([0], bytearray(b"\xff" * 4 * -(-capacity.vocab_size // 32)))
+    runner.submit_paused(Plan([plain], [], [0], [0], []))(lambda _: masks)()
 
 
 def _run_drafts(runner: Runner, capacity: Capacity) -> None:
@@ -84,4 +85,4 @@ def _run_drafts(runner: Runner, capacity: Capacity) -> None:
         0, 0, [0, 0], 0, spare_blocks, Sampling(SamplingParams(), 0, 1, frozenset(), None)
     )
     runner.submit(Plan([update], [], [0], [1], [], drafts=[1], slack=[0]))()
-    runner.submit(Plan([], [], [0], [2], [], drafts=[1], slack=[1]))()
+    runner.submit_paused(Plan([], [], [0], [2], [], drafts=[1], slack=[1]))(lambda _: NO_MASKS)()

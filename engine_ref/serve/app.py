@@ -9,9 +9,7 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.json import encode
-from msgspec.structs import asdict
 
-from engine_ref.core.messages import Stats
 from engine_ref.core.params import SamplingParams
 from engine_ref.errors import RequestError
 from engine_ref.serve import protocol
@@ -19,14 +17,12 @@ from engine_ref.serve.channel import Ready, Topic
 from engine_ref.serve.client import CoreClient
 from engine_ref.serve.generation import Generation
 from engine_ref.serve.inputs import InputProcessor, PromptTooLong
+from engine_ref.serve.metrics import PROMETHEUS_TEXT, exposition
 from engine_ref.serve.options import ServerOptions
 from engine_ref.serve.protocol import MAX_BODY_BYTES, ChatCall, HttpError, TextCall
 from engine_ref.serve.responses import StreamedResponse, WholeResponse
 
 MAX_TOKENIZED = 131_072  # /tokenize takes this many tokens, or the context if that is more.
-PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-STATS = Stats.__struct_fields__
-GAUGES = {*STATS[: STATS.index("steps")], "open_sequences", "profiling"}
 
 
 class Api:
@@ -85,13 +81,16 @@ class Api:
     async def _generate(
         self, http: web.Request, call: TextCall | ChatCall, params: SamplingParams
     ) -> web.StreamResponse:
-        name, tokenizer = self.options.name, self.inputs.tokenizer
+        name, tokenizer, arrived_s = self.options.name, self.inputs.tokenizer, time.monotonic()
         self._check_model(call.model or name)
         limits = self._ready().limits
         sequences = call.prompt_count * (params.beam_width or params.n)
         with self._place_in_queue(sequences, limits.max_num_seqs):
-            requests = await self.inputs.requests(call, params, limits)
-            generations = [Generation(each, tokenizer, self.core.abort) for each in requests]
+            grammar, marks = await self.inputs.reply_form(call, params)
+            requests = await self.inputs.requests(call, params, limits, grammar)
+            generations = [
+                Generation(each, tokenizer, self.core.abort, marks, arrived_s) for each in requests
+            ]
             kind = StreamedResponse if call.stream else WholeResponse
             return await kind(call, generations, name, tokenizer).send(http, self.core)
 
@@ -156,8 +155,9 @@ class Api:
         speculates = self._loaded().info.get("speculative", "off") != "off"
         answer = await self.core.ask("stats")
         assert answer.stats
-        text = _exposition(
+        text = exposition(
             answer.stats,
+            self.core.metrics,
             speculates,
             profiling=answer.profiling,
             open_sequences=self.open_sequences,
@@ -190,17 +190,6 @@ def _check_key(http: web.Request, key: str) -> None:
     offered, expected = (text.strip().encode(errors="surrogateescape") for text in (given, key))
     if scheme.lower() != "bearer" or not hmac.compare_digest(offered, expected):
         raise HttpError(401, "Send the server's API key as 'Authorization: Bearer KEY'.")
-
-
-def _exposition(stats: Stats, speculates: bool, **front_end: int) -> str:
-    lines = []
-    for field, value in (asdict(stats) | front_end).items():
-        if field.startswith("spec_decode") and not speculates:
-            continue
-        gauge = field in GAUGES
-        name, kind = (f"ref:{field}", "gauge") if gauge else (f"ref:{field}_total", "counter")
-        lines.append(f"# TYPE {name} {kind}\n{name} {value:d}\n")
-    return "".join(lines)
 
 
 def _json(value: object) -> web.Response:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine_ref.errors import RequestError
 from engine_ref.model.special_tokens import special_tokens, tokenizer_settings
+from engine_ref.serve.call_formats import SAMPLE_CHAT, SAMPLE_TOOL, CallFormat, find_format
 
 Message = Mapping[str, Any]
 
@@ -23,6 +25,7 @@ GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 MAX_MESSAGE_FIELDS = 32  # Pairs of a role and a field. Each costs one more rendering.
 PLAIN_FIELDS = {"role", "content", "tool_call_id"}  # The last only pairs a result with its call.
 PART_FIELDS = {"type", "text", "cache_control"}
+SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 OWN_VARIABLES = {"messages", "add_generation_prompt"}
 # Stands in for a message's content. No change of case, trimming or escaping alters it.
 MARK = "7350914{:07d}"
@@ -32,6 +35,7 @@ MARKS = re.compile(r"7350914(\d{7})")
 class Compiled(NamedTuple):
     template: Template
     variables: set[str]  # Those that it reads, and a caller may set.
+    source: str
 
 
 class ChatTemplate:
@@ -50,9 +54,9 @@ class ChatTemplate:
             raise RequestError("messages is empty.")
         if isinstance(messages, Mapping) or not all(isinstance(m, Mapping) for m in messages):
             raise RequestError('A chat is a list of messages: [{"role": "user", "content": "Hi"}].')
-        template = self._compiled.template
+        template = self._compiled(variables).template
         context = {"tools": None, "documents": None, **(variables or {})}
-        context["messages"] = [_as_text(message) for message in messages]
+        context["messages"] = [_for_template(message) for message in messages]
         context["add_generation_prompt"] = add_generation_prompt
         try:
             return template.render(context)
@@ -67,7 +71,7 @@ class ChatTemplate:
     ) -> None:
         """Templates skip the roles, fields and variables that they do not know, with no error."""
         for name, value in (variables or {}).items():
-            if name in OWN_VARIABLES or (value and name not in self._compiled.variables):
+            if name in OWN_VARIABLES or (value and name not in self._compiled(variables).variables):
                 raise _left_out(f"{name!r:.80} in chat_template_kwargs")
 
         def attempt(chat: Sequence[Message]) -> str | None:
@@ -83,7 +87,8 @@ class ChatTemplate:
             return
         shown = set(map(int, MARKS.findall(whole)))
         for index, message in enumerate(messages):
-            if message.get("content") and index not in shown:
+            # Some formats have no place for the assistant's own words beside its calls.
+            if message.get("content") and index not in shown and not message.get("tool_calls"):
                 raise _left_out(f"messages[{index}], whose role is {message['role']!r:.80}")
         for role, field in _other_fields(messages):
             without = [{**each} for each in marked]
@@ -94,7 +99,25 @@ class ChatTemplate:
                 raise _left_out(f"the field {field!r:.80} in a message whose role is {role!r:.80}")
 
     @cached_property
-    def _compiled(self) -> Compiled:
+    def call_format(self) -> CallFormat:
+        """The format of this template's tool calls. One that this engine lacks is refused."""
+        sample, source = "", self._for_tools.source
+        with suppress(RequestError):
+            sample = self.render(SAMPLE_CHAT, True, {"tools": [SAMPLE_TOOL]})
+        return find_format(sample, source)
+
+    def _compiled(self, variables: Mapping[str, Any] | None) -> Compiled:
+        return self._for_tools if variables and variables.get("tools") else self._default
+
+    @cached_property
+    def _default(self) -> Compiled:
+        return self._compile(for_tools=False)
+
+    @cached_property
+    def _for_tools(self) -> Compiled:
+        return self._compile(for_tools=True)
+
+    def _compile(self, for_tools: bool) -> Compiled:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -102,7 +125,10 @@ class ChatTemplate:
         environment.globals.update(raise_exception=_raise, strftime_now=time.strftime)
         try:
             config = tokenizer_settings(self._folder)
-            source = self._read("chat_template.jinja") or _default_template(config)
+            source = self._read("chat_template.jinja") or _named_template(config, "default")
+            if for_tools:  # A checkpoint may keep a second template for chats with tools.
+                own = self._read("additional_chat_templates/tool_use.jinja")
+                source = own or _named_template(config, "tool_use") or source
             source = GENERATION_TAG.sub(
                 lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
             )
@@ -111,18 +137,34 @@ class ChatTemplate:
             raise RequestError(f"The model's chat template cannot be read: {error}") from None
         if not source:
             raise RequestError("The model has no chat template. Send it a plain prompt instead.")
-        return Compiled(template, meta.find_undeclared_variables(environment.parse(source)))
+        return Compiled(template, meta.find_undeclared_variables(environment.parse(source)), source)
 
     def _read(self, name: str) -> str:
         path = self._folder / name
         return path.read_text(encoding="utf-8-sig") if path.exists() else ""
 
 
-def _default_template(config: dict[str, Any]) -> str:
+def with_short_ids(messages: Sequence[Message]) -> list[Message]:
+    """Give calls and their results the ids of nine characters that Mistral's templates demand."""
+
+    def shortened(entry: Any, field: str) -> Any:
+        given = entry.get(field) if isinstance(entry, Mapping) else None
+        if not isinstance(given, str) or SHORT_ID.fullmatch(given):
+            return entry
+        return {**entry, field: sha256(given.encode()).hexdigest()[:9]}
+
+    chat = [shortened(message, "tool_call_id") for message in messages]
+    for index, message in enumerate(chat):
+        if isinstance(calls := message.get("tool_calls"), list):
+            chat[index] = {**message, "tool_calls": [shortened(call, "id") for call in calls]}
+    return chat
+
+
+def _named_template(config: dict[str, Any], name: str) -> str:
     found = config.get("chat_template")
-    if isinstance(found, list):
-        found = {entry["name"]: entry["template"] for entry in found}.get("default")
-    return str(found or "")
+    if not isinstance(found, list):
+        found = [{"name": "default", "template": found}]
+    return str({entry["name"]: entry["template"] for entry in found}.get(name) or "")
 
 
 def _other_fields(messages: Sequence[Message]) -> list[tuple[str, str]]:
@@ -130,7 +172,8 @@ def _other_fields(messages: Sequence[Message]) -> list[tuple[str, str]]:
         (message["role"], field)
         for message in messages
         for field, value in message.items()
-        if value and field not in PLAIN_FIELDS
+        # A result's `name` only repeats that of its call.
+        if value and field not in PLAIN_FIELDS and (message["role"], field) != ("tool", "name")
     }
     if len(pairs) > MAX_MESSAGE_FIELDS:
         raise RequestError(f"The messages hold over {MAX_MESSAGE_FIELDS} kinds of field.")
@@ -141,13 +184,26 @@ def _left_out(what: str) -> RequestError:
     return RequestError(f"The model's chat template would skip {what}. Change it, or leave it out.")
 
 
-def _as_text(message: Message) -> Message:
-    """Templates expect content as one string, and OpenAI's API also allows a list of parts."""
+def _for_template(message: Message) -> Message:
+    """Give a message as templates expect it: content as one string, and arguments as objects."""
     if not isinstance(message.get("role"), str):
         raise RequestError("Each message needs a role.")
     content = message.get("content")
     parts = content if isinstance(content, list) else [{"text": "" if content is None else content}]
-    return {**message, "content": "\n".join(map(_text_of, parts))}
+    plain = {**message, "content": "\n".join(map(_text_of, parts))}
+    if calls := plain.pop("tool_calls", None):  # Some templates ask only if the field is there.
+        plain["tool_calls"] = (
+            list(map(_with_parsed_arguments, calls)) if isinstance(calls, list) else calls
+        )
+    return plain
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    try:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        return {**call, "function": {"name": name, "arguments": json.loads(arguments or "{}")}}
+    except (TypeError, LookupError, ValueError, RecursionError):
+        return call  # The template gets whatever is not a JSON text as it is.
 
 
 def _text_of(part: object) -> str:

@@ -1,7 +1,7 @@
 """A completion's new tokens, as one of the `choices` in OpenAI's replies and stream events."""
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -9,16 +9,18 @@ from engine_ref.core.messages import FinishReason, Scores
 from engine_ref.serve.generation import Completion, Draws, Generation, Logprob
 from engine_ref.serve.protocol import Call, ChatCall, TextCall
 from engine_ref.serve.tokenizer import Tokenizer
+from engine_ref.serve.tool_calls import CallPart, CallReader
 
 
 class ReplyMessage(Struct, omit_defaults=True, gc=False):
-    content: str
+    content: str | None
     role: str | None = None
+    tool_calls: list[CallPart] | None = None
 
 
 class ChoiceBody(Struct, omit_defaults=True, gc=False):
     index: int
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["tool_calls"] | None
     logprobs: dict[str, list[Any]] | None
     text: str | None = None
     delta: ReplyMessage | None = None
@@ -54,6 +56,7 @@ class Choice:
         self._only_echo = isinstance(call, TextCall) and call.max_tokens == 0
         scored = params.scores_output or params.scores_prompt or params.beam_width
         self._detailed = bool(scored or self._echo or call.return_token_ids)
+        self._calls = CallReader(generation.call_marks) if generation.call_marks else None
         self._first = True
         self._offset = 0
 
@@ -66,6 +69,8 @@ class Choice:
             self._add_details(body)
         if not self._chat:
             body.text = completion.text
+        elif self._calls:
+            self._add_calls(body, self._calls)
         elif self._call.stream:
             body.delta = ReplyMessage(completion.text)
         else:
@@ -73,6 +78,20 @@ class Choice:
         completion.text = ""
         completion.tokens = []
         return body
+
+    def _add_calls(self, body: ChoiceBody, reader: CallReader) -> None:
+        completion = self.completion
+        content, parts = reader.read(completion.text, is_last=bool(completion.finish_reason))
+        if reader.calls and completion.finish_reason == "stop" and completion.stop_reason is None:
+            body.finish_reason = "tool_calls"
+        is_empty_text = completion.finish_reason and not reader.calls
+        message = ReplyMessage(content or ("" if is_empty_text else None), None, parts or None)
+        if self._call.stream:
+            body.delta = message
+        else:
+            body.message, message.role = message, "assistant"
+            for part in parts:
+                part.index = None
 
     def _add_details(self, body: ChoiceBody) -> None:
         completion, params = self.completion, self._params

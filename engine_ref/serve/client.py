@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import sys
+import time
 from collections import deque
 from typing import Protocol
 
@@ -21,7 +22,12 @@ from engine_ref.serve.channel import (
     Topic,
 )
 from engine_ref.serve.generation import Generation
+from engine_ref.serve.metrics import RequestMetrics
 from engine_ref.serve.protocol import HttpError
+
+GRAMMAR_FAILED = (
+    "The reply could not go on within its schema, which is too complex or allows no value here."
+)
 
 
 class Listener(Protocol):
@@ -39,6 +45,7 @@ class CoreClient:
         self._asked: deque[asyncio.Future[Answer]] = deque()
         self.ready: asyncio.Future[Ready | None] = self._loop.create_future()  # None: it failed.
         self.failure: str | None = None
+        self.metrics = RequestMetrics()
         self._loop.add_reader(end, self._receive)
 
     def add(self, generation: Generation, listener: Listener) -> None:
@@ -104,13 +111,33 @@ class CoreClient:
     def _deliver(self, outputs: list[Output]) -> None:
         """Straight to the sockets, with no task woken. Steps that had queued up leave together."""
         listeners: dict[Listener, None] = {}
+        now_s = time.monotonic()
         for output in outputs:
             if entry := self._running.get(output.request_id):
                 generation, listener = entry
-                generation.add(output)
+                if output.finish_reason == "error":
+                    listener.fail(HttpError(400, GRAMMAR_FAILED))
+                    continue
+                self._add(generation, output, now_s)
                 listeners[listener] = None
         for listener in listeners:
             listener.flush()
+
+    def _add(self, generation: Generation, output: Output, now_s: float) -> None:
+        """Add a token to its completion, and time it. Tokens that come together share one gap."""
+        completion, metrics = generation.completions[output.index], self.metrics
+        if completion.finish_reason:
+            return
+        if not completion.length:
+            metrics.ttft_s.observe(now_s - generation.arrived_s)
+            metrics.queue_s.observe(output.queued_s or 0.0)
+        elif now_s > completion.last_token_s:
+            metrics.itl_s.observe(now_s - completion.last_token_s)
+        completion.last_token_s = now_s
+        generation.add(output)
+        if reason := completion.finish_reason:
+            prompt_tokens, e2e_s = len(generation.request.prompt), now_s - generation.arrived_s
+            metrics.finished(reason, prompt_tokens, completion.length, e2e_s)
 
     def _send(self, message: ToCore) -> None:
         # At once, not when the loop next polls: the core starts while a burst is being accepted.

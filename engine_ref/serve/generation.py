@@ -1,6 +1,6 @@
 """One request's completions as they grow. `LLM` and the server both read their results here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from copy import copy
 
 from msgspec import Struct
@@ -9,6 +9,7 @@ from engine_ref.core.messages import FinishReason, Output, Request, Scores
 from engine_ref.core.params import SamplingParams
 from engine_ref.serve.detokenizer import StopStrings, detokenizer
 from engine_ref.serve.tokenizer import Tokenizer
+from engine_ref.serve.tool_calls import TOKEN_MARK, CallMarks
 
 Draws = list[tuple[int, int, float]]  # (token id, count, logprob)
 
@@ -23,19 +24,26 @@ class Completion:
     """`text`, `tokens` and `scores` hold what is new since a stream last took them."""
 
     def __init__(
-        self, request: Request, index: int, tokenizer: Tokenizer, stops: StopStrings | None
+        self,
+        request: Request,
+        index: int,
+        tokenizer: Tokenizer,
+        stops: StopStrings | None,
+        marked: Container[int],  # The tokens that set tool calls off.
     ) -> None:
         self.index = index
         self.text = ""
         self.tokens: list[int] = []
         self.scores: list[Scores] = []
         self.length = 0
+        self.last_token_s = 0.0  # When the server last got tokens of it.
         self.cumulative_logprob: float | None = None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # The request's stop string or id that ended it.
         self._params = params = request.params
         self._detokenizer = detokenizer(tokenizer, request.prompt, params.skip_special_tokens)
         self._stops = stops
+        self._marked = marked
 
     def add(self, output: Output) -> None:
         self.tokens.append(output.token)
@@ -51,6 +59,9 @@ class Completion:
         )
         if self._stops:
             text += self._stops.marks.get(output.token, "")
+        if output.token in self._marked:
+            text += TOKEN_MARK
+        if self._stops:
             text, stop = self._stops.feed(text, armed=self.length > self._params.min_tokens)
             if stop:
                 self.finish_reason, self.stop_reason = "stop", stop
@@ -71,12 +82,20 @@ class Completion:
 
 class Generation:
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, abort: Callable[[int, int], None]
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        abort: Callable[[int, int], None],
+        call_marks: CallMarks | None = None,
+        arrived_s: float = 0.0,
     ) -> None:
         self.request = request
+        self.call_marks = call_marks
+        self.arrived_s = arrived_s
+        marked = set(call_marks.tokens.values()) if call_marks else ()
         stops = _stop_strings(request.params, tokenizer)
         self.completions = [
-            Completion(request, index, tokenizer, stops and copy(stops))
+            Completion(request, index, tokenizer, stops and copy(stops), marked)
             for index in range(request.params.n)
         ]
         self.unfinished = request.params.n

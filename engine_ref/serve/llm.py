@@ -21,6 +21,8 @@ from engine_ref.model.files import find_model
 from engine_ref.runner.build import build_engine
 from engine_ref.serve.chat import ChatTemplate, Message
 from engine_ref.serve.generation import Completion, Draws, Generation, Logprob, logprob_tables
+from engine_ref.serve.grammar_check import GrammarChecker
+from engine_ref.serve.structured import json_grammar
 from engine_ref.serve.tokenizer import Tokenizer
 
 # Text, token ids, or {"prompt": text} or {"prompt_token_ids": ids} with an optional "cache_salt".
@@ -65,6 +67,7 @@ class LLM:
         self._config = msgspec.structs.replace(config, model=str(folder))
         self._engine: Engine | None = build_engine(self._config)
         self._ids = itertools.count()
+        self._checker = GrammarChecker()
 
     @property
     def engine(self) -> Engine:
@@ -137,7 +140,10 @@ class LLM:
             raise RequestError("A prompt given as a dict needs 'prompt' or 'prompt_token_ids'.")
         if not isinstance(salt := prompt.get("cache_salt") or "", str):
             raise RequestError("cache_salt must be text.")
-        request = Request(next(self._ids), tokens, _well_typed(params), cache_salt=salt)
+        params = _well_typed(params)
+        if grammar := json_grammar(params.response_format):
+            self._checker.check(grammar)
+        request = Request(next(self._ids), tokens, params, cache_salt=salt, grammar=grammar)
         self.engine.limits.check(request)
         return request
 

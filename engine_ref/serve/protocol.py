@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from http import HTTPStatus
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -27,7 +27,7 @@ IGNORED = {
     "store",
     "timings_per_token",
 }
-# Features that this engine lacks, with the values that ask for none of them.
+# Features that this engine or one of its routes lacks, with the values that ask for none of them.
 NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "continue_final_message": (False,),
@@ -36,13 +36,15 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "include_stop_str_in_output": (False,),
     "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
 }
-ROUTE_OF_FIELD = {"prompt": "/v1/completions", "messages": "/v1/chat/completions"}
+ROUTE_OF_FIELD = {
+    "prompt": "/v1/completions",
+    **dict.fromkeys(("messages", "tools", "tool_choice"), "/v1/chat/completions"),
+}
 # OpenAI's own. Where it has none, the code is null.
 ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
@@ -110,6 +112,9 @@ class ChatCall(Call, kw_only=True):
     add_special_tokens: bool = False  # The template writes them.
     add_generation_prompt: bool = True
     chat_template_kwargs: Fields = {}
+    tools: list[Fields] = []
+    tool_choice: Literal["auto", "required", "none"] | Fields = "auto"
+    parallel_tool_calls: bool = True
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -155,12 +160,11 @@ def read_fields(body: bytes) -> Fields:
 def convert(fields: Fields, kind: type[Parsed]) -> Parsed:
     """A field that we do not know may well be meant to change the output, so it is refused."""
     for name in fields.keys() - kind.__struct_fields__ - set(SamplingParams.__struct_fields__):
+        if name in IGNORED or fields[name] in NEUTRAL.get(name, ()):
+            continue
         if route := ROUTE_OF_FIELD.get(name):
             raise RequestError(f"The field {name!r} belongs in a request to {route}.")
-        if name not in IGNORED and fields[name] not in NEUTRAL.get(name, ()):
-            raise RequestError(
-                f"This engine does not support the field {name!r:.80}. Leave it out."
-            )
+        raise RequestError(f"This engine does not support the field {name!r:.80}. Leave it out.")
     return _checked(fields, kind)
 
 

@@ -128,7 +128,8 @@ class StreamedResponse(WholeResponse):
         return b"data: %b[%b]%b}\n\n" % (self._head, encode(body), extra)
 
     def _role_event(self, choice: Choice) -> bytes:
-        body = ChoiceBody(choice.index, None, None, delta=ReplyMessage("", "assistant"))
+        content = None if choice.generation.call_marks else ""  # A reply of calls alone has none.
+        body = ChoiceBody(choice.index, None, None, delta=ReplyMessage(content, "assistant"))
         return self._event(body, self._prompt_ids())
 
     def _usage_event(self) -> bytes:

@@ -37,6 +37,12 @@ class Tokenizer:
         self.special: dict[int, str] = {
             token: entry.content for token, entry in added.items() if entry.special
         }
+        # The tokens that a grammar can name only by id. This is llguidance's rule for them.
+        self.markers: dict[str, int] = {
+            entry.content: token
+            for token, entry in added.items()
+            if entry.special or (entry.content[0], entry.content[-1]) == ("<", ">")
+        }
         # What each token adds to generated text, for those that hold whole characters.
         self.texts = {
             token: "" if token in self.special else text

@@ -9,13 +9,16 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from engine_ref.config import EngineConfig
 from engine_ref.core.loop import Engine
+from engine_ref.core.messages import Request
 from engine_ref.errors import EngineError, RequestError
 from engine_ref.serve.channel import (
     Abort,
@@ -31,7 +34,12 @@ from engine_ref.serve.channel import (
 )
 from engine_ref.serve.profiler import Profiler
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
 IDLE_PROBE_S = 1.0
+COMPILE_POLL_S = 0.001
+COMPILE_THREADS = 4
 ORPHAN_GRACE_S = 2.0
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -41,6 +49,8 @@ class Worker:
         self.engine = engine
         self.channel = channel
         self.profiler = profiler
+        self._compiler = ThreadPoolExecutor(COMPILE_THREADS)
+        self._compiling: dict[int, tuple[Request, Future[LLMatcher]]] = {}  # By request.
 
     def run(self) -> None:
         """Until the front end closes its end of the channel."""
@@ -49,10 +59,17 @@ class Worker:
         while channel.open:
             if not engine.busy:
                 unsent = [channel.socket] if channel.outbox else []
-                select.select([channel.socket], unsent, [], IDLE_PROBE_S)
+                select.select(
+                    [channel.socket],
+                    unsent,
+                    [],
+                    COMPILE_POLL_S if self._compiling else IDLE_PROBE_S,
+                )
                 engine.probe()
             for message in channel.receive():
                 self._obey(message)
+            if self._compiling:
+                self._add_compiled()
             if engine.busy and (outputs := engine.step()):
                 channel.send(outputs)
             elif channel.outbox:
@@ -60,15 +77,29 @@ class Worker:
 
     def _obey(self, message: ToCore) -> None:
         match message:
+            case Add(request) if request.grammar:
+                matcher = self._compiler.submit(self.engine.grammars.matcher, request.grammar)
+                self._compiling[request.id] = request, matcher
             case Add(request):
-                try:
-                    self.engine.add(request)
-                except RequestError as error:
-                    self.channel.send(Refused(request.id, str(error)))
+                self._add(request, None)
+            case Abort(request_id, _) if request_id in self._compiling:
+                self._compiling.pop(request_id)[1].cancel()
             case Abort(request_id, index):
                 self.engine.abort(request_id, index)
             case Ask(topic):
                 self.channel.send(self._answer(topic))
+
+    def _add_compiled(self) -> None:
+        for request, matcher in list(self._compiling.values()):
+            if matcher.done():
+                del self._compiling[request.id]
+                self._add(request, matcher)
+
+    def _add(self, request: Request, matcher: "Future[LLMatcher] | None") -> None:
+        try:
+            self.engine.add(request, matcher.result() if matcher else None)
+        except RequestError as error:
+            self.channel.send(Refused(request.id, str(error)))
 
     def _answer(self, topic: Topic) -> Answer:
         actions = {
@@ -115,6 +146,8 @@ def main(descriptor: str, config_json: str, profile_dir: str) -> None:
             gc.enable()
             engine = build_engine(msgspec.json.decode(config_json, type=EngineConfig))
             cleanup.callback(engine.close)
+            with suppress(RequestError):  # A request with a grammar will get this error.
+                _ = engine.grammars.tokenizer  # Built later, it would stall every stream.
             quieten_garbage_collector()
             profiler = Profiler(Path(profile_dir), on_gpu=engine.info["device"] != "cpu")
             Worker(engine, channel, profiler).run()

@@ -18,11 +18,12 @@ import torch
 from engine_ref.config import EngineConfig
 from engine_ref.core.loop import Engine
 from engine_ref.core.messages import Output
-from engine_ref.core.plan import Capacity, Pending, Plan, Result
+from engine_ref.core.plan import Capacity, MakeMasks, Paused, Pending, Plan, Result
 from engine_ref.errors import ConfigError, EngineError
 from engine_ref.model.config import read_config
 from engine_ref.model.files import find_model
 from engine_ref.model.shard import Shard
+from engine_ref.runner.host import limit_threads
 from engine_ref.runner.parallel.link import (
     Done,
     Failed,
@@ -31,6 +32,7 @@ from engine_ref.runner.parallel.link import (
     Link,
     Ready,
     Run,
+    Sample,
     Stop,
     encode,
 )
@@ -64,6 +66,8 @@ class Ranks:
 
     def __init__(self) -> None:
         self._names: dict[Link[FromRank], str] = {}
+        self._links: dict[int, Link[FromRank]] = {}  # By rank.
+        self._sampling_rank = 0
         self._submitted = self._finished = 0
         self._fault: str | None = None
         self._resources = ExitStack()
@@ -73,8 +77,10 @@ class Ranks:
         size, torchrun = config.world_size, Torchrun.find(config)
         if torchrun and torchrun.rank:
             raise ConfigError("Under torchrun, run `tokendyno serve`. LLM starts its own ranks.")
+        self._sampling_rank = size - config.tensor_parallel
         folder = self._resources.enter_context(TemporaryDirectory(prefix="tokendyno-ranks-"))
         local = 1 if torchrun else size
+        limit_threads()
         for rank in range(local):
             self._spawn(config, rank, f"{folder}/store", max(1, torch.get_num_threads() // local))
         if torchrun:
@@ -90,6 +96,15 @@ class Ranks:
         self._submitted += 1
         return partial(self._result, self._submitted)
 
+    def submit_paused(self, plan: Plan) -> Paused:
+        pending = self.submit(plan)
+
+        def resume(make_masks: MakeMasks) -> Pending:
+            self._links[self._sampling_rank].send(encode(Sample(make_masks([]))))
+            return pending
+
+        return resume
+
     def receive(self, timeout_s: float | None = None) -> list[FromRank]:
         """The next message of each rank that has one. A failure ends them all, and is raised."""
         self.require_open()
@@ -102,6 +117,7 @@ class Ranks:
         for link, message in heard.items():
             if isinstance(message, Hello):
                 self._names[link] = f"Rank {message.rank}"
+                self._links[message.rank] = link
             elif isinstance(message, Failed):
                 self._fail(f"{self._names[link]} failed: {message.reason}")
         return list(heard.values())

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from engine_ref.core.plan import Capacity, Plan, Result
+from engine_ref.core.plan import Capacity, Masks, Plan, Result
 
 SILENT_HOST_S = 5  # A host whose kernel answers nothing for this long is taken for dead.
 
@@ -35,12 +35,18 @@ class Run(Struct, tag=True):
     plan: Plan
 
 
+class Sample(Struct, tag=True):
+    """The masks of the last plan, which only the rank that samples is sent."""
+
+    masks: Masks
+
+
 class Stop(Struct, tag=True):
     fault: str | None
 
 
 FromRank = Hello | Ready | Done | Failed
-ToRank = Run | Stop
+ToRank = Run | Sample | Stop
 
 Incoming = TypeVar("Incoming")
 

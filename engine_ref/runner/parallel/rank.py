@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from engine_ref.config import EngineConfig
-from engine_ref.core.plan import Pending, Plan
+from engine_ref.core.plan import Masks, Pending, Plan
 from engine_ref.errors import ConfigError, EngineError
 from engine_ref.model.config import read_config
 from engine_ref.model.files import find_model
@@ -33,6 +33,7 @@ from engine_ref.runner.parallel.link import (
     Link,
     Ready,
     Run,
+    Sample,
     Stop,
     ToRank,
     encode,
@@ -57,6 +58,7 @@ class Rank:
         self._config, self._place = config, place
         self._link = Link[ToRank](end, ToRank)
         self._plans = SimpleQueue[Plan]()
+        self._masks = SimpleQueue[Masks]()
 
     def run(self) -> None:
         """Never returns: the listening thread ends the process, whatever this one is stuck in."""
@@ -97,7 +99,11 @@ class Rank:
         on_own_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
         reporter = ThreadPoolExecutor(1, initializer=on_own_gpu)
         while True:
-            pending = runner.submit(self._plans.get())
+            plan = self._plans.get()
+            if plan.constrained and runner.model.shard.is_last:
+                pending = runner.submit_paused(plan)(lambda _: self._masks.get())
+            else:
+                pending = runner.submit(plan)
             if runner.model.shard.is_last:
                 reporter.submit(self._report, pending)
 
@@ -107,8 +113,11 @@ class Rank:
 
     def _listen(self) -> None:
         with self._reporting_faults():
-            while isinstance(message := self._link.receive(), Run):
-                self._plans.put(message.plan)
+            while isinstance(message := self._link.receive(), Run | Sample):
+                if isinstance(message, Run):
+                    self._plans.put(message.plan)
+                else:
+                    self._masks.put(message.masks)
             fault = (message or Stop("The scheduler's process or its host has died.")).fault
             if fault is None:
                 os._exit(0)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine_ref.config import EngineConfig
-from engine_ref.core.plan import Capacity, Pending, Plan, Result
+from engine_ref.core.plan import Capacity, Masks, Pending, Plan, Result
 from engine_ref.model.decoder import Decoder, Hidden
 from engine_ref.model.shard import Shard
 from engine_ref.runner.inputs import Inputs, Shape
@@ -45,12 +45,11 @@ class StageRunner(Runner):
         self._arriving, self._leaving = self.logits.new_zeros(shape)
         self._sending: dist.Work | None = None
 
-    @torch.inference_mode()
-    def submit(self, plan: Plan) -> Pending:
+    def prepare(self, plan: Plan) -> tuple[Inputs, Shape | None]:
         shard = self._shard
         if shard.rank == 0 and not shard.is_first:
             dist.recv(self._arriving[: Shape.of(plan).tokens], dist.get_rank() - shard.ranks)
-        return super().submit(plan)
+        return super().prepare(plan)
 
     def forward(self, inputs: Inputs) -> Hidden:
         model, batch = self.model, inputs.batch
@@ -68,10 +67,10 @@ class StageRunner(Runner):
         return Sampled(inputs.draw_tokens[:0], None)
 
     def finish(
-        self, plan: Plan, inputs: Inputs, sampled: Sampled, hidden: Hidden | None
+        self, plan: Plan, inputs: Inputs, sampled: Sampled, hidden: Hidden | None, masks: Masks
     ) -> Pending:
         if self._shard.is_last:
-            return super().finish(plan, inputs, sampled, hidden)
+            return super().finish(plan, inputs, sampled, hidden, masks)
         if self._shard.rank == 0:
             self._pass_on(self._leaving[: Shape.of(plan).tokens].clone())
         return lambda: Result([])

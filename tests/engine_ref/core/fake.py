@@ -4,6 +4,7 @@ The fake stores (token, position) in its blocks, and "samples" a hash of what it
 the block table. One wrong block id, position or copy changes every later token.
 """
 
+import copy
 import math
 import random
 import zlib
@@ -11,7 +12,7 @@ import zlib
 from engine_ref.config import EngineConfig
 from engine_ref.core.loop import Engine
 from engine_ref.core.messages import Scores
-from engine_ref.core.plan import Capacity, Result
+from engine_ref.core.plan import Capacity, Masks, Result
 
 VOCAB, EOS = 12, 0
 
@@ -34,6 +35,41 @@ def context_of(tokens):
     return [(token, position) for position, token in enumerate(tokens)]
 
 
+def obeying(token, generated):
+    """The fake grammar allows one of two tokens, by a hash of all that was generated before."""
+    return (digest(generated) + token % 2) % VOCAB
+
+
+class FakeMatcher:
+    def __init__(self):
+        self.read = []
+
+    def deep_copy(self):
+        return copy.deepcopy(self)
+
+    def consume_token(self, token):
+        self.read.append(token)
+        return True
+
+    def is_error(self):
+        return False
+
+
+class FakeGrammars:
+    """In place of bits, each of its masks holds the tokens that the grammar has read."""
+
+    def matcher(self, grammar):
+        return FakeMatcher()
+
+    def masks(self, sequences):
+        seen = {
+            each.first_draw + place: each.matcher.read + each.drafts[:place]
+            for each in sequences
+            for place in range(1 + len(each.drafts))
+        }
+        return Masks(list(seen), list(seen.values()))
+
+
 class FakeExecutor:
     """Each of its drafts is right with the chance `accuracy`, if those before it were."""
 
@@ -47,10 +83,16 @@ class FakeExecutor:
         self.heads = {}  # Each row's true position after its last step that speculated.
         self.draft_blocks = {} if has_draft_model else None
         self.blocks, self.tokens, self.tables, self.sampling = {}, {}, {}, {}
-        self.plans = []
+        self.plans, self.is_paused = [], False
         self.pool = None
 
     def submit(self, plan):
+        assert not plan.constrained
+        return self.submit_paused(plan)(lambda _: Masks([], []))
+
+    def submit_paused(self, plan):
+        assert not self.is_paused
+        self.is_paused = True
         self.plans.append(plan)
         self.update(plan)
         spans = self.draft(plan)
@@ -60,8 +102,18 @@ class FakeExecutor:
         assert len({span[0] for span in spans}) == len(spans)
         assert plan.decode_tokens + len(plan.chunks) <= self.max_draws
         self.write(spans, len(plan.decode_rows))
-        result = self.sample(spans, plan)
-        return lambda: result
+        decodes = spans[: len(plan.decode_rows)] if any(plan.drafts) else []
+        fed = [
+            self.tokens[row][start + at] for row, start, count, _ in decodes for at in range(count)
+        ]
+
+        def resume(make_masks):
+            masks, self.is_paused = make_masks(fed), False
+            self.masks = dict(zip(masks.draws, masks.bits, strict=True))
+            result = self.sample(spans, plan)
+            return lambda: result
+
+        return resume
 
     def close(self):
         pass
@@ -161,7 +213,8 @@ class FakeExecutor:
         if sampling.top:
             top = ranked_tokens(context)[: sampling.top]
             result.scores[len(result.tokens)] = Scores(digest(context), top, [])
-        result.tokens.append(next_token(context, sampling.seed))
+        token, generated = next_token(context, sampling.seed), self.masks.get(len(result.tokens))
+        result.tokens.append(token if generated is None else obeying(token, generated))
         return result.tokens[-1]
 
 
@@ -206,6 +259,7 @@ def fake_engine(
     )
     executor = FakeExecutor(config.block_size, capacity, config.speculative == "draft", accuracy)
     engine = Engine(config, executor, capacity, clock or FakeClock())
+    engine.grammars = FakeGrammars()
     executor.pool = engine._batch.kv.pool
     return engine, executor
 

@@ -17,6 +17,7 @@ from tests.engine_ref.core.fake import (
     drain,
     fake_engine,
     next_token,
+    obeying,
     ranked_tokens,
 )
 
@@ -27,8 +28,9 @@ EXTRAS = [{}, {"presence_penalty": 1}, {"beam_width": 3}, {"prompt_logprobs": 0}
 def sampled_alone(request, index):
     params, tokens = request.params, list(request.prompt)
     for _ in range(params.max_tokens):
-        tokens.append(next_token(context_of(tokens), completion_seed(params.seed, index)))
-        if tokens[-1] == EOS and not params.ignore_eos:
+        token = next_token(context_of(tokens), completion_seed(params.seed, index))
+        tokens.append(obeying(token, tokens[len(request.prompt) :]) if request.grammar else token)
+        if tokens[-1] == EOS and (request.grammar or not params.ignore_eos):
             break
     return tokens[len(request.prompt) :]
 
@@ -76,6 +78,7 @@ def draw_arrival(rng):
         "tenant": rng.choice("abc"),
         "priority": rng.randint(0, 2),
         "cache_salt": rng.choice(["", "", "salt"]),
+        "grammar": "" if params.beam_width else rng.choice(["", "", "", "fake"]),
     }
     aborts = rng.choice([None, None, (rng.randint(0, 10), rng.choice([None, 0, 1]))])
     return prompt, params, fields, rng.randint(0, 15), aborts

@@ -19,7 +19,7 @@ def inputs(tiny):
 def start_server(inputs):
     servers = []
 
-    def start(**options):
+    def start(inputs=inputs, **options):
         servers.append(ScriptedServer(inputs, **options))
         return servers[-1]
 

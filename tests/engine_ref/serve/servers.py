@@ -13,6 +13,7 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import numpy as np
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -30,7 +31,7 @@ from engine_ref.serve.worker import Worker
 
 ROOT = Path(__file__).parents[3]
 EOS, RIVAL = 2, 400
-CONTEXT = 100_000
+CONTEXT, VOCAB = 100_000, 4096
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
@@ -91,7 +92,10 @@ class Client:
     def metrics(self):
         families = text_string_to_metric_families(self.call("/metrics")[1])
         samples = [sample for family in families for sample in family.samples]
-        return {sample.name.removeprefix("ref:"): sample.value for sample in samples}
+        names = [
+            " ".join([each.name.removeprefix("ref:"), *each.labels.values()]) for each in samples
+        ]
+        return {name: sample.value for name, sample in zip(names, samples, strict=True)}
 
     def wait_until_empty(self):
         held = ("blocks_used", "running", "waiting", "open_sequences")
@@ -158,6 +162,20 @@ class ScriptedModel:
 
         return wait
 
+    def submit_paused(self, plan):
+        """Where a mask forbids the script's token, it says the lowest that is allowed."""
+        wait = self.submit(plan)
+
+        def resume(make_masks):
+            masks, result = make_masks([]), wait()
+            bits = np.unpackbits(np.frombuffer(masks.bits, np.uint8), bitorder="little")
+            for draw, allowed in zip(masks.draws, bits.reshape(-1, VOCAB), strict=True):
+                if not allowed[result.tokens[draw]]:
+                    result.tokens[draw] = int(allowed.argmax())
+            return lambda: result
+
+        return resume
+
     def open_gate(self):
         gate, self.gate = self.gate, None
         if gate:
@@ -171,7 +189,7 @@ class ScriptedServer(Client):
         self.model = ScriptedModel()
         self.tokenizer = inputs.tokenizer
         capacity = Capacity(
-            vocab_size=4096,
+            vocab_size=VOCAB,
             eos_ids=(EOS,),
             max_model_len=CONTEXT,
             max_num_seqs=max_num_seqs,
@@ -179,7 +197,9 @@ class ScriptedServer(Client):
             num_blocks=CONTEXT // 8,
             depth=2,
         )
-        self.engine = Engine(EngineConfig(model=""), self.model, capacity, time.monotonic)
+        self.engine = Engine(
+            EngineConfig(model=str(inputs.folder)), self.model, capacity, time.monotonic
+        )
         front_end, self.core_end = socket.socketpair()
         worker = Worker(self.engine, Channel(self.core_end, ToCore), Profiler(Path()))
         self.core_thread = threading.Thread(target=worker.run, daemon=True)

@@ -67,7 +67,8 @@ BAD_REQUESTS = [
     (CHAT, {"messages": HELLO, "max_tokens": 1, "max_completion_tokens": 2}, 400, "differ"),
     (CHAT, {"messages": HELLO, "top_logprobs": 2}, 400, "logprobs"),
     (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools"),
-    (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
+    (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, 400, "no place for tools"),
+    (CHAT, {"messages": HELLO, "guided_regex": "a"}, 400, "guided_regex"),
     ("/v1/embeddings", {}, 404, "/v1/embeddings"),
     (TEXT, None, 405, "GET"),
     ("/start_profile", {}, 404, "--profile-dir"),
@@ -127,7 +128,7 @@ def test_a_long_prompt_that_just_fits_is_not_refused(server):
 
 
 def test_what_only_the_core_can_refuse_reaches_the_client(server, monkeypatch):
-    def refuse(request):
+    def refuse(request, matcher):
         raise RequestError("No room.")
 
     monkeypatch.setattr(server.engine, "add", refuse)

@@ -157,7 +157,7 @@ def test_the_prefix_cache_is_reported_salted_and_reset(server):
 
 def test_the_core_hears_of_tenant_priority_and_sampling(server, monkeypatch):
     heard, add = [], server.engine.add
-    monkeypatch.setattr(server.engine, "add", lambda request: (heard.append(request), add(request)))
+    monkeypatch.setattr(server.engine, "add", lambda *given: (heard.append(given[0]), add(*given)))
     fields = {"user": "team-a", "priority": -3, "logit_bias": {"7": 2}, "presence_penalty": 1}
     server.ok(
         CHAT, messages=HELLO, max_completion_tokens=2, seed=None, tools=[], store=True, **fields

@@ -1,0 +1,107 @@
+"""Compiles grammars with llguidance, and works out which tokens each one allows next."""
+
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine_ref.core.plan import Masks
+from engine_ref.errors import RequestError
+from engine_ref.model.files import find_model
+
+if TYPE_CHECKING:  # The engine runs without llguidance until a request has a grammar.
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
+
+GRAMMARS_KEPT = 128
+
+
+class Constrained(NamedTuple):
+    """A sequence with a grammar, in one step."""
+
+    matcher: "LLMatcher"  # It has read all of the sequence's tokens.
+    first_draw: int
+    drafts: list[int]
+    ends_late: bool  # It may end only where its grammar allows nothing else.
+
+
+class Grammars:
+    def __init__(self, model: str, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+        self._model, self._vocab_size, self._eos_ids = model, vocab_size, eos_ids
+        self._compiled: Callable[[str], LLMatcher] = lru_cache(GRAMMARS_KEPT)(self._compile)
+        self._bits = np.empty((0, -(-vocab_size // 32)), np.int32)
+
+    @cached_property
+    def tokenizer(self) -> "LLTokenizer":
+        """The vocabulary as a trie. Building it takes about a second, and holds the GIL."""
+        if not self._eos_ids:
+            raise RequestError("The model has no end token, so a grammar cannot end its reply.")
+        try:
+            from llguidance import LLTokenizer
+
+            text = (find_model(self._model) / "tokenizer.json").read_text(encoding="utf-8-sig")
+            return LLTokenizer(text, self._vocab_size, list(self._eos_ids))
+        except (ImportError, OSError, ValueError) as error:
+            raise RequestError(f"This engine cannot apply a grammar here: {error}.") from None
+
+    def matcher(self, grammar: str) -> "LLMatcher":
+        """Give a matcher at the grammar's start. Any thread may call this, and it frees the GIL."""
+        return self._compiled(grammar).deep_copy()
+
+    def masks(self, sequences: list[Constrained]) -> Masks:
+        """Give a mask for each sequence's next token, and for the token after each of its drafts.
+
+        The matchers are left as they were. After a draft that its grammar forbids, the masks are
+        meaningless, since that draft cannot be accepted.
+        """
+        from llguidance import numpy as masking
+
+        draws: list[int] = []
+        ends_late: list[int] = []
+        plain, drafted = [], []
+        for matcher, first_draw, drafts, is_late in sequences:
+            ends = (place for place, token in enumerate(drafts) if token in self._eos_ids)
+            if drafts := drafts[: next(ends, None)]:  # Nothing follows an end token.
+                drafted.append((matcher, len(draws), drafts))
+            else:
+                plain.append((matcher, len(draws)))
+            if is_late:
+                ends_late += range(len(draws), len(draws) + 1 + len(drafts))
+            draws += range(first_draw, first_draw + 1 + len(drafts))
+        if len(self._bits) < len(draws):
+            self._bits = np.full((2 * len(draws), self._bits.shape[1]), -1, np.int32)
+        bits = self._bits[: len(draws)]
+        if plain:
+            masking.fill_next_token_bitmask_par(self._threads, plain, bits)
+        if drafted:
+            masking.fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, bits)
+        if ends_late:
+            self._postpone_ends(bits.view(np.uint32), np.array(ends_late))
+        return Masks(draws, bytearray(bits))
+
+    @cached_property
+    def _threads(self) -> "LLExecutor":
+        from llguidance import LLExecutor
+
+        return LLExecutor()
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        tokenizer = self.tokenizer
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # The first mask is the slowest, so it is prepared here.
+        if matcher.is_error():
+            cause = matcher.get_error().partition("\n")[0]
+            raise RequestError(f"No reply can fit the schema: {cause:.300}.")
+        return matcher
+
+    def _postpone_ends(self, bits: NDArray[np.uint32], rows: NDArray[np.intp]) -> None:
+        """Forbid the end tokens in those of these masks that allow any other token."""
+        ends = np.zeros(bits.shape[1], np.uint32)
+        for token in self._eos_ids:
+            ends[token // 32] |= 1 << token % 32
+        words = np.flatnonzero(ends)
+        rows = rows[(bits[rows[:, None], words] & ends[words]).any(1)]
+        bits[rows[(bits[rows] & ~ends).any(1)]] &= ~ends
