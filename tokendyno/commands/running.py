@@ -1,4 +1,4 @@
-"""What the commands that measure have in common: the live view, Ctrl-C and the report."""
+"""Gives the commands that measure their live view, their answer to Ctrl-C and their report."""
 
 import shlex
 import sys

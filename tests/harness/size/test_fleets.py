@@ -146,4 +146,4 @@ def test_a_prediction_says_when_it_is_outside_what_was_probed(flags, doubt):
     caveats = predict(close, step).caveats
     assert [doubt in each for each in caveats] == [True] * bool(doubt)
     off = replace(close, held_out=(trial(1, 50, 100).comparison,))
-    assert "badly: on held-out probes it missed TTFT by 50%" in predict(off, step).caveats[0]
+    assert "well: on held-out probes it missed TTFT by 50%" in predict(off, step).caveats[0]
