@@ -10,6 +10,9 @@ from engine_ref.kernels import fp8
 from engine_ref.kernels.batch import Attend, Batch, LayerCache
 
 MAX_GATHERED_POSITIONS = 1 << 15  # In one call, which bounds the memory that padding takes.
+# Keys are padded to a multiple of this. A CPU rounds the ragged end of a row differently, which
+# would make a token's result depend on the length of its neighbours.
+KEYS_AT_ONCE = 16
 
 
 class PlainAttention:
@@ -65,7 +68,8 @@ class _Group:
         )
 
         positions = batch.positions[tokens]
-        span = torch.arange(int(positions.max()) + 1, device=firsts.device)
+        length = (int(positions.max()) // KEYS_AT_ONCE + 1) * KEYS_AT_ONCE
+        span = torch.arange(length, device=firsts.device)
         written = torch.minimum(span, positions[:, -1:])  # [tile, key]
         blocks = batch.block_table[batch.rows[firsts, None], written // block_size]
         self.slots = (blocks * block_size + written % block_size).flatten()
@@ -92,5 +96,10 @@ class _Group:
         if self.width == 1:  # The query heads of one KV head stand in for a tile of tokens.
             packed = queries.view(self.tiles, kv_heads, -1, dim)
             return attention(packed, keys, values, mask).reshape(queries.shape)
+        if not self.is_prefill:  # Each draft gets the same call as a decode, and so the same bits.
+            places = queries.view(self.tiles, self.width, kv_heads, -1, dim).unbind(1)
+            pairs = zip(places, mask.split(1, 2), strict=True)
+            attended = [attention(place, keys, values, own) for place, own in pairs]
+            return torch.stack(attended, 1).view(queries.shape)
         tiled = queries.view(self.tiles, self.width, -1, dim).transpose(1, 2)
         return attention(tiled, keys, values, mask, enable_gqa=True).transpose(1, 2).flatten(0, 1)

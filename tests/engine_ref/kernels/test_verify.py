@@ -1,5 +1,7 @@
 """Attention for decodes with drafts, and the kernels that place, look up and accept them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -70,6 +72,20 @@ def test_the_fused_kernel_equals_rope_and_then_attention(
         torch.testing.assert_close(part[:-1], wide, atol=5e-3, rtol=limit, equal_nan=True)
     expected = dense_attention(queries, stored, batch, spans, window)
     torch.testing.assert_close(actual[: len(expected)].double(), expected, atol=1e-2, rtol=0)
+
+
+def test_on_a_cpu_a_draft_gets_the_same_bits_as_a_decode():
+    """In bfloat16 the least difference grows, and soon changes a token."""
+    cpu, attention = torch.device("cpu"), PlainAttention(16)
+    for start in range(30, 700, 47):
+        batch, cache = step([(start, 4)], attention, (16, 2, 64), cpu, torch.bfloat16)
+        queries = torch.randn(len(batch.rows), 6, 64, dtype=torch.bfloat16)
+        together = attention.bind(batch)(queries, cache, 0)
+        for place in range(4):
+            own = slice(place, place + 1)
+            one = {"totals": torch.tensor([1, 1]), "query_starts": torch.tensor([0, 1]), "width": 1}
+            alone = replace(batch, rows=batch.rows[own], positions=batch.positions[own], **one)
+            assert torch.equal(attention.bind(alone)(queries[own], cache, 0), together[own])
 
 
 def rows_of(histories, counts, device):
