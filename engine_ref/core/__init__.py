@@ -1,1 +1,1 @@
-"""Scheduling on plain integers. Nothing here imports torch or reads a device."""
+"""The core schedules steps on plain integers. Nothing here imports torch or reads a device."""

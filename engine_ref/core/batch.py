@@ -1,4 +1,4 @@
-"""Every way for a sequence to join or leave the running batch, and what it holds while there."""
+"""Moves sequences into and out of the running batch, with their rows and blocks."""
 
 from bisect import insort
 
@@ -18,7 +18,7 @@ class RunningBatch:
         self.running: list[Sequence] = []  # By rank.
         self._max_num_seqs = max_num_seqs
         self._free_rows = list(reversed(range(max_num_seqs)))
-        # From a preemption until something ends. Admitting sooner would only preempt again.
+        # This is true from a preemption until a sequence ends. Admitting then would preempt again.
         self._crowded = False
 
     def admit(self, seq: Sequence) -> bool:
@@ -63,7 +63,7 @@ class RunningBatch:
         return seq
 
     def displace(self, seq: Sequence) -> None:
-        """Send it back to the queue, so that another can have its room."""
+        """Send a sequence back to the queue, so that another can have its room."""
         self._unseat(seq, Status.WAITING)
         self._crowded = False
         self.stats.preemptions += 1
@@ -71,7 +71,7 @@ class RunningBatch:
             self.policy.push(seq)
 
     def finish(self, seq: Sequence) -> None:
-        """The one way out, whether it ended or was aborted. A second call does nothing."""
+        """End a sequence, whether it completed or was aborted. A second call does nothing."""
         if seq.status is Status.RUNNING:
             self._unseat(seq, Status.FINISHED)
             self._crowded = False
@@ -88,7 +88,7 @@ class RunningBatch:
         assert all(seq.computed <= len(seq.blocks) * self.kv.block_size for seq in self.running)
 
     def has_room_for(self, seq: Sequence) -> bool:
-        """Whether `admit` would take it, even with no help from the prefix cache."""
+        """Tell whether `admit` would take a sequence, even without the prefix cache."""
         has_blocks = not self._crowded and self.kv.blocks_for(seq) <= self.kv.pool.free
         return has_blocks and self.has_rows_for(seq)
 
@@ -109,7 +109,7 @@ class RunningBatch:
 
 
 def rows_for(seq: Sequence) -> int:
-    """Its own row, and those of the forks or beams that will start from it."""
+    """Count the sequence's own row, and those of the forks or beams that will start from it."""
     if seq.is_beam and seq.length == seq.prompt_len:
         return seq.request.params.beam_width or 1
     return 1 + len(seq.forks)

@@ -1,4 +1,4 @@
-"""Beam search, with the rules of transformers' `generate`. Beams share their common blocks."""
+"""Runs beam search by the rules of transformers' `generate`. Beams share their common blocks."""
 
 from operator import attrgetter
 from typing import NamedTuple
@@ -22,12 +22,15 @@ class Hypothesis(NamedTuple):
 
 
 def candidates_per_beam(width: int, stop_ids: frozenset[int]) -> int:
-    """Enough for one beam to supply every survivor, if all stop tokens are among its best."""
+    """Count the candidates that each beam reports.
+
+    One beam must be able to supply every survivor, even if all stop tokens are among its best.
+    """
     return width + len(stop_ids)
 
 
 class BeamSearch:
-    """Each beam reports its likeliest next tokens and parks. The last to do so moves all on."""
+    """Each beam reports its likeliest next tokens and waits. The last report advances them all."""
 
     def __init__(self, root: Sequence, width: int, batch: RunningBatch) -> None:
         self.beams = {root: 0.0}  # With their log probabilities.
@@ -39,7 +42,10 @@ class BeamSearch:
         self._ended: list[Hypothesis] = []
 
     def report(self, beam: Sequence, scores: Scores) -> list[Output]:
-        """Gives the outputs once the search is over, and nothing until then."""
+        """Record a beam's candidates.
+
+        Give the outputs if the search is over, and otherwise none.
+        """
         generated = beam.length - beam.prompt_len
         banned = beam.sampling.stop_ids if generated < self._params.min_tokens else ()
         self._candidates += [
@@ -76,7 +82,7 @@ class BeamSearch:
         return survivors
 
     def _advance(self, survivors: list[Candidate]) -> None:
-        """A beam's best continuation keeps its row and blocks. The others fork from it."""
+        """Extend the beams. Each one's best survivor keeps its row, and the others fork from it."""
         heirs = {candidate.beam: candidate for candidate in reversed(survivors)}
         for beam in self.beams:
             if beam not in heirs:

@@ -1,4 +1,4 @@
-"""The pool of KV blocks: who holds each one, and which are worth keeping for their contents."""
+"""Tracks who holds each KV block, and which free blocks are kept for their contents."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable

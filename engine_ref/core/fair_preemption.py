@@ -23,7 +23,7 @@ def make_way(batch: RunningBatch) -> None:
     horizon = max((seq.tokens_left for seq in batch.running), default=0)
     if horizon <= NEARLY_DONE or _force_in(batch, heads[0]):
         return
-    # One that ends before the batch would have emptied anyway cannot put the head off for ever.
+    # Only a sequence that ends before the batch would empty may pass, so the head cannot starve.
     if short := [seq for seq in heads[1:] if seq.tokens_left < horizon]:
         _force_in(batch, min(short, key=lambda seq: (rows_for(seq), seq.tokens_left)))
 
@@ -37,7 +37,7 @@ def _force_in(batch: RunningBatch, seq: Sequence) -> bool:
 
 
 def _victim(batch: RunningBatch, waiting: Sequence) -> Sequence | None:
-    """The last sequence of the tenant that holds the most of what is short: rows, or blocks."""
+    """Choose the last sequence of the tenant that holds most of the scarce rows or blocks."""
     size = batch.kv.blocks_for if batch.has_rows_for(waiting) else rows_for
     held = Counter[str]()
     for seq in (waiting, *batch.running):
@@ -47,6 +47,6 @@ def _victim(batch: RunningBatch, waiting: Sequence) -> Sequence | None:
         for seq in reversed(batch.running)
         if held[seq.request.tenant] >= IMBALANCE * held[waiting.request.tenant]
         and seq.tokens_left > NEARLY_DONE
-        and seq.computed > seq.preempted_at  # So every stay in the batch gets it further.
+        and seq.computed > seq.preempted_at  # It must make progress between preemptions.
     ]
     return max(candidates, key=lambda seq: held[seq.request.tenant], default=None)

@@ -1,4 +1,4 @@
-"""The KV cache as the scheduler sees it: block tables, shared prefixes and copy-on-write."""
+"""Manages the KV cache for the scheduler: block tables, shared prefixes and copy-on-write."""
 
 from array import array
 from hashlib import sha256
@@ -32,7 +32,7 @@ class PagedKV:
         return True
 
     def blocks_for(self, seq: Sequence) -> int:
-        """The blocks that it holds, or would hold once admitted."""
+        """Count the blocks that a sequence holds, or would hold once admitted."""
         return len(seq.blocks) or -(-self._room_on_admission(seq) // self.block_size)
 
     def reserve(self, seq: Sequence, copies: list[tuple[int, int]]) -> bool:
@@ -91,7 +91,7 @@ class PagedKV:
 
     def release(self, seq: Sequence) -> None:
         self.publish(seq)
-        # Last block first, so that eviction shortens a prefix from its end.
+        # The last block is freed first, so that eviction shortens a prefix from its end.
         for block in reversed(seq.blocks):
             self.pool.drop(block)
         seq.blocks = []
@@ -114,7 +114,10 @@ class PagedKV:
         return hits
 
     def _hash_blocks(self, seq: Sequence, count: int) -> None:
-        """Each hash covers the one before it, so it stands for the whole prefix and its salt."""
+        """Hash the sequence's first `count` blocks.
+
+        Each hash covers the one before it, so it stands for the whole prefix and its salt.
+        """
         hashes, size = seq.hashes, self.block_size
         for start in range(len(hashes) * size, count * size, size):
             before = hashes[-1] if hashes else _root_hash(seq.request.cache_salt)
@@ -123,7 +126,7 @@ class PagedKV:
 
 
 class ContiguousKV(PagedKV):
-    """The baseline before paging: a sequence's whole length is reserved up front, and unshared."""
+    """Reserves a sequence's whole length up front and shares nothing, as a baseline for paging."""
 
     can_share = False
 
@@ -136,5 +139,5 @@ class ContiguousKV(PagedKV):
 
 
 def _root_hash(salt: str) -> bytes:
-    # Hashed twice, so that no salt can spell out another prefix's hash and tokens.
+    # It is hashed twice, so that no salt can spell out another prefix's hash and tokens.
     return sha256(sha256(salt.encode(errors="surrogatepass")).digest()).digest()

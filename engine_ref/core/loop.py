@@ -1,4 +1,4 @@
-"""The engine's main loop: plan a step, hand it to the executor, collect an earlier one."""
+"""The engine's main loop plans a step, hands it to the executor and collects an earlier one."""
 
 from collections import deque
 from typing import TYPE_CHECKING
@@ -40,7 +40,10 @@ class Engine:
         self._scheduler = scheduler(self._batch, config, capacity)
 
     def step(self) -> list[Output]:
-        """With a depth of 2, the device runs one step while the host plans the next."""
+        """Submit as many steps as there is room for, and give the outputs of the oldest.
+
+        With a depth of 2, the device runs one step while the host plans the next.
+        """
         self._send_masks()
         while self._has_room and (step := self._scheduler.schedule()):
             if step.plan.constrained:

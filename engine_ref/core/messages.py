@@ -1,4 +1,4 @@
-"""What goes into the core and what comes out. All of it can cross a pipe as msgpack."""
+"""Defines what goes into the core and what comes out. All of it can be sent as msgpack."""
 
 from typing import Literal
 
@@ -44,7 +44,7 @@ class Output(Struct, array_like=True, gc=False):
 
 
 class Stats(Struct):
-    """Gauges first, then counters that only grow."""
+    """The engine's statistics. Gauges come first, and the counters begin at `steps`."""
 
     running: int = 0
     waiting: int = 0
@@ -74,7 +74,7 @@ class Stats(Struct):
 
 
 class Limits(Struct, frozen=True):
-    """What a running engine can take. A front end checks with these before it answers 200."""
+    """The limits of a running engine. The front end checks a request before it answers 200."""
 
     vocab_size: int
     max_model_len: int  # Never more than the KV pool holds.

@@ -1,4 +1,4 @@
-"""How one request's tokens are chosen, and when it ends."""
+"""Defines how one request's tokens are chosen, and when the request ends."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ MAX_ENTRIES = {"logit_bias": 1024, "stop_token_ids": 256}
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
-    """Named as in vLLM, with its defaults."""
+    """A request's settings, which have vLLM's names and defaults."""
 
     n: int = 1
     temperature: float = 1.0

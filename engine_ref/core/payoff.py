@@ -8,10 +8,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 LEAST_GAIN = 1.04  # A smaller predicted gain is within the error of the timings.
-DECAY = 0.95  # Per step, of the evidence about acceptance.
-PRIOR_WEIGHT = 0.25  # In drafts.
-PROBE_SHARE = 0.01  # Of the time of plain steps, to spend on finding out if drafts pay again.
-LEAST_PROBE_COST = 0.1  # In plain steps.
+DECAY = 0.95  # The share of the evidence about acceptance that each step keeps.
+PRIOR_WEIGHT = 0.25  # The number of observed drafts that a guess counts for.
+PROBE_SHARE = 0.01  # The share of plain steps' time that is spent on trying drafts again.
+LEAST_PROBE_COST = 0.1  # A probe is charged at least this share of a plain step.
 
 
 class StepCost(Struct, frozen=True):
@@ -39,8 +39,8 @@ class Load(NamedTuple):
     """The decodes of one step."""
 
     streams: int
-    positions: float  # In all of their block tables. A step with drafts reads them all.
-    distinct_positions: float  # With each shared block counted once, as a plain step reads them.
+    positions: float  # The sum of their lengths. A step with drafts reads every position.
+    distinct_positions: float  # The same with each shared block once, as a plain step reads them.
 
 
 class Acceptance:

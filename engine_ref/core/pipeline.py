@@ -1,4 +1,4 @@
-"""Scheduling for a pipeline, whose tokens are sampled on one device and embedded on another."""
+"""Schedules for a pipeline, whose tokens are sampled on one device and embedded on another."""
 
 from collections.abc import Iterator
 

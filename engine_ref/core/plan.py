@@ -1,4 +1,4 @@
-"""One step's work and its outcome: all that passes between the scheduler and an executor.
+"""Defines a step's work and its result, which pass between the scheduler and an executor.
 
 An executor keeps a row for each running sequence: its tokens, its block table and its sampler's
 settings. A plan sends only what changed in those rows, and names the positions to compute. A
@@ -90,7 +90,7 @@ class Result(Struct, frozen=True):
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
-    """What an executor was built to hold, which no plan may exceed."""
+    """The sizes that an executor was built for. No plan may exceed them."""
 
     vocab_size: int
     eos_ids: tuple[int, ...]
@@ -124,6 +124,9 @@ class Executor(Protocol):
         """Start the step without waiting for it. Steps run, and are awaited, in order."""
 
     def submit_paused(self, plan: Plan) -> Paused:
-        """Start a step that needs masks, as far as its logits. None may follow until it goes on."""
+        """Start a step that needs masks, and stop it at its logits.
+
+        No other step may be submitted until this one has been resumed.
+        """
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Who is admitted next, who is preempted first, and what a tenant is charged."""
+"""Decides who is admitted next, who is preempted first, and what a tenant is charged."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable
@@ -12,7 +12,7 @@ by_rank = attrgetter("rank")
 
 
 class Queue(list[Sequence]):
-    """Waiting sequences, lowest rank first."""
+    """Holds the waiting sequences, with the lowest rank first."""
 
     def push(self, seq: Sequence) -> None:
         insort(self, seq, key=by_rank)
@@ -24,7 +24,7 @@ class Queue(list[Sequence]):
 
 
 class Policy:
-    """First come, first served. The highest rank in the batch is the one to preempt."""
+    """Serves requests in order of arrival. The highest rank in the batch is preempted first."""
 
     def __init__(self, clock: Clock, aging: float = 0.0) -> None:
         self.clock = clock
@@ -46,32 +46,32 @@ class Policy:
         return self._queue[0] if self._queue else None
 
     def withdraw(self, seq: Sequence) -> None:
-        """Take it out of the queue, if it is there."""
+        """Take a sequence out of the queue, if it is there."""
         self._queue.discard(seq)
 
     def tenant_heads(self) -> list[Sequence]:
-        """Each tenant's next sequence, in turn. Empty where tenants have no claim to a share."""
+        """List each tenant's next sequence in order. A policy without shares lists none."""
         return []
 
     def turn(self, seq: Sequence) -> tuple[float, ...]:
-        """Of the prompts that want this step's tokens, begun or waiting, the lowest gets them."""
+        """Give a prompt's place in line for this step's tokens. The lowest goes first."""
         return seq.rank
 
     def prefilled(self, seq: Sequence, count: int) -> None:
-        """It was served a chunk of `count` tokens."""
+        """Record that a sequence was served a chunk of `count` tokens."""
 
     def generated(self, seq: Sequence) -> None:
-        """It was served one more token."""
+        """Record that a sequence was served one more token."""
 
     def _key(self, seq: Sequence) -> float:
         return self.clock()
 
 
 class ShortestFirst(Policy):
-    """The fewest tokens first, prompt and `max_tokens` together."""
+    """Serves first the request with the fewest tokens, counting its prompt and `max_tokens`."""
 
     def _key(self, seq: Sequence) -> float:
-        # Crediting every waiter `aging` a second orders them as charging later arrivals does.
+        # Charging later arrivals more gives the same order as crediting each second of waiting.
         return seq.max_length + self._aging * self.clock()
 
 
@@ -81,7 +81,7 @@ class ByPriority(Policy):
 
 
 class FairShare(Policy):
-    """Virtual token counters (Sheng et al., arXiv 2401.00588): the least served tenant is next."""
+    """Serves the least served tenant first, by virtual token counters (arXiv 2401.00588)."""
 
     PROMPT_COST, OUTPUT_COST = 1, 2
     MAX_IDLE_TENANTS = 10_000
@@ -126,7 +126,7 @@ class FairShare(Policy):
         return self._served.get(seq.request.tenant, 0), *seq.rank
 
     def prefilled(self, seq: Sequence, count: int) -> None:
-        # Chunk by chunk, recomputed ones too: a long prompt loses its turn while it is under way.
+        # Each chunk is charged, even if recomputed, so a long prompt can lose its turn part way.
         self._last_prefilled = seq.request.tenant
         self._charge(seq.request.tenant, self.PROMPT_COST * count)
 

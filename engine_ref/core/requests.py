@@ -1,4 +1,4 @@
-"""The requests in progress: turns each into sequences, and each step's result into outputs."""
+"""Turns each request into sequences, and each step's result into outputs."""
 
 import random
 from hashlib import sha256
@@ -36,7 +36,7 @@ class Requests:
 
     @property
     def waiting(self) -> int:
-        """Requests with no sequence in the batch."""
+        """The number of requests that have no sequence in the batch."""
         return len(self) - len({seq.request.id for seq in self._batch.running})
 
     def add(self, request: Request, matcher: "LLMatcher | None") -> None:
@@ -62,7 +62,7 @@ class Requests:
             for beam in search.beams:
                 self._batch.finish(beam)
             self._stats.aborted += 1
-        # Forks first, or the end of their parent would start them.
+        # Forks are ended first, since ending their parent would start them.
         for seq in self._sequences.get(request_id, [])[::-1]:
             if index in (None, seq.index) and seq.status is not Status.FINISHED:
                 self._finish(seq)
@@ -143,7 +143,7 @@ class Requests:
             del self._sequences[seq.request.id]
 
     def _check_choice(self, params: SamplingParams, stop_ids: frozenset[int]) -> None:
-        """A search that runs out of tokens would end with nothing to say."""
+        """Refuse a request whose stop tokens leave it too few others to choose from."""
         needed = params.beam_width or min(params.min_tokens, 1)
         if needed > (left := self.limits.vocab_size - len(stop_ids)):
             raise RequestError(
@@ -168,5 +168,5 @@ class Requests:
 
 
 def completion_seed(request_seed: int, index: int) -> int:
-    """31 bits, which is what the device's sampler takes."""
+    """Derive one completion's seed. It has the 31 bits that the device's sampler takes."""
     return int.from_bytes(sha256(f"{request_seed}/{index}".encode()).digest()[:4]) >> 1

@@ -18,7 +18,7 @@ from engine_ref.core.stall import StallBudget
 
 
 class Step(NamedTuple):
-    """A plan, and whom its results belong to: each sequence with its epoch when planned."""
+    """A plan with the sequences that its results belong to, each with its epoch when planned."""
 
     plan: Plan
     sampled: list[tuple[Sequence, int]]  # In the order of the result's tokens.
@@ -55,7 +55,7 @@ class Scheduler:
         return None
 
     def _plan_decodes(self, step: Step) -> deque[Sequence]:
-        """One token for each sequence that has caught up. Gives those that are still behind."""
+        """Plan one token for each sequence that has caught up, and give those that have not."""
         plan, behind = step.plan, deque[Sequence]()
         for seq in self._due(plan):  # Preemption shortens the list from its unvisited end.
             position, length = seq.computed, seq.length
@@ -78,7 +78,7 @@ class Scheduler:
         return behind
 
     def _due(self, plan: Plan) -> Iterable[Sequence]:
-        """The sequences that may take part in this step, best rank first."""
+        """Give the sequences that may take part in this step, best rank first."""
         return self.batch.running
 
     def _make_room(self, seq: Sequence, plan: Plan) -> bool:

@@ -1,4 +1,4 @@
-"""One stream of tokens, and how far the engine has come with it."""
+"""A sequence is one stream of tokens, with the engine's progress on it."""
 
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ class Status(Enum):
 
 
 class Sequence:
-    """There is no prefill or decode phase: `computed` chases `length`."""
+    """A sequence has no prefill or decode phase. Each step moves `computed` towards `length`."""
 
     def __init__(
         self, request: Request, index: int, sampling: Sampling, max_length: int, tokens: list[int]
@@ -28,22 +28,22 @@ class Sequence:
         self.prompt_len = len(request.prompt)
         self.max_length = max_length
 
-        self.tokens = tokens  # Those whose values the host knows.
-        self.length = len(tokens)  # Those, and the ones that steps in flight will sample.
+        self.tokens = tokens  # The tokens whose values the host knows.
+        self.length = len(tokens)  # It also counts one token for each step in flight.
         self.computed = 0  # Positions with KV in the cache, once the steps in flight have run.
         self.slack = 0  # Drafts in flight. Each one that is accepted adds to both counts above.
         self.draft_computed = 0  # Positions with KV in a draft model's cache.
-        self.preempted_at = 0  # The most that it has computed and then lost.
+        self.preempted_at = 0  # The highest `computed` at which it has been preempted.
         self.status = Status.WAITING
         self.epoch = 0  # Changes on leaving the batch, which makes its results in flight stale.
         self.rank = (0.0, 0)  # The policy's order: the lowest runs first and is preempted last.
 
         self.blocks: list[int] = []
-        self.hashes: list[bytes] = []  # Of full blocks, as far as they were needed.
+        self.hashes: list[bytes] = []  # The hashes of its full blocks, computed when needed.
         self.published = 0  # Blocks that were offered to the prefix cache.
         self.cached_tokens: int | None = None  # None until it is first admitted.
         self.arrived_s = 0.0
-        self.queued_s: float | None = None  # From its first admission until its first token.
+        self.queued_s: float | None = None  # Its wait for admission, until that is reported.
 
         self.row = -1
         self.sent_tokens = 0  # How much of the row the executor already has.
@@ -60,7 +60,7 @@ class Sequence:
 
     @property
     def tokens_left(self) -> int:
-        """The most that remains to be computed."""
+        """The largest number of positions that remain to be computed."""
         return self.max_length - self.computed
 
     def branch(self) -> "Sequence":

@@ -1,15 +1,16 @@
-"""How long a step's prompts may hold up the streams that decode beside them."""
+"""Limits how long a step's prompts may hold up the streams that decode beside them."""
 
 import math
 
 from msgspec import Struct
 
-LEAST_TOKENS = 256  # In a step. With fewer, most of its time would go to reading the weights.
-STREAMS_PER_PROMPT = 16  # Where prompts queue more thickly than this, their wait matters more.
+# A step may always take this many. With fewer, most of its time would go to reading the weights.
+LEAST_TOKENS = 256
+STREAMS_PER_PROMPT = 16  # With more waiting prompts than this allows, the limit is stretched.
 
 
 class PromptCost(Struct, frozen=True):
-    """What a chunk adds to a step: so much a token, and so much for each position that it sees."""
+    """A chunk adds time to a step for each of its tokens, and for each position that they see."""
 
     token_ms: float
     pair_ms: float
@@ -23,7 +24,7 @@ class PromptCost(Struct, frozen=True):
 
 
 class StallBudget:
-    """One step's allowance. Without a cost or a limit, or with nobody to stall, it is endless."""
+    """Holds one step's time for prompts. It is unlimited without a cost, a limit or a stream."""
 
     def __init__(
         self, cost: PromptCost | None, limit_ms: float, streams: int, prompts: int
@@ -37,7 +38,7 @@ class StallBudget:
         return self._cost is not None and self._left_ms <= 0 and self._owed_tokens <= 0
 
     def take(self, start: int, wanted: int) -> int:
-        """How many of the tokens from `start` on the step takes."""
+        """Take as many of the `wanted` tokens from `start` on as time allows, and count them."""
         if self._cost is None:
             return wanted
         affordable = math.ceil(self._cost.tokens_within(start, max(0, self._left_ms)))

@@ -10,8 +10,8 @@ from engine_ref.kernels import tiles
 
 Ints = NDArray[np.int32]
 
-PREFIX_UNIT = 128  # Positions. A whole number of any tile's keys.
-LEAST_SAVING = 8192  # Positions a step. Fewer are read sooner than another kernel can start.
+PREFIX_UNIT = 128  # In positions. It is a multiple of every tile's number of keys.
+LEAST_SAVING = 8192  # In positions per step. Reading fewer is quicker than starting a kernel.
 
 
 class Prefix(NamedTuple):
@@ -24,7 +24,7 @@ class Prefix(NamedTuple):
 
 
 def find_prefixes(table: Ints, rows: Ints, positions: Ints, block_size: int) -> list[Prefix]:
-    """Groups the decodes at the one depth that saves the most reading."""
+    """Group the decodes by shared prefix, at the one depth that saves the most reading."""
     if positions.sum() < LEAST_SAVING or len(set(table[rows, 0].tolist())) == len(rows):
         return []
     # The prefix cache and forks share whole beginnings, so sorting makes neighbours of sharers.
@@ -50,7 +50,7 @@ def find_prefixes(table: Ints, rows: Ints, positions: Ints, block_size: int) -> 
 def list_prefixes(
     prefixes: Sequence[Prefix], tile_decodes: int, items: Ints, sharers: Ints
 ) -> tuple[Ints, Ints]:
-    """Fills both lists. Gives each decode's positions that they cover, and in how many parts."""
+    """Fill `items` and `sharers`. Give each decode's covered positions and its number of parts."""
     cut = [
         Prefix(prefix.decodes[first : first + tile_decodes], prefix.length)
         for prefix in prefixes
@@ -73,7 +73,7 @@ def list_prefixes(
 
 
 def is_short(positions: list[int]) -> bool:
-    """Whether the card can hold a program for each tile of these decodes, all at once."""
+    """Tell whether the card can run a program for each tile of these decodes at once."""
     if len(positions) > tiles.SHORT_DECODES:
         return False
     return sum(position // tiles.SPLIT_POSITIONS + 1 for position in positions) <= tiles.SHORT_ITEMS
@@ -83,7 +83,7 @@ def list_decodes(starts: Ints, ends: Ints, prefix_parts: Ints, items: Ints) -> N
     """Cut the sequences into parts of equal length, if there are too few to fill the card."""
     lengths, unit = ends - starts, tiles.SPLIT_POSITIONS
     span = -(-int(lengths.sum()) // (tiles.DECODE_SPLITS * unit)) * unit
-    order = np.argsort(-lengths)  # Longest first, so that none is left running alone at the end.
+    order = np.argsort(-lengths)  # The longest go first, so that none runs alone at the end.
     parts = (lengths[order] + (span - 1)) // span
     tokens, first_items = order.repeat(parts), (parts.cumsum() - parts).repeat(parts)
     part = np.arange(len(tokens)) - first_items

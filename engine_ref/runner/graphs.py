@@ -1,4 +1,4 @@
-"""CUDA graphs: a whole step, sampler included, replayed with one launch."""
+"""Captures whole steps, sampler included, as CUDA graphs that replay with one launch."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -53,7 +53,7 @@ class Graphs(Generic[Outputs]):
     def capture(
         self, shapes: list[Shape], prepare: Callable[[Shape], Callable[[], Outputs]]
     ) -> None:
-        """Largest first, in one pool, so that the smaller graphs reuse its memory."""
+        """Capture the largest first and in one pool, so that the smaller ones reuse its memory."""
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
@@ -71,7 +71,7 @@ class Graphs(Generic[Outputs]):
         torch.cuda.synchronize()
 
     def holding(self, shape: Shape) -> Shape | None:
-        """The smallest captured shape that has room for this one."""
+        """Give the smallest captured shape that has room for this one."""
         shapes = self._shapes[shape[2:]]
         long_enough = shapes[bisect_left(shapes, (shape.tokens,)) :]
         return next((each for each in long_enough if each.sequences >= shape.sequences), None)

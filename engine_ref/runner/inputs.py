@@ -59,7 +59,7 @@ class Inputs(NamedTuple):
 
 
 class Layout:
-    """One shape's sections, as views of an array on the host and of the inbox on the device."""
+    """Holds one shape's sections, as views of a host array and of the inbox on the device."""
 
     def __init__(
         self, shape: Shape, attention: Attention, inbox: Tensor, state: DeviceState, width: int
@@ -113,7 +113,7 @@ class Packer:
     def __init__(
         self, state: DeviceState, largest: Shape, attention: Attention, width: int = 1
     ) -> None:
-        """`width` is the most tokens that a decode has, drafts included."""
+        """Allocate the inbox. `width` is the most tokens that a decode has, drafts included."""
         self.largest = largest
         self._state, self._attention = state, attention
         lists = 6 * tiles.DECODE_SPLITS + 5 * tiles.PREFIX_ITEMS
@@ -128,7 +128,7 @@ class Packer:
         return find_prefixes(self._state.host_block_table, rows, positions, self._state.block_size)
 
     def send(self, plan: Plan, shape: Shape, prefixes: Sequence[Prefix] = ()) -> Inputs:
-        """The inputs of one shape always have the same addresses, as a graph needs."""
+        """Copy a plan to the device. One shape always has the same addresses, as a graph needs."""
         layout = self._layout(shape)
         host, decodes = layout.host, len(plan.decode_rows)
         layout.packed[:] = layout.blank

@@ -1,4 +1,4 @@
-"""Masks, penalties and scores, which run after a step's graph for the rows that ask for them."""
+"""Applies masks and penalties, and computes scores, after a step's graph has run."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Draw(NamedTuple):
 class LogitsProcessors:
     def __init__(self, model: Decoder, state: DeviceState) -> None:
         self._model, self._state = model, state
-        self._rows: set[int] = set()  # Rows whose owner, or last owner, wants more.
+        self._rows: set[int] = set()  # Rows whose latest owner wants penalties or scores.
         self._masked = plain_masks.masked
         if state.device.type == "cuda":
             from engine_ref.kernels import masks  # A CPU install has no Triton.
@@ -37,7 +37,7 @@ class LogitsProcessors:
             self._masked = masks.masked
 
     def draws(self, plan: Plan) -> list[Draw]:
-        """The plan's draws that may need more. Call this once for each plan."""
+        """List the draws that may need penalties or scores. Call this once for each plan."""
         for update in plan.updates:
             if update.sampling and _wants_more(update.sampling):
                 self._rows.add(update.row)
@@ -104,7 +104,7 @@ class LogitsProcessors:
         return lambda: dict(zip(indices, scores(), strict=True))
 
     def scored_chunks(self, plan: Plan) -> list[tuple[int, Chunk]]:
-        """The chunks whose prompt is to be scored, each with its first token in the step."""
+        """List the chunks whose prompt is to be scored, each with its first token in the step."""
         token, found = plan.decode_tokens, []
         for chunk in plan.chunks:
             if self._state.sampling[chunk.row].params.scores_prompt:

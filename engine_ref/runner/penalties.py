@@ -1,4 +1,4 @@
-"""Penalties and bias. Only rows that ask for them come here, after the graph has run."""
+"""Applies penalties and bias after the graph has run, to the rows that ask for them."""
 
 import numpy as np
 import torch
@@ -59,7 +59,7 @@ def _add_bias(logits: Tensor, samplings: list[Sampling]) -> None:
 
 
 def _columns(rows: list[tuple[float, ...]], device: torch.device) -> tuple[Tensor, ...]:
-    """Each setting as a tensor of [row, 1]."""
+    """Upload each setting as a tensor of [row, 1]."""
     return upload(rows, device, np.float32)[:, :, None].unbind(1)
 
 

@@ -1,4 +1,4 @@
-"""The executor for one device: update the rows, run the model, sample, and start the copy back."""
+"""Executes plans on one device: it updates the rows, runs the model, samples and copies back."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Logprobs and sampled-K logits, from the model's own distribution. Only results are copied."""
+"""Computes logprobs and sampled logits from the model's own distribution, on the device."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from engine_ref.runner.transfer import download, upload
 
 
 class Wanted(NamedTuple):
-    """What to report of one row of logits."""
+    """The scores to report for one row of logits."""
 
     top: int
     draws: int
@@ -31,7 +31,7 @@ def score(logits: Tensor, tokens: Tensor, wanted: list[Wanted]) -> Callable[[], 
 
 
 def _draw(logprobs: Tensor, wanted: list[Wanted]) -> Tensor:
-    """With replacement, by inverting the distribution function.
+    """Draw tokens with replacement, by inverting the distribution function.
 
     The random numbers have nothing to do with the sampler's noise, which would bias the counts.
     """

@@ -1,4 +1,4 @@
-"""How much the engine can hold: the KV pool from free memory, and the limits that follow."""
+"""Sizes the KV pool from free memory, and works out the limits that follow from it."""
 
 import torch
 
@@ -9,7 +9,7 @@ from engine_ref.model.config import ModelConfig
 from engine_ref.runner.host import host_memory
 
 GIB = 1 << 30
-CPU_KV_BYTES = 4 * GIB  # At most. Pages are touched only as blocks are used.
+CPU_KV_BYTES = 4 * GIB  # The largest default. Pages are touched only as blocks are used.
 
 
 def longest_context(config: EngineConfig, model: ModelConfig) -> int:
@@ -24,7 +24,7 @@ def longest_context(config: EngineConfig, model: ModelConfig) -> int:
 def affordable_blocks(
     config: EngineConfig, model: ModelConfig, block_bytes: int, device: torch.device
 ) -> int:
-    """Call this with the weights loaded."""
+    """Count the KV blocks that fit in memory. Call this with the weights loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         total = free = torch.cuda.mem_get_info(device)[0]
@@ -58,7 +58,7 @@ def size_engine(
     max_num_seqs = min(config.max_num_seqs, budget)
     if not config.chunked_prefill:  # The longest prompt must fit in one step beside the decodes.
         budget = max(budget, context + max_num_seqs)
-    # A CPU computes as it is asked, so a second step in flight would only delay the first's tokens.
+    # A CPU computes during `submit`, so a second step would only delay the first one's tokens.
     overlaps = config.overlap and device.type == "cuda"
     return Capacity(
         vocab_size=model.vocab_size,
@@ -78,7 +78,7 @@ def _token_budget(config: EngineConfig, device_type: str) -> int:
 
 
 def _working_bytes(config: EngineConfig, model: ModelConfig) -> int:
-    """A generous guess at activations (in graphs and outside them) and at penalised logits."""
+    """Estimate, generously, the memory for activations and for penalised logits."""
     tokens = _token_budget(config, "cuda")
     if not config.chunked_prefill:
         tokens = max(tokens, longest_context(config, model))

@@ -1,4 +1,4 @@
-"""What stays on the device between steps: the KV cache, and a row for each running sequence."""
+"""Holds what stays on the device: the KV cache, and a row for each running sequence."""
 
 from copy import copy
 

@@ -1,4 +1,4 @@
-"""Copies between host and device that never make the host wait.
+"""Copies between host and device without making the host wait.
 
 Pinned memory comes from torch's caching allocator, which hands a buffer out again only after the
 copies that use it have ended. So each step in flight has staging buffers of its own.

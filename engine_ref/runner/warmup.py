@@ -38,7 +38,7 @@ def warm_up(runner: Runner, capacity: Capacity, graphs: bool) -> None:
 
 @torch.inference_mode()
 def warm_up_draft_model(runner: Runner, capacity: Capacity, graphs: bool) -> None:
-    """A draft model reads prompts in steps of their own, and drafts in steps without chunks."""
+    """Prepare a draft model's steps, which have either chunks or drafts but never both."""
     shapes = [shape for shape in graph_shapes(capacity) if shape.mixed != shape.verifies]
     _prepare(runner, shapes, graphs)
 
@@ -53,7 +53,7 @@ def _prepare(runner: Runner, shapes: list[Shape], graphs: bool) -> None:
 
 
 def time_prompts(runner: Runner, capacity: Capacity) -> PromptCost:
-    """From one chunk at the start of a prompt and one far into it. Call this after `warm_up`."""
+    """Time a chunk at the start of a prompt and one far into it. Call this after `warm_up`."""
     count = min(1024, capacity.token_budget, capacity.max_model_len - 1)
     far = min(8192, capacity.max_model_len - 1 - count)
 
@@ -69,7 +69,10 @@ def time_prompts(runner: Runner, capacity: Capacity) -> PromptCost:
 
 
 def _run_logits_processors(runner: Runner, capacity: Capacity) -> None:
-    """CUDA loads torch's own kernels on first use. Block 0 and row 0 are still nobody's."""
+    """Run every option once, since CUDA loads torch's own kernels on first use.
+
+    It uses block 0 and row 0, which have no owner yet.
+    """
     update = RowUpdate(0, 0, [0, 0], 0, [0, 0], Sampling(EVERYTHING, 0, 2, frozenset(), 1))
     if runner.packer.largest.tokens >= 2:
         runner.submit(Plan([update], [(0, 0)], [], [], [Chunk(0, 0, 2, True)]))()
@@ -80,9 +83,8 @@ def _run_logits_processors(runner: Runner, capacity: Capacity) -> None:
 
 def _run_drafts(runner: Runner, capacity: Capacity) -> None:
     """Compile the kernels that run around the graphs. The second step has slack."""
-    spare_blocks = [capacity.num_blocks] * 8
     update = RowUpdate(
-        0, 0, [0, 0], 0, spare_blocks, Sampling(SamplingParams(), 0, 1, frozenset(), None)
+        0, 0, [0, 0], 0, [0] * 8, Sampling(SamplingParams(), 0, 1, frozenset(), None)
     )
     runner.submit(Plan([update], [], [0], [1], [], drafts=[1], slack=[0]))()
     runner.submit_paused(Plan([], [], [0], [2], [], drafts=[1], slack=[1]))(lambda _: NO_MASKS)()

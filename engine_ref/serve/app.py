@@ -1,4 +1,4 @@
-"""The routes, and the checks that stand before them."""
+"""Defines the server's routes, and the checks that come before them."""
 
 import hmac
 import time

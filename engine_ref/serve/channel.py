@@ -1,4 +1,4 @@
-"""What the HTTP process and the core's process say to each other: msgpack over a socket pair."""
+"""Carries msgpack between the HTTP process and the core's process, over a socket pair."""
 
 import socket
 from typing import Any, Generic, Literal, TypeVar
@@ -24,7 +24,7 @@ class Abort(Struct, tag=True):
 
 
 class Ask(Struct, tag=True):
-    """The core answers each one, in order."""
+    """A question or a command. The core answers each one, in order."""
 
     topic: Topic
 
@@ -46,7 +46,7 @@ class Refused(Struct, tag=True):
 
 
 class Failed(Struct, tag=True):
-    """The core's last words."""
+    """The reason for the core's exit, sent as its last message."""
 
     reason: str
 
@@ -58,7 +58,7 @@ Incoming = TypeVar("Incoming")
 
 
 class Channel(Generic[Incoming]):
-    """One end. It never blocks: what the socket will not take waits in `outbox` for a `flush`."""
+    """One end of the socket pair. It never blocks: unsent bytes wait in `outbox` for a `flush`."""
 
     def __init__(self, end: socket.socket, incoming: Any) -> None:
         end.setblocking(False)
@@ -85,7 +85,7 @@ class Channel(Generic[Incoming]):
             self.outbox.clear()
 
     def receive(self) -> list[Incoming]:
-        """The whole messages that have arrived, if any."""
+        """Give the whole messages that have arrived, if any."""
         try:
             count = self.socket.recv_into(self._scratch)
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""A completion's new tokens, as one of the `choices` in OpenAI's replies and stream events."""
+"""Shapes a completion's new tokens as one of the `choices` of OpenAI's replies and events."""
 
 from itertools import accumulate
 from typing import Any, Literal
@@ -35,7 +35,7 @@ class ChoiceBody(Struct, omit_defaults=True, gc=False):
 
 
 class Choice:
-    """A stream takes from it at every token, and an unstreamed reply once."""
+    """Gives what is new of a completion: at every token for a stream, and otherwise once."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Choice:
             body.logprobs = shape(positions)
 
     def _add_prompt(self, body: ChoiceBody) -> list[tuple[int, Scores | None]]:
-        """Gives the positions that `echo` puts before the completion's own."""
+        """Add the prompt's fields, and give the positions that `echo` puts before the reply's."""
         generation, prompt = self.generation, self.generation.request.prompt
         if self._call.return_token_ids and not self._chat:
             body.prompt_token_ids = prompt
@@ -162,7 +162,7 @@ class Choice:
         return f"token_id:{token}" if by_id else self._tokenizer.name(token)
 
     def _width(self, token: int) -> int:
-        """How many characters begin in this token: a UTF-8 byte 10xxxxxx only continues one."""
+        """Count the characters that begin in this token. A UTF-8 byte 10xxxxxx begins none."""
         if self._params.skip_special_tokens and token in self._tokenizer.special:
             return 0
         return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.spellings.get(token, b""))

@@ -1,4 +1,4 @@
-"""The HTTP process's handle on the core: requests go in, and tokens come out to their replies."""
+"""Sends the HTTP process's requests to the core, and delivers the tokens to their replies."""
 
 import asyncio
 import socket
@@ -32,7 +32,7 @@ GRAMMAR_FAILED = (
 
 class Listener(Protocol):
     def flush(self) -> None:
-        """One of its generations has new tokens."""
+        """Send what is new, since one of the listener's generations has new tokens."""
 
     def fail(self, error: HttpError) -> None: ...
 
@@ -109,7 +109,7 @@ class CoreClient:
             self.close(failure or "The engine's core has died. Restart the server.")
 
     def _deliver(self, outputs: list[Output]) -> None:
-        """Straight to the sockets, with no task woken. Steps that had queued up leave together."""
+        """Write tokens straight to the sockets, waking no task. Queued steps are sent together."""
         listeners: dict[Listener, None] = {}
         now_s = time.monotonic()
         for output in outputs:
@@ -140,7 +140,7 @@ class CoreClient:
             metrics.finished(reason, prompt_tokens, completion.length, e2e_s)
 
     def _send(self, message: ToCore) -> None:
-        # At once, not when the loop next polls: the core starts while a burst is being accepted.
+        # This sends at once, so that the core can start while a burst is still being accepted.
         if not self.failure:
             self._channel.send(message)
             if self._channel.outbox:

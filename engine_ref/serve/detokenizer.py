@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time: whole characters only, and nothing of a stop string."""
+"""Turns tokens into text one at a time, giving only whole characters and no stop string."""
 
 import codecs
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ FIRST_SURROGATE = 0xD800
 
 
 class TableDetokenizer:
-    """One look-up a token, unless a character is split between tokens."""
+    """Looks each token's text up in a table, unless a character is split between tokens."""
 
     __slots__ = ("_partial", "_texts", "_tokenizer")
 
@@ -36,7 +36,7 @@ class TableDetokenizer:
 
 
 class ContextDetokenizer:
-    """For tokenizers in which a token's text depends on its neighbours."""
+    """Decodes for tokenizers in which a token's text depends on its neighbours."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._backend = tokenizer.backend
@@ -97,7 +97,7 @@ class StopStrings:
         return self._unmarked(self._held)
 
     def feed(self, text: str, armed: bool) -> tuple[str, str | None]:
-        """The text that is now safe to send, and the stop string that ended it, if one did."""
+        """Give the text that is now safe to send, and the stop string that ended it, if one did."""
         known, text = len(self._held), self._held + text
         if armed:
             # A match that lies wholly in the held text came before min_tokens, and is let pass.
@@ -117,7 +117,7 @@ class StopStrings:
 
 
 def _start_of_prefix(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that more text could make into `stop`."""
+    """Find the start of the longest end of `text` that more text could make into `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -1,4 +1,4 @@
-"""One request's completions as they grow. `LLM` and the server both read their results here."""
+"""Collects one request's completions as they grow, for both `LLM` and the server."""
 
 from collections.abc import Callable, Container
 from copy import copy
@@ -21,7 +21,7 @@ class Logprob(Struct, frozen=True):
 
 
 class Completion:
-    """`text`, `tokens` and `scores` hold what is new since a stream last took them."""
+    """One answer. Its `text`, `tokens` and `scores` hold what a stream has not yet taken."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Generation:
                 self._abort(output.request_id, output.index)
 
     def prompt_logprobs(self, tokenizer: Tokenizer) -> list[dict[int, Logprob] | None] | None:
-        """Nothing predicts the first token, so its entry is None."""
+        """Give a table for each prompt token. Nothing predicts the first, so its entry is None."""
         count = self.request.params.prompt_logprobs
         if count is None:
             return None
@@ -142,7 +142,7 @@ def _stop_strings(params: SamplingParams, tokenizer: Tokenizer) -> StopStrings |
 def logprob_tables(
     tokens: list[int], scores: list[Scores], count: int, tokenizer: Tokenizer
 ) -> list[dict[int, Logprob]]:
-    """For each position, the `count` likeliest tokens and the one that stands there."""
+    """Give for each position the `count` likeliest tokens and the actual one."""
     tables = []
     for token, position in zip(tokens, scores, strict=True):
         table = {token: Logprob(position.logprob, None, tokenizer.name(token))}

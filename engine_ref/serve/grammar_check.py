@@ -62,6 +62,9 @@ class GrammarChecker:
             if trial.process.wait() == -signal.SIGPROF:
                 return f"The request's schemas take over {MAX_COMPILE_S:g} s to compile."
             return "The request's schemas are too large or too deeply nested to compile."
+        except BaseException:  # After Ctrl-C, its answer would be taken for the next grammar's.
+            self._local.trial = None
+            raise
 
 
 class _TrialProcess:

@@ -1,4 +1,4 @@
-"""From a parsed call to the core's requests. Whatever can be refused is refused before a 200."""
+"""Turns a parsed call into the core's requests, and refuses a bad one before any 200 is sent."""
 
 import asyncio
 import itertools
@@ -83,7 +83,10 @@ class InputProcessor:
     async def prompts(
         self, call: TextCall | ChatCall, longest: int, copies: int = 1
     ) -> list[list[int]]:
-        """A text of over `longest` tokens is refused, and a huge one is not read to its end."""
+        """Tokenise the call's prompts.
+
+        Refuse one of over `longest` tokens without reading it all.
+        """
         if call.prompt_count * copies > MAX_SEQUENCES:
             raise RequestError(f"One call may ask for at most {MAX_SEQUENCES:,} completions.")
 

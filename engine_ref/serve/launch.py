@@ -1,4 +1,4 @@
-"""Start the core's process, and then become the HTTP process while it loads."""
+"""Starts the core's process, and then becomes the HTTP process while the core loads."""
 
 import importlib.util
 import os
@@ -21,7 +21,7 @@ CORE_EXIT_S = 5.0
 
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the open requests have ended."""
+    """Serve until SIGTERM or Ctrl-C, and return once the open requests have ended."""
     if importlib.util.find_spec("torch") is None:
         raise ConfigError("The reference engine needs torch: pip install 'tokendyno[engine]'.")
     if options.profile_dir and config.world_size > 1:
@@ -43,7 +43,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """First of all, so that a port in use is reported before the model has loaded."""
+    """Open the port. This comes first, so that a port in use is reported before the model loads."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)
@@ -82,7 +82,7 @@ def _core(config: EngineConfig, options: ServerOptions) -> Iterator[socket.socke
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is less than the queue holds."""
+    """Raise the limit on open files, since the usual 1,024 is less than the queue holds."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

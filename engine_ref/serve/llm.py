@@ -52,7 +52,7 @@ class RequestOutput(Struct, frozen=True, kw_only=True):
 
 
 class LLM:
-    """`model` is a folder or a Hub id, and `settings` are the fields of `EngineConfig`."""
+    """Runs a model from a folder or a Hub id. `settings` are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
         if isinstance(settings.get("draft_model"), Path):
@@ -82,7 +82,7 @@ class LLM:
         *,
         use_tqdm: bool = False,  # vLLM's scripts pass it. There is no progress bar.
     ) -> list[RequestOutput]:
-        """One result for each prompt, in their order, under shared settings or one for each."""
+        """Give one result for each prompt, in order. The settings are shared, or one per prompt."""
         batch = _batch(prompts)
         params = sampling_params or SamplingParams()
         each = [params] * len(batch) if isinstance(params, SamplingParams) else params
@@ -100,7 +100,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or several, through the model's chat template."""
+        """Run `generate` on one conversation or several, through the model's chat template."""
         single = not messages or isinstance(messages, Mapping) or isinstance(messages[0], Mapping)
         prompts = []
         for chat in cast(Sequence[Sequence[Message]], [messages] if single else messages):
@@ -194,7 +194,7 @@ class LLM:
 
 
 def _well_typed(params: SamplingParams) -> SamplingParams:
-    """Python checks no annotations, and a `max_tokens` of 2.5 would never be reached."""
+    """Check the fields' types, which Python does not. A `max_tokens` of 2.5 is never reached."""
 
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else list(value)  # numpy, or a range.
@@ -206,7 +206,7 @@ def _well_typed(params: SamplingParams) -> SamplingParams:
 
 
 def _batch(prompts: Any) -> list[Mapping[str, Any]]:
-    """Every way to give one prompt or several, as a list of dicts."""
+    """Turn one prompt or several, in any accepted form, into a list of dicts."""
     if not hasattr(prompts, "__len__"):
         raise RequestError("prompts must be one prompt, or a list of them.")
     if isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(prompts[0], Integral)):

@@ -1,4 +1,4 @@
-"""torch.profiler around a stretch of the core's steps, saved as a Chrome trace."""
+"""Records a stretch of the core's steps with torch.profiler, and saves it as a Chrome trace."""
 
 import gzip
 import shutil

@@ -1,4 +1,4 @@
-"""OpenAI's request bodies, with vLLM's extensions, and its errors."""
+"""Parses OpenAI's request bodies, with vLLM's extensions, and shapes errors as OpenAI does."""
 
 from functools import cached_property
 from http import HTTPStatus
@@ -45,7 +45,7 @@ ROUTE_OF_FIELD = {
     "prompt": "/v1/completions",
     **dict.fromkeys(("messages", "tools", "tool_choice"), "/v1/chat/completions"),
 }
-# OpenAI's own. Where it has none, the code is null.
+# These are OpenAI's codes. For other errors the code is null.
 ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 Name = Annotated[str, Meta(max_length=1024)]
@@ -72,7 +72,7 @@ class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Call(Struct, kw_only=True):
-    """What both routes take, beside the fields of `SamplingParams`."""
+    """The fields that both routes take, beside those of `SamplingParams`."""
 
     model: Name = ""
     stream: bool = False
@@ -146,7 +146,7 @@ def parse_chat(body: bytes) -> tuple[ChatCall, SamplingParams]:
 
 
 def read_fields(body: bytes) -> Fields:
-    """Clients send null for what they leave unset."""
+    """Parse a body and drop its nulls, which clients send for what they leave unset."""
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Fields)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -158,7 +158,10 @@ def read_fields(body: bytes) -> Fields:
 
 
 def convert(fields: Fields, kind: type[Parsed]) -> Parsed:
-    """A field that we do not know may well be meant to change the output, so it is refused."""
+    """Build a call from its fields.
+
+    An unknown one is refused, as it may be meant to have effect.
+    """
     for name in fields.keys() - kind.__struct_fields__ - set(SamplingParams.__struct_fields__):
         if name in IGNORED or fields[name] in NEUTRAL.get(name, ()):
             continue

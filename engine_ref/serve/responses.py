@@ -1,4 +1,4 @@
-"""The answer to one HTTP request: whole, or as a stream of server-sent events."""
+"""Sends the answer to one HTTP request, either whole or as server-sent events."""
 
 import asyncio
 import secrets
@@ -24,7 +24,7 @@ DONE = b"data: [DONE]\n\n"
 
 
 class WholeResponse:
-    """One JSON object, sent when the last completion ends."""
+    """Sends one JSON object when the last completion ends."""
 
     def __init__(
         self, call: Call, generations: list[Generation], model: str, tokenizer: Tokenizer
@@ -62,7 +62,7 @@ class WholeResponse:
             self._outcome.set_result(error)
 
     async def _generate(self, core: CoreClient) -> HttpError | None:
-        """A disconnect cancels this, and so frees the request's blocks."""
+        """Run the requests to their end. A disconnect cancels this, which frees their blocks."""
         try:
             for generation in self._generations:
                 core.add(generation, self)
@@ -80,14 +80,14 @@ class WholeResponse:
         return USAGE % (self._prompt_tokens, generated, self._prompt_tokens + generated, cached)
 
     def _prompt_ids(self) -> bytes:
-        """Where vLLM puts a chat's. A text completion's are in its choices."""
+        """Give a chat's prompt ids where vLLM puts them. A text completion's are in its choices."""
         if self._chat and self._call.return_token_ids:
             return b',"prompt_token_ids":' + encode(self._generations[0].request.prompt)
         return b""
 
 
 class StreamedResponse(WholeResponse):
-    """Events go from the core's message to the socket in one call, around aiohttp's writer."""
+    """Writes each event straight to the socket, bypassing aiohttp's writer."""
 
     async def send(self, http: web.Request, core: CoreClient) -> web.StreamResponse:
         response = web.StreamResponse(headers=STREAM_HEADERS)
@@ -144,7 +144,10 @@ class StreamedResponse(WholeResponse):
 
 
 async def _finish(http: web.Request, response: web.StreamResponse) -> web.StreamResponse:
-    """A reply keeps its place in the queue until it is read, which bounds what readers can hold."""
+    """Send the rest of a reply, and drop a client that does not read it in time.
+
+    A reply keeps its place in the queue until it is read, which bounds what readers can hold.
+    """
     try:
         with suppress(ConnectionError):
             async with asyncio.timeout(SLOW_READER_TIMEOUT_S):

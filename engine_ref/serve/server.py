@@ -1,4 +1,4 @@
-"""The HTTP process's life: listen, wait for the core, serve, and drain on a signal."""
+"""Runs the HTTP process: it listens, waits for the core, serves, and drains on a signal."""
 
 import asyncio
 import signal

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer.json: text to ids, and a table of what each id spells."""
+"""Reads a checkpoint's tokenizer.json, to turn text into ids and ids into bytes."""
 
 import json
 import re
@@ -18,11 +18,11 @@ BYTE_OF_CHARACTER = {chr(byte): byte for byte in PRINTABLE} | {
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Encoding takes about 200 times a text's size in memory, so a long one is counted in pieces.
 PIECE_CHARACTERS = 16_384
-TOKENS_ADDED_BY_A_CUT = 16  # At most, by splitting the token that lay across it.
+TOKENS_ADDED_BY_A_CUT = 16  # The most that cutting through one token can add to the count.
 
 
 class Tokenizer:
-    """A checkpoint without tokenizer.json still runs on token ids, and its text is empty."""
+    """Encodes and spells tokens. Without tokenizer.json, prompts must be ids and text is empty."""
 
     def __init__(self, folder: Path) -> None:
         self.backend = _load(folder / "tokenizer.json")
@@ -62,7 +62,7 @@ class Tokenizer:
         return list(encoding.ids)
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Reads only as much of the text as it takes to tell."""
+        """Tell whether a text has more than so many tokens, reading only as far as needed."""
         at_least = 0
         for start in range(0, len(text), PIECE_CHARACTERS):
             at_least += len(self.encode(text[start : start + PIECE_CHARACTERS], False))
@@ -72,7 +72,7 @@ class Tokenizer:
         return False
 
     def special_within(self, texts: Sequence[str]) -> dict[int, str]:
-        """The special tokens that these texts spell out."""
+        """Give the special tokens that these texts spell out."""
         joined = "\0".join(texts)
         return {token: text for token, text in self.special.items() if text in joined}
 
@@ -80,7 +80,10 @@ class Tokenizer:
         return str(self.backend.decode(tokens, skip_special_tokens=False)) if self.backend else ""
 
     def name(self, token: int) -> str:
-        """A token as logprobs show it. Part of a character is spelt in bytes, as OpenAI does."""
+        """Spell a token as logprobs show it.
+
+        Part of a character is spelt in bytes, as by OpenAI.
+        """
         spelling = self.spellings.get(token)
         if spelling is None:
             return f"token_id:{token}"
@@ -104,7 +107,7 @@ def _load(path: Path) -> Any:
 
 
 def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes] | None:
-    """How to get a token's bytes, if they do not depend on its neighbours."""
+    """Give a function from a token to its bytes, if those do not depend on its neighbours."""
     steps = decoder.get("decoders", [decoder])
     kinds = [step.get("type") for step in steps]
     if kinds == ["ByteLevel"]:

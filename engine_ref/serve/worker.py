@@ -1,4 +1,4 @@
-"""The core's process: take what has arrived, run a step, send its tokens, and go round again."""
+"""The core's process takes what has arrived, runs a step, sends its tokens, and repeats."""
 
 import gc
 import os
@@ -53,7 +53,7 @@ class Worker:
         self._compiling: dict[int, tuple[Request, Future[LLMatcher]]] = {}  # By request.
 
     def run(self) -> None:
-        """Until the front end closes its end of the channel."""
+        """Run steps until the front end closes its end of the channel."""
         engine, channel = self.engine, self.channel
         channel.send(Ready(engine.limits, engine.info))
         while channel.open:
@@ -117,13 +117,16 @@ class Worker:
 
 
 def quieten_garbage_collector() -> None:
-    """A full collection walks every object that the imports made, and takes many steps' time."""
+    """Make garbage collections rare and short.
+
+    A full collection walks every object that the imports made, and takes many steps' time.
+    """
     gc.freeze()
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _exit_when_orphaned() -> None:
-    """Standard input ends when the parent does. This also covers a core that loads or hangs."""
+    """Exit when standard input ends with the parent, even if the core is loading or stuck."""
     os.read(0, 1)
     time.sleep(ORPHAN_GRACE_S)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""The scheduler's side: starts the ranks, sends each of them every plan, and ends them all."""
+"""Starts the ranks from the scheduler's process, sends each every plan, and ends them all."""
 
 import os
 import socket
@@ -62,7 +62,7 @@ class ParallelEngine(Engine):
 
 
 class Ranks:
-    """An executor. Every rank gets the same plans, and so the same rows and block ids."""
+    """Executes plans on the ranks. All get the same plans, and so the same rows and block ids."""
 
     def __init__(self) -> None:
         self._names: dict[Link[FromRank], str] = {}
@@ -106,11 +106,14 @@ class Ranks:
         return resume
 
     def receive(self, timeout_s: float | None = None) -> list[FromRank]:
-        """The next message of each rank that has one. A failure ends them all, and is raised."""
+        """Give the next message of each rank that has one.
+
+        A failure ends all ranks and is raised.
+        """
         self.require_open()
         ready = wait([link.fileno() for link in self._names], timeout_s)
         heard: dict[Link[FromRank], FromRank] = {}
-        # Deaths first: the others fail because of them.
+        # A death is reported first, since it causes the other ranks to fail.
         for link, name in self._names.items():
             if link.fileno() in ready:
                 heard[link] = link.receive() or self._fail(f"{name} or its host has died.")
@@ -134,7 +137,7 @@ class Ranks:
         self._release()
 
     def _result(self, step: int) -> Result:
-        """Passes over the results of earlier steps, which Ctrl-C may have left unread."""
+        """Wait for a step's result. Skip earlier results, which Ctrl-C may have left unread."""
         while True:
             for message in self.receive():
                 assert isinstance(message, Done)

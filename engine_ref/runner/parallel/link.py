@@ -1,4 +1,4 @@
-"""What the scheduler's process and a rank say to each other: typed msgpack over one socket."""
+"""Carries typed msgpack between the scheduler's process and a rank, over one socket."""
 
 import socket
 import threading
@@ -57,13 +57,13 @@ def encode(message: FromRank | ToRank) -> bytes:
 
 
 class Link(Generic[Incoming]):
-    """One end. Its closing is how the other end learns of a death."""
+    """One end of the socket. When it closes, the other end knows that this process has died."""
 
     def __init__(self, end: socket.socket, incoming: Any) -> None:
         end.setblocking(True)
         if end.family != socket.AF_UNIX:
             _tune(end)
-        self._frames = Connection(end.detach())  # Only its methods for bytes: they do not pickle.
+        self._frames = Connection(end.detach())  # Only the methods that never pickle are used.
         self._decode = msgspec.msgpack.Decoder(incoming, strict=False).decode
         self._sending = threading.Lock()
 
@@ -72,7 +72,7 @@ class Link(Generic[Incoming]):
             self._frames.send_bytes(payload)
 
     def receive(self) -> Incoming | None:
-        """Waits for a message. Gives None when the other end is gone."""
+        """Wait for a message. Give None when the other end is gone."""
         try:
             message: Incoming = self._decode(self._frames.recv_bytes())
         except (EOFError, OSError):
@@ -87,7 +87,7 @@ class Link(Generic[Incoming]):
 
 
 def _tune(end: socket.socket) -> None:
-    """A host that loses power or its network closes nothing, so the kernel has to ask."""
+    """Turn on keep-alive probes, since a host that loses power or its network closes nothing."""
     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)

@@ -1,4 +1,4 @@
-"""A rank's process: join the others, load a shard, and run plans until the link ends."""
+"""A rank's process joins the others, loads a shard, and runs plans until its link ends."""
 
 import os
 import signal
@@ -61,7 +61,7 @@ class Rank:
         self._masks = SimpleQueue[Masks]()
 
     def run(self) -> None:
-        """Never returns: the listening thread ends the process, whatever this one is stuck in."""
+        """Run plans for ever. The listening thread ends the process, even if this one is stuck."""
         listener = threading.Thread(target=self._listen, daemon=True)
         listener.start()
         with self._reporting_faults():
@@ -148,7 +148,10 @@ def _take_device(config: EngineConfig, local_rank: int) -> torch.device:
 
 
 def _settings(config: EngineConfig, device: torch.device) -> dict[str, str]:
-    """The flags, with what `auto` came to here. Each host may keep the model where it likes."""
+    """Give the flags that all ranks must share, with `auto` resolved.
+
+    The model's path may differ.
+    """
     shapes = read_config(find_model(config.model))
     dtype = str(choose_dtype(config, shapes, device)).removeprefix("torch.")
     flags = msgspec.structs.asdict(config) | {"device": device.type, "dtype": dtype}

@@ -1,4 +1,4 @@
-"""One rank's part of a step.
+"""Runs one rank's part of a step.
 
 A stage's first tensor rank speaks for it: it embeds the tokens or receives the residual stream,
 shares that with the others, and at the end samples or passes the stream on. So there is one
@@ -21,7 +21,10 @@ from engine_ref.runner.state import DeviceState
 
 
 def own_shard(config: EngineConfig) -> Shard:
-    """Every rank must call this. Neighbours share a stage, so its sums stay within a host."""
+    """Give this rank's shard. Every rank must call this.
+
+    Neighbouring ranks share a stage, so that the stage's sums stay within one host.
+    """
     ranks, stages = config.tensor_parallel, config.pipeline_parallel
     stage, rank = divmod(dist.get_rank(), ranks)
     if ranks == 1:
@@ -36,7 +39,7 @@ def _sum(group: dist.ProcessGroup, part: Tensor) -> Tensor:
 
 
 class StageRunner(Runner):
-    """The stream enters and leaves by fixed buffers, so the hops stay outside the CUDA graphs."""
+    """Passes the residual stream through fixed buffers, so that sends stay outside the graphs."""
 
     def __init__(self, model: Decoder, state: DeviceState, capacity: Capacity) -> None:
         super().__init__(model, state, capacity)
@@ -76,7 +79,7 @@ class StageRunner(Runner):
         return lambda: Result([])
 
     def _pass_on(self, stream: Tensor) -> None:
-        """This stage starts its next batch while the next stage may still be busy."""
+        """Send the residual stream to the next stage, without waiting for that stage to be free."""
         if self._sending:
             self._sending.wait()
         self._sending = dist.isend(stream, dist.get_rank() + self._shard.ranks)

@@ -1,4 +1,4 @@
-"""How ranks that torchrun started find the scheduler's process, which runs beside rank 0."""
+"""Connects ranks that torchrun started to the scheduler's process, which runs beside rank 0."""
 
 import os
 import socket
@@ -33,7 +33,7 @@ class Torchrun:
 
     @staticmethod
     def find(config: EngineConfig) -> "Torchrun | None":
-        """What torchrun left in the environment, if it started this process."""
+        """Read torchrun's variables from the environment, if it started this process."""
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return None
         rank, local_rank, size, local_size = (
@@ -73,7 +73,7 @@ class Torchrun:
                     os.environ.setdefault(variable, name)
 
     def accept_others(self, store: "Store") -> list[socket.socket]:
-        """A socket to each rank but 0. The port is open only until all have come."""
+        """Accept a connection from each rank but 0. The port closes once all have connected."""
         family, address = self._resolved()
         try:
             with socket.create_server((address, 0), family=family) as listener:
