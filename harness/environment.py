@@ -11,6 +11,7 @@ from pathlib import Path
 from harness import __version__
 from harness.devices.host import usable_cores
 from harness.devices.nvidia import driver_version, gpus
+from harness.keys import argument_without_keys
 from harness.paths import private
 from harness.results.run import Environment
 
@@ -20,7 +21,7 @@ PACKAGES = ("torch", "triton", "flash-attn", "aiohttp")
 def describe(command: Sequence[str], model: str | None, dtype: str | None) -> Environment:
     return Environment(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        command=tuple(map(private, command)),
+        command=tuple(private(argument_without_keys(word)) for word in command),
         nonce=secrets.token_hex(8),
         model=model and private(model),
         dtype=dtype,

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tokendyno_errors import WorkloadError, suggest
 from tokendyno_waits import waiting
 from workloads.counting import TokenCounter
+from workloads.credentials import replace_keys, stand_in, without_credentials
 from workloads.fitting import fit, scale
 from workloads.frozen import looks_frozen, thaw
 from workloads.generate.corpus import with_natural_text
@@ -163,14 +164,15 @@ def _from_trace(trace: Trace, spec: WorkloadSpec, count: int | None) -> Workload
             f"{spec.name} has over {MAX_REQUESTS:,} requests. Choose a part with --requests, "
             "or by adding a window such as window=0-10m after its name."
         )
-    bodies = [request.body for request in requests if request.body]
+    cleaned, key_notes = without_credentials(requests)
+    bodies = [request.body for request in cleaned if request.body]
     return Workload(
         name=spec.title,
         description=f"{trace.format.name}.",
-        requests=tuple(requests),
+        requests=cleaned,
         temperature=None if bodies else 0.0,
         ignore_eos=not bodies or not all(body.open_ended for body in bodies),
-        notes=trace.notes,
+        notes=(*(replace_keys(note, stand_in) for note in trace.notes), *key_notes),
     )
 
 

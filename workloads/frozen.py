@@ -50,6 +50,7 @@ def freeze(workload: Workload, path: Path, *, replace_other: bool = True) -> Non
     draft = path.parent / f".{path.name}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch(0o600 if workload.has_own_text else 0o666)
         draft.write_bytes(gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
         draft.replace(path)
     except OSError as error:

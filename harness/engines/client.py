@@ -13,17 +13,19 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from harness.keys import redacted, secrets_of, without_keys
+from harness.keys import json_without_keys, redacted, secrets_of, without_keys
 from harness.protocols.base import ApiProtocol
 from harness.protocols.outcome import Outcome
 from harness.protocols.registry import DEFAULT_ENDPOINT, PROTOCOLS
 from harness.protocols.stream import DecodedStream
+from harness.urls import proxy_for
 
 QUICK_S = 20.0
 BACKOFF_S = (0.25, 0.5, 1.0, 1.0)  # Between tries, unless the server names a time.
 LONGEST_WAIT_S = 120.0
 MAX_RESPONSE_BYTES = 16 << 20
 NO_SUCH_ROUTE = (404, 405)
+JSON_STARTS = ("{", "[", "data:", "event:")
 
 
 Json = dict[str, Any]
@@ -77,6 +79,7 @@ class Response(Struct, frozen=True):
 class Client(Struct, frozen=True, kw_only=True):
     url: str
     api_path: str = "/v1"  # Where below `url` the routes are that OpenAI has below /v1.
+    query: str = ""  # Such as "?api-version=1". Every request has it.
     headers: dict[str, str] = field(default_factory=dict)
     api_key_env: str | None = None
     endpoint: str = DEFAULT_ENDPOINT  # Its protocol decides how the key is sent.
@@ -85,8 +88,12 @@ class Client(Struct, frozen=True, kw_only=True):
     def protocol(self) -> ApiProtocol:
         return PROTOCOLS[self.endpoint]
 
+    @property
+    def shown_url(self) -> str:
+        return without_keys(self.url, url=self.url)
+
     def request_headers(self) -> dict[str, str]:
-        return self.protocol.headers(self.url, self.api_key_env, self.headers)
+        return self.protocol.headers(self.url + self.query, self.api_key_env, self.headers)
 
     async def ask(
         self, protocol: ApiProtocol, body: Mapping[str, Any], timeout_s: float = QUICK_S
@@ -121,23 +128,28 @@ class Client(Struct, frozen=True, kw_only=True):
         self, method: str, route: str, body: Mapping[str, Any] | None, timeout_s: float
     ) -> Response:
         headers = self.request_headers()
-        url = self.url + re.sub("^/v1(?=/)", self.api_path, route)
+        url = self.url + re.sub("^/v1(?=/)", self.api_path, route) + self.query
+        secrets, proxy = secrets_of(headers, url=url), proxy_for(url)
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(timeout_s)) as session,
                 # A redirect would carry the headers to a host that the user did not name.
                 session.request(
-                    method, url, json=body, headers=headers, allow_redirects=False
+                    method, url, json=body, headers=headers, proxy=proxy, allow_redirects=False
                 ) as received,
             ):
                 text = await _read(received)
         except TimeoutError:
             return Response(None, f"no answer within {timeout_s:g} s")
         except (aiohttp.ClientError, ValueError) as error:
-            return Response(None, redacted(str(error) or type(error).__name__, secrets_of(headers)))
+            return Response(None, redacted(str(error) or type(error).__name__, secrets))
         # Servers quote a key back, and what they say ends up in messages and results.
-        ok = received.status == 200
-        text = without_keys(text, headers) if ok else redacted(text, secrets_of(headers))
+        if received.status != 200:
+            text = redacted(text, secrets)
+        elif text.lstrip().startswith(JSON_STARTS):
+            text = json_without_keys(text, headers, url)
+        else:
+            text = without_keys(text, headers, url)
         return Response(received.status, text, _seconds(received.headers.get("Retry-After", "")))
 
 

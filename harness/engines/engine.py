@@ -16,7 +16,15 @@ from msgspec.structs import replace
 
 from harness.devices.nvidia import NVML_ORDER
 from harness.engines.adapter import Adapter, Launch
-from harness.engines.client import NO_SUCH_ROUTE, Client, Identity, Json, as_count, as_objects
+from harness.engines.client import (
+    NO_SUCH_ROUTE,
+    Client,
+    Identity,
+    Json,
+    Response,
+    as_count,
+    as_objects,
+)
 from harness.engines.limits import Limits
 from harness.engines.process import HOST, ServerProcess, free_port, listening
 from harness.engines.registry import adapter_or_generic, adapters, broken_plugins
@@ -24,10 +32,13 @@ from harness.engines.running import NotUp, RunningServer, listed_as
 from harness.engines.spec import EngineSpec, adapter_for, model_of
 from harness.engines.spec_fields import GENERIC_KIND, expand
 from harness.keys import secrets_of
+from harness.models.resolve import Model, resolve
+from harness.models.synthetic import PREFIX
 from harness.protocols import chat, completions
 from harness.protocols.base import MODELS_ROUTE, ApiProtocol
 from harness.protocols.registry import PROTOCOLS
 from harness.results.engines import LOG_ENDS, EngineRecord
+from harness.urls import named_proxy, proxy_for, without_login
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
 
@@ -35,6 +46,8 @@ POLL_S = 0.1
 SHOWN_PORT = 8000
 ROUTES = (MODELS_ROUTE, *(protocol.route for protocol in PROTOCOLS.values()))
 KNOWN_ROUTE = re.compile(f"({'|'.join(route.removeprefix('/v1') for route in ROUTES)})$")
+PROXY_LOGIN = 407
+READ_THE_REQUEST = (200, 400, 422)
 API_VERSION = re.compile(r"/v\d")
 
 Result = TypeVar("Result")
@@ -108,18 +121,33 @@ async def start(
 async def _attach(engine: Engine) -> None:
     with waiting(f"asking {engine.spec.label} what it serves"):  # Ollama loads its model first.
         await _identify(engine)
-    spec, limits = engine.spec, engine.limits
-    try:
-        engine.model = await _in_background(lambda: model_of(spec, limits))
-    except UsageError:
-        if spec.tokenizer or not listed_as(spec.model or limits.model or "", engine.models):
-            raise
-        # The name was only one that the server knows. Text prompts will do.
-    same = engine.model and len(engine.models) <= 1
-    name = engine.model.name if engine.model and same else engine.served_name
+    if proxy := proxy_for(engine.url):
+        engine.note(
+            f"Its requests went through the proxy {without_login(proxy)}, whose delay is in every "
+            f"latency. To connect directly, add {urlsplit(engine.url).hostname} to no_proxy."
+        )
+    model = await _in_background(lambda: _served_model(engine))
+    name = model.name if model and len(engine.models) <= 1 else engine.served_name
     engine.record = replace(engine.record, model=name)
-    engine.weights = name if engine.model else None
+    engine.model, engine.weights = model, name if model else None
+    if model is None and (tokenizer := engine.spec.tokenizer):
+        source = await _in_background(lambda: resolve(tokenizer, weights=False))
+        engine.model = Model(name=name, folder=source.folder, tokenizer=source.tokenizer)
     engine.show({"dtype": engine.identity.dtype})
+
+
+def _served_model(engine: Engine) -> Model | None:
+    """Find the model that the user named. Return None if the name is only the server's alias."""
+    try:
+        return model_of(engine.spec, engine.limits)
+    except UsageError:
+        name = engine.spec.model or engine.limits.model or ""
+        if listed_as(name, engine.models):
+            return None
+        if engine.models or name.startswith(("/", ".", "~", PREFIX)):
+            raise
+        engine.note(f"No model {name} was found here, so that is taken to be the server's alias.")
+        return None
 
 
 async def _launch(engine: Engine, log_path: Path, extra_env: Mapping[str, str]) -> None:
@@ -190,7 +218,7 @@ async def _wait_until_ready(engine: Engine, process: ServerProcess) -> None:
 
 
 async def _identify(engine: Engine, own_key_env: str | None = None) -> None:
-    engine.client, cards = await _connect(engine.client, own_key_env)
+    engine.client, cards = await _connect(engine.client, engine.served_name, own_key_env)
     engine.models = tuple(str(card["id"]) for card in cards if "id" in card)
     card = next((card for card in cards if card.get("id") == engine.served_name), {})
     kind, identity = await _recognise(engine.client, engine.spec.kind, card)
@@ -206,20 +234,47 @@ async def _identify(engine: Engine, own_key_env: str | None = None) -> None:
     engine.show({"context": identity.context, "slots": identity.slots})
 
 
-async def _connect(client: Client, own_key_env: str | None = None) -> tuple[Client, list[Json]]:
+async def _connect(
+    client: Client, model: str, own_key_env: str | None = None
+) -> tuple[Client, list[Json]]:
     """Find a client that the server answers, and fetch the server's list of models."""
     candidates = _bases(client)
     # A key that the user did not name goes only to a server that asks for one.
     if not client.api_key_env and (own_key_env or await _wants_usual_key(candidates)):
         key_env = own_key_env or client.protocol.key_env
         candidates = [replace(each, api_key_env=key_env) for each in candidates]
-    client = await _first_that_serves(candidates)
+    client = await _first_that_serves(candidates, model)
     response = await client.get(MODELS_ROUTE)
-    if response.status in (401, 403):
-        raise NotUp(f"{client.url} refused us ({response}). {key_advice(client)}")
-    if response.status is None or response.status >= 500 or 300 <= response.status < 400:
-        raise NotUp(f"{client.url} is not serving: {response}. Check the URL, and that it is up.")
-    return client, as_objects(response.json.get("data"))
+    status = response.status or 0
+    if status // 100 in (2, 4) and status not in (401, 403, PROXY_LOGIN):
+        return client, as_objects(response.json.get("data"))
+    # A gateway may answer in any way on a route that it does not pass on.
+    for each in candidates if status else ():
+        for protocol in _likely_protocols(each):
+            if (await each.ask(protocol, {"model": model})).status in READ_THE_REQUEST:
+                return each, []
+    if status in (401, 403):
+        advice = key_advice(client) + _proxy_advice(client.url)
+        raise NotUp(f"{client.shown_url} refused us ({response}). {advice}")
+    raise _not_serving(client, response)
+
+
+def _not_serving(client: Client, response: Response) -> NotUp:
+    advice = "Check the URL, and that it is up."
+    if (response.status or 0) // 100 == 3:
+        advice = "Give the URL that it redirects to, since a key must not follow a redirect."
+    return NotUp(
+        f"{client.shown_url} is not serving: {response}. {advice}{_proxy_advice(client.url)}"
+    )
+
+
+def _proxy_advice(url: str) -> str:
+    if proxy := proxy_for(url):
+        return (
+            f" The request went through the proxy {without_login(proxy)}. To connect directly, "
+            f"add {urlsplit(url).hostname} to no_proxy."
+        )
+    return " The environment's proxy is never used for loopback." if named_proxy(url) else ""
 
 
 def key_advice(client: Client) -> str:
@@ -251,19 +306,20 @@ def _bases(client: Client) -> list[Client]:
     path = urlsplit(url).path
     if not path or path.endswith("/v1"):
         return [replace(client, url=url.removesuffix("/v1") if path else url)]
-    api_paths = ("", "/v1") if API_VERSION.search(path) else ("/v1", "")
+    api_paths = ("", "/v1") if route or API_VERSION.search(path) else ("/v1", "")
     return [replace(client, url=url, api_path=api_path) for api_path in api_paths]
 
 
-async def _first_that_serves(candidates: Sequence[Client]) -> Client:
-    """Choose the base that lists models, or else the one that answers an empty request."""
+async def _first_that_serves(candidates: Sequence[Client], model: str) -> Client:
+    """Choose the base that lists models, or else the one that answers a request with no prompt."""
     if len(candidates) > 1:
         for client in candidates:
             if "data" in (await client.get(MODELS_ROUTE)).json:
                 return client
         for client in candidates:
             for protocol in _likely_protocols(client):
-                if (await client.ask(protocol, {})).status not in (None, *NO_SUCH_ROUTE):
+                status = (await client.ask(protocol, {"model": model})).status
+                if status not in (None, *NO_SUCH_ROUTE):
                     return client
     return candidates[0]
 

@@ -8,7 +8,6 @@ nothing: the other requests are measured, and the refused ones fail under the fe
 """
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -18,6 +17,7 @@ from msgspec.structs import replace
 from harness.engines.client import Response
 from harness.engines.engine import Engine, key_advice
 from harness.engines.probe import Match, Probe, compare_tokenizers, probe, probe_ignore_eos
+from harness.keys import without_keys
 from harness.load.encoder import Payloads
 from harness.load.target import Target
 from harness.protocols.base import ApiProtocol
@@ -38,9 +38,11 @@ LENGTHEN_PROMPT = ("tools", "image_url parts", "input_image parts", "image parts
 
 
 async def preflight(
-    engine: Engine, workload: Workload, endpoint: Endpoint, dropped: Iterable[str] = ()
+    engine: Engine, workload: Workload, endpoint: Endpoint, body: Json | None = None
 ) -> Target:
-    """Probe the server, and note each adaptation in its record. No probe sends `dropped` fields."""
+    """Probe the server, and note each adaptation in its record. `body` is the plan's extra body."""
+    body = body or {}
+    dropped = [key for key, value in body.items() if value is None]
     check = Preflight(engine, workload, endpoint)
     check.target = replace(check.target, body=check.target.body | dict.fromkeys(dropped))
     check.context_as_told()
@@ -52,6 +54,7 @@ async def preflight(
         await check.context_by_trial()
         if check.target.protocol.generates:
             check.target = await engine.adapter.work_around(engine, workload, check.target)
+            await check.temperature(body)
             await check.ignore_eos()
         await check.cache_salt()
     elif first.response.rate_limited:
@@ -71,6 +74,7 @@ class Preflight:
         plain = Target(
             url=engine.url,
             api_path=engine.client.api_path,
+            query=engine.client.query,
             model=engine.served_name,
             endpoint=endpoint,
             length_field=self._protocol.limit_fields[0],
@@ -111,8 +115,9 @@ class Preflight:
                     self._engine.note("It refuses token ids, so it was sent text.")
                 return tried
             refusals += [tried.response] if length_field == wanted.length_field else []
+        url = without_keys(wanted.request_url, url=wanted.request_url)
         raise PreflightError(
-            f"{self._label} refuses a plain request to {wanted.request_url}: {refusals[-1]}. "
+            f"{self._label} refuses a plain request to {url}: {refusals[-1]}. "
             f"{self._advice(refusals[-1].status)}"
         )
 
@@ -150,6 +155,19 @@ class Preflight:
         tried = await self._probe(self._prompt(length))
         if tried.refused:
             raise self._too_long(f"refuses a request of that length ({tried.response})")
+
+    async def temperature(self, body: Json) -> None:
+        """Try the load's own temperature, since reasoning models refuse all but their default."""
+        asked = {"temperature": self._workload.temperature} | self.target.body | body
+        if (value := asked["temperature"]) is None:
+            return
+        target = replace(self.target, body=self.target.body | {"temperature": value})
+        tried = await probe(self._engine, target, self._prompt(PROBE_TOKENS))
+        if tried.refused:
+            raise PreflightError(
+                f"{self._label} refuses temperature={value} ({tried.response}). Leave the "
+                "temperature to every engine with --body '{\"temperature\": null}'."
+            )
 
     async def ignore_eos(self) -> None:
         if not self._workload.ignore_eos or not self.target.sends_ignore_eos:

@@ -12,6 +12,7 @@ from harness.engines.running import RunningServer
 from harness.load.encoder import laid_over
 from harness.load.target import Target
 from harness.models.gguf.header import END_TOKEN
+from harness.protocols.base import least_limit_of
 from harness.protocols.outcome import PASSING_STATUSES, Outcome
 from workloads.generate.vocabulary import load_tokenizer
 
@@ -53,7 +54,7 @@ async def probe(
 ) -> Probe:
     """Send one short request on the target's protocol, and decode the reply."""
     protocol = target.protocol
-    limit = max(max_tokens, protocol.least_limit)
+    limit = max(max_tokens, protocol.least_limit, least_limit_of(target.body))
     body = {"model": target.model} | protocol.prompt_fields(prompt)
     if protocol.generates:
         body |= {target.limit_field(protocol): limit} | target.stream_fields(protocol)
@@ -80,7 +81,11 @@ async def probe_ignore_eos(engine: RunningServer, target: Target) -> Probe:
         tried = await probe(engine, target, SHORT_QUESTION, logit_bias=bias, **fields)
         if not tried.refused:
             return tried
-    return await probe(engine, target, SHORT_QUESTION, **fields)
+    tried = await probe(engine, target, SHORT_QUESTION, **fields)
+    if tried.refused:  # It may be the temperature that is refused.
+        del fields["temperature"]
+        tried = await probe(engine, target, SHORT_QUESTION, **fields)
+    return tried
 
 
 def end_token_ids(engine: RunningServer, target: Target) -> list[int]:

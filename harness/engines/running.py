@@ -34,8 +34,10 @@ class RunningServer:
         self.identity = Identity()
         self.models: tuple[str, ...] = ()  # The names that it serves under.
         self.asked_name = str(spec.body.get("model") or spec.model or limits.model or "")
+        url, mark, query = spec.expanded_url.partition("#")[0].partition("?")
         self.client = Client(
-            url=spec.url or "",
+            url=url,
+            query=mark + query,
             headers=expand(spec.headers),
             api_key_env=spec.api_key_env,
             endpoint=limits.endpoints[0],

@@ -22,7 +22,9 @@ from harness.engines.registry import (
     startable_kinds,
 )
 from harness.engines.spec_fields import SpecFields, check_headers, expand, refuse_secrets
+from harness.keys import with_path_keys_in_variables
 from harness.models.resolve import Model, resolve
+from harness.urls import proxy_for
 from tokendyno_errors import SpecError
 
 
@@ -32,6 +34,7 @@ class EngineSpec(SpecFields, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         force_setattr(self, "kind", kind_named(self.kind))
         host = _host(self.url) if self.url is not None else None
+        force_setattr(self, "url", self.url and with_path_keys_in_variables(self.url))
         force_setattr(self, "label", self.label.strip() or host or self.kind)
         if self.url and (self.flags or self.command or self.env):
             raise SpecError(
@@ -60,7 +63,7 @@ class EngineSpec(SpecFields, frozen=True, kw_only=True):
 
 def parse_spec(text: str) -> EngineSpec:
     """Parse `[label=]kind [the engine's own flags]` or `[label=]URL`."""
-    labelled = re.fullmatch(r"((?:(?!://|\s-|\{)[^=])*)=(.*)", text.strip(), re.DOTALL)
+    labelled = re.fullmatch(r"((?:(?!://|:\d+\S*\?|\s-|\{)[^=])*)=(.*)", text.strip(), re.DOTALL)
     label, rest = labelled.groups() if labelled else ("", text)
     try:
         words = shlex.split(rest)
@@ -70,7 +73,7 @@ def parse_spec(text: str) -> EngineSpec:
         kinds = ", ".join(startable_kinds())
         raise SpecError(f"An engine is a URL or one of {kinds}, such as 'fast=vllm -O3'.")
     first, flags = words[0], tuple(words[1:])
-    if re.match(r"[\w.\[\]:-]+:\d+(/|$)", first):
+    if re.match(r"[\w.\[\]:-]+:\d+([/?]|$)", first):
         first = f"http://{first}"
     if "://" in first:
         return EngineSpec(label=label, url=first, flags=flags)
@@ -78,10 +81,10 @@ def parse_spec(text: str) -> EngineSpec:
 
 
 def _host(url: str) -> str:
-    if "@" in url or "?" in url:  # The message leaves the URL out, as it may hold a password.
+    if "@" in url.partition("?")[0]:  # The message leaves the URL out, as it may hold a password.
         raise SpecError(
-            "An engine's URL may not hold a user, a password or a query, because it is stored "
-            "with the results. Put an API key in OPENAI_API_KEY."
+            "An engine's URL may not hold a user or a password, because it is stored with the "
+            "results. Put a key in a variable, and name that with --api-key-env or in a --header."
         )
     try:
         parts = urlsplit(url)
@@ -135,6 +138,7 @@ def check_specs(specs: Sequence[EngineSpec], limits: Limits, installed: bool = T
     refusals: list[str | None] = []
     for spec in specs:
         expand(spec.headers)
+        proxy_for(spec.expanded_url)
         if spec.api_key_env and not os.environ.get(spec.api_key_env, "").strip():
             raise SpecError(f"The variable that {spec.label}'s api_key_env names is not set.")
         if spec.url is None and spec.kind in broken_plugins():

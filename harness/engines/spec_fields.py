@@ -4,22 +4,28 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any
+from urllib.parse import parse_qsl
 
 from msgspec import Meta, Struct, field, json
 
-from harness.keys import SECRET_NAME, is_secret_header, secret_in
+from harness.keys import SECRET_NAME, is_secret_header, is_secret_parameter, secret_in
 from tokendyno_errors import SpecError
+from workloads.credentials import key_spans
 
 GENERIC_KIND = "openai"  # The kind of a server that no adapter recognises.
 START_TIMEOUT_S = 900.0
 VARIABLE = re.compile(r"\$\{(\w+)\}")
+HIDDEN_PART = (
+    " It stands for a part of the URL that may be a key. Set it to that part, or give the whole "
+    "URL with --engine."
+)
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class SpecFields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """An engine's settings as the user gave them, which is all that an adapter reads.
 
-    They are safe to store: `env` and `headers` refer to a secret as ${VARIABLE}.
+    They are safe to store: `url`, `env` and `headers` refer to a secret as ${VARIABLE}.
     """
 
     label: str = ""  # By default the kind, or the URL's host and port.
@@ -40,6 +46,10 @@ class SpecFields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
         return self.command + self.flags
 
     @property
+    def expanded_url(self) -> str:
+        return expand({"url": self.url or ""})["url"]
+
+    @property
     def has_model_placeholder(self) -> bool:
         return any("{model}" in word for word in self.arguments)
 
@@ -49,7 +59,8 @@ def expand(values: Mapping[str, str]) -> dict[str, str]:
 
     def value_of(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
-            raise SpecError(f"An engine's settings use {match[0]}, which is not set.")
+            advice = HIDDEN_PART if match[1].startswith("URL_SECRET_") else ""
+            raise SpecError(f"An engine's settings use {match[0]}, which is not set.{advice}")
         return os.environ[match[1]].strip()
 
     return {name: VARIABLE.sub(value_of, value) for name, value in values.items()}
@@ -62,7 +73,8 @@ def check_headers(headers: Mapping[str, str]) -> None:
 
 
 def refuse_secrets(spec: SpecFields) -> None:
-    written = (" ".join(spec.arguments), spec.url or "", json.encode(spec.body).decode())
+    address, _, query = (spec.url or "").partition("?")
+    written = (" ".join(spec.arguments), address, spec.label, json.encode(spec.body).decode())
     if secret := next(filter(None, map(secret_in, written)), None):
         raise SpecError(
             f"{secret} would be stored with the results. Set the engine's own variable, such as "
@@ -70,11 +82,15 @@ def refuse_secrets(spec: SpecFields) -> None:
         )
     secret_names = [name for name, value in spec.headers.items() if is_secret_header(name, value)]
     secret_names += filter(SECRET_NAME.search, spec.env)
-    for name, value in (spec.env | spec.headers).items():
+    parameters = parse_qsl(query)
+    secret_names += [name for name, value in parameters if is_secret_parameter(name, value)]
+    for name, value in (*spec.env.items(), *spec.headers.items(), *parameters):
         if value and (name in secret_names or secret_in(value)) and not VARIABLE.search(value):
             raise SpecError(
                 f"The value of {name} would be stored with the results. Put it in an environment "
                 "variable, and write ${THAT_VARIABLE} in its place."
             )
+    if key_spans(query):
+        raise SpecError("The URL's query holds a key, which would be stored. Write ${VARIABLE}.")
     if spec.api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", spec.api_key_env):
         raise SpecError("api_key_env takes the name of an environment variable, not the key.")

@@ -31,16 +31,16 @@ class Client:
         self._job = job
         self._keep_alive = job.keep_alive
         self._lingers_in_a_row = 0
+        # They go with each request, because aiohttp also shows a session's headers to a proxy.
+        self._headers = HEADERS | {name.title(): value for name, value in job.headers.items()}
         self._pooled = self._session(
             aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_S)
         )
         self._one_shot = self._session(aiohttp.TCPConnector(limit=0, force_close=True))
 
     def _session(self, connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-        given = {name.title(): value for name, value in self._job.headers.items()}
         return aiohttp.ClientSession(
             connector=connector,
-            headers=HEADERS | given,
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -70,7 +70,13 @@ class Client:
 
     async def _exchange(self, turn: Turn, raw: RawReply) -> None:
         session = self._pooled if self._keep_alive else self._one_shot
-        async with session.post(turn.url, data=turn.body, allow_redirects=False) as response:
+        async with session.post(
+            turn.url,
+            data=turn.body,
+            headers=self._headers,
+            proxy=self._job.proxy,
+            allow_redirects=False,
+        ) as response:
             raw.status = response.status
             if response.status == 200:
                 timer = _ReadTimer(response, raw, turn.max_reply_bytes, turn.cancel_after)

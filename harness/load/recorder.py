@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from harness.answers.structured_output import grade
-from harness.keys import redacted, secrets_of
+from harness.keys import redacted, secrets_of, without_quotes
 from harness.load.encoder import Encoder
 from harness.load.records import (
     CHUNK,
@@ -155,7 +155,7 @@ class Recorder:
             if refused := next((name for name in refusals if name in present), ""):
                 row["refusal"] = refusals.index(refused)
         if (cause := outcome.cause(result.status, refused)) not in self._samples:
-            self._samples[cause] = self._redacted(result.reply.detail)
+            self._samples[cause] = self._redacted(result.reply.detail, result.index)
 
     def _asked(self, index: int) -> Json:
         return self._payloads.fields(self._workload.at(index), index)
@@ -195,9 +195,11 @@ class Recorder:
         assert self._target.tokenizer is not None
         return len(load_tokenizer(self._target.tokenizer).encode(text, add_special_tokens=False))
 
-    def _redacted(self, text: str) -> str:
-        """Remove keys from an error and shorten it. Servers and proxies may quote our headers."""
-        text = redacted(text, secrets_of(self._target.request_headers()))
+    def _redacted(self, text: str, index: int) -> str:
+        """Shorten an error, and remove the keys and the user's prompt, which servers may quote."""
+        target = self._target
+        text = redacted(text, secrets_of(target.request_headers(), url=target.request_url))
+        text = without_quotes(text, self._workload.at(index).own_texts)
         return " ".join(text.split())[:SAMPLE_CHARACTERS]
 
 

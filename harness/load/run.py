@@ -17,6 +17,7 @@ from harness.load.spec import Load
 from harness.load.target import Target
 from harness.load.worker_commands import Prepare
 from harness.progress import Progress, Watcher
+from harness.urls import proxy_for
 from workloads.workload import Workload
 
 # Long enough for every worker to hear when to start.
@@ -122,6 +123,7 @@ def _job(
     slots = range(dispatcher.number, schedule.most_workers, workers)
     return Prepare(
         headers=headers,
+        proxy=proxy_for(target.url),
         keep_alive=target.keep_alive,
         timeout_s=load.timeout_s,
         stream_offsets_ns=schedule.stream_offsets_ns(dispatcher.number, workers),

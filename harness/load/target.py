@@ -15,6 +15,7 @@ PromptForm = Literal["ids", "text"]
 class Target(Struct, frozen=True, kw_only=True):
     url: str  # The base, with or without /v1.
     api_path: str = "/v1"  # Empty where `url` is itself the base of OpenAI's routes.
+    query: str = ""  # Such as "?api-version=1".
     model: str  # The name that it is served under.
     endpoint: Endpoint = DEFAULT_ENDPOINT
     prompt_form: PromptForm = "ids"  # Only some protocols take ids.
@@ -43,7 +44,7 @@ class Target(Struct, frozen=True, kw_only=True):
 
     def url_of(self, protocol: ApiProtocol) -> str:
         base = self.url.rstrip("/").removesuffix("/v1") + self.api_path
-        return base + protocol.route.removeprefix("/v1")
+        return base + protocol.route.removeprefix("/v1") + self.query
 
     def limit_field(self, protocol: ApiProtocol) -> str:
         """Name the field that limits a reply's tokens on this protocol."""
@@ -63,5 +64,5 @@ class Target(Struct, frozen=True, kw_only=True):
         """Make the headers for the endpoint, and for any other protocols that the load uses."""
         headers: dict[str, str] = {}
         for protocol in (self.protocol, *protocols):
-            headers |= protocol.headers(self.url, self.api_key_env, self.headers)
+            headers |= protocol.headers(self.url + self.query, self.api_key_env, self.headers)
         return headers

@@ -57,6 +57,7 @@ class Prepare(Struct, tag=True, kw_only=True):
     """Sets up a load, with its first conversations."""
 
     headers: dict[str, str]
+    proxy: str | None = None
     keep_alive: bool
     timeout_s: float
     stream_offsets_ns: list[int]  # When each stream of a closed loop starts. Empty in an open one.

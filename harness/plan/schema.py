@@ -3,9 +3,10 @@
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, json
+from msgspec.structs import force_setattr
 
 from harness.engines.spec import EngineSpec
-from harness.keys import secret_in
+from harness.keys import secret_in, tag_without_keys
 from harness.load.spec import Arrival, Load
 from harness.metrics.slo import parse_slo
 from harness.protocols.registry import DEFAULT_ENDPOINT, Endpoint
@@ -108,6 +109,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     workloads: tuple[PlannedWorkload, ...]
 
     def __post_init__(self) -> None:
+        force_setattr(self, "tags", dict(tag_without_keys(*tag) for tag in self.tags.items()))
         labels = [engine.label for engine in self.engines]
         if twice := _repeated(labels):
             raise PlanError(

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from harness.load.spec import Load
 from harness.metrics.slo import Slo, parse_slo
 from harness.plan.schema import Plan, PlanError, PlannedEngine, PlannedWorkload
-from harness.protocols.base import ApiProtocol
+from harness.protocols.base import ApiProtocol, least_limit_of
 from harness.protocols.registry import Endpoint, protocols_of
 from harness.results.run import Point
+from workloads.body import Json
 from workloads.build import build
 from workloads.spec import WorkloadSpec
 from workloads.workload import Workload
@@ -74,7 +75,7 @@ class LoadStep:
         choices = max([1, *(count for count in counts if isinstance(count, int))])
         return choices * (self.workload.side_by_side if self.load.concurrency else 1)
 
-    def warmup(self) -> tuple[Workload, Load]:
+    def warmup(self, engine_body: Json | None = None) -> tuple[Workload, Load]:
         """Build the warm-up: the plan's number of whole requests, or a short one per stream."""
         streams = self.load.concurrency or WARMUP_STREAMS
         count = self.planned.warmup or min(streams, self.load.requests or streams)
@@ -93,6 +94,8 @@ class LoadStep:
             requests = []
             for index, request in enumerate(workload.requests):
                 most = WARMUP_TOKENS + max(WARMUP_TOKENS - index, 0) * (count > 1)
+                logged = request.body.fields() if request.body else {}
+                most = max(most, least_limit_of(logged | (engine_body or {}) | self.planned.body))
                 requests.append(replace(request, output_tokens=min(request.output_tokens, most)))
             workload = replace(workload, requests=tuple(requests))
         load = Load(

@@ -1,14 +1,17 @@
 """What every protocol provides. The defaults are the habits of OpenAI's API."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from harness.keys import api_key
 from harness.protocols.stream import DecodedStream, Decoder
+from harness.urls import is_loopback, same_origin
 from workloads.body import PROMPT_KEYS, Json, dig
 
 MODELS_ROUTE = "/v1/models"
+AZURE = re.compile(r"\.azure\.(com|us|cn)/|\.azure-api\.net/|/openai/deployments/|[?&]api-version=")
 GREETING = {"role": "user", "content": "Hi"}
 CALL_ID = "call00001"  # Mistral's templates want nine letters and digits.
 # A short chat in which a tool has been called.
@@ -58,14 +61,21 @@ class ApiProtocol:
     last_word: ClassVar[bytes] = b"[DONE]"
 
     key_env: ClassVar[str] = "OPENAI_API_KEY"  # Holds the key, unless the user names a variable.
+    own_api: ClassVar[str] = "https://api.openai.com"  # The service that this key belongs to.
+    base_url_env: ClassVar[str] = "OPENAI_BASE_URL"  # Where the official client sends it instead.
 
     def may_send_key(self, url: str) -> bool:
         """Say whether a server that asks for a key gets `key_env`, which the user did not name."""
-        return True
+        trusted = (self.own_api, os.environ.get(self.base_url_env) or self.own_api)
+        return is_loopback(url) or any(same_origin(url, each) for each in trusted)
 
     def auth_headers(self, url: str, key: str) -> dict[str, str]:
         """Make the headers that the API requires. The key is empty if there is none."""
-        return {"Authorization": f"Bearer {key}"} if key else {}
+        if not key:
+            return {}
+        # Azure takes a key in a header of its own, and only Entra's tokens as a bearer.
+        for_azure = AZURE.search(f"{url}/") and not key.startswith("eyJ")
+        return {"Authorization": f"Bearer {key}"} | ({"api-key": key} if for_azure else {})
 
     def headers(self, url: str, key_env: str | None, given: Mapping[str, str]) -> dict[str, str]:
         """Make all headers of a request. The user's own replace ours."""
@@ -105,6 +115,12 @@ class ApiProtocol:
     def decode_whole(self, body: bytes, graded: bool = False, inputs: int = 1) -> DecodedStream:
         """Decode a reply that was not streamed. `inputs` is how many texts were to be embedded."""
         return self.decoder(graded).decode_whole(body)
+
+
+def least_limit_of(fields: Json) -> int:
+    """Return the lowest token limit that servers take beside these fields."""
+    budget, least = dig(fields, "thinking", "budget_tokens"), fields.get("min_tokens")
+    return max(budget + 1 if isinstance(budget, int) else 1, least if isinstance(least, int) else 1)
 
 
 def _feature_name(key: str, value: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from harness.keys import without_keys
+from harness.keys import json_without_keys
 from harness.results.migrations import completed_from_plan, with_command
 from harness.results.run import FORMAT, Results
 from tokendyno_errors import WRITE_FAILURES, UsageError, WriteError
@@ -37,8 +37,9 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replace a file in one step, so that it is never half written. API keys are removed."""
-    data = os.fsencode(without_keys(os.fsdecode(data)))
+    """Replace a file in one step, so that it is never half written. Keys are removed from data."""
+    if path.suffix in (".json", ".toml"):
+        data = json_without_keys(data.decode(errors="replace")).encode(errors="replace")
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing_to(path.parent):

@@ -4,7 +4,7 @@ import fcntl
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -14,7 +14,7 @@ from typing import Any
 from harness.plan.reading import make_plan
 from harness.plan.schema import Plan, PlanError
 from harness.plan.tables import Table
-from harness.results.folder import PLAN, RESULTS, load_results
+from harness.results.folder import PLAN, RESULTS, load_results, writing_to
 from harness.run.cells import is_finished
 
 RUNS = Path("runs")
@@ -70,6 +70,21 @@ def refuse_to_overwrite(folder: Path) -> None:
             raise PlanError(f"{folder} already holds a run. Give another --out, or --resume it.")
     elif taken := [name for name in (PLAN, "report.md") if (folder / name).exists()]:
         raise PlanError(f"A run in {folder} would overwrite its {taken[0]}. Give another --out.")
+
+
+def keep_private(folder: Path) -> None:
+    """Close a run that will hold the user's prompts to other users and to git.
+
+    In a folder that holds other files too, only the parts of the run with prompts are closed.
+    """
+    parts = [folder / name for name in ("workloads", "engines", "cells")]
+    with writing_to(folder):
+        for each in parts if any(folder.iterdir()) or folder.samefile(".") else [folder]:
+            each.mkdir(exist_ok=True)
+            with suppress(PermissionError):  # Some file systems have no owners.
+                each.chmod(0o700)
+            if not (each / ".gitignore").exists():
+                (each / ".gitignore").write_text("# This run holds your own prompts.\n*\n")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from harness.conditions import conditions_of
 from harness.environment import describe
+from harness.keys import without_keys
 from harness.paths import private, slug
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.schema import PlannedEngine
@@ -29,7 +30,7 @@ from harness.results.folder import (
 )
 from harness.results.run import Cell, Command, Results, WorkloadRecord
 from harness.run.cells import is_finished
-from harness.run.destination import locked, refuse_to_overwrite
+from harness.run.destination import keep_private, locked, refuse_to_overwrite
 from harness.run.resume import carry_over, refuse, refuse_to_mix
 from tokendyno_errors import UsageError, WriteError
 from workloads.frozen import freeze
@@ -196,7 +197,7 @@ class Journal:
     def cell_folder(self, planned: PlannedCell) -> Path:
         """Return a folder for a cell's raw records that no finished cell uses."""
         label, point, repeat = planned.key
-        name = f"{self.name_of(label)}_{slug(str(point))}_r{repeat}"
+        name = f"{self.name_of(label)}_{slug(without_keys(str(point)))}_r{repeat}"
         taken = {cell.folder for cell in self.results.cells}
         names = (f"cells/{name}" + (f"_{n}" if n > 1 else "") for n in itertools.count(1))
         return self.folder / next(name for name in names if name not in taken)
@@ -251,6 +252,8 @@ def open_journal(schedule: Schedule, setup: Setup) -> Iterator[Journal]:
             results = carry_over(folder, schedule, results)
         else:
             refuse_to_overwrite(folder)
+        if any(step.workload.has_own_text and not step.planned.spec.is_preset for step in largest):
+            keep_private(folder)
         journal = Journal(schedule, setup, results)
         journal.change()
         yield journal

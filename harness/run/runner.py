@@ -180,7 +180,7 @@ class Runner:
     ) -> Records | None:
         """Send the cell's load or its warm-up. Return None if the engine went down meanwhile."""
         step = planned.step
-        workload, load = (step.workload, step.load) if timed else step.warmup()
+        workload, load = (step.workload, step.load) if timed else step.warmup(server.spec.body)
         nonce = self._nonce(planned, f"{'repeat' if timed else 'warm-up'} {planned.repeat}")
         stage = str(planned) if timed else planned.doing("warming up")
         fleeting = timed and step.is_slice

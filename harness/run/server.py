@@ -52,8 +52,7 @@ class Server:
         by_length = sorted(new, key=lambda step: step.workload.longest_context)
         for name, step in {step.workload.name: step for step in by_length}.items():
             try:
-                dropped = [key for key, value in step.planned.body.items() if value is None]
-                target = await preflight(self.up, step.workload, step.endpoint, dropped)
+                target = await preflight(self.up, step.workload, step.endpoint, step.planned.body)
                 target = replace(target, body=target.body | step.planned.body)
                 support = await check_support(self.up, step.workload, target)
                 self.targets[name] = replace(target, refused=support.refused)

@@ -6,15 +6,16 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPException
 from statistics import fmean
-from urllib.parse import urlsplit
+from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler, Request
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from harness.engines.prometheus_names import Dialect
 from harness.telemetry.rows import Row, SamplingTarget, ServerSample, UnavailableError
+from harness.urls import proxy_for
 
 TIMEOUT_S = 5.0
 LARGEST_PAGE_BYTES = 16 * 2**20
@@ -27,7 +28,13 @@ SERIES_NAME = re.compile(r"[\w:]+")
 
 class ServerSource:
     def __init__(self, target: SamplingTarget) -> None:
-        self._url, self._headers = urlsplit(target.url), target.headers
+        self._url = target.url.rstrip("/").removesuffix("/v1") + "/metrics"
+        self._headers = target.headers
+        proxy = proxy_for(target.url)
+        proxies = ProxyHandler({"http": proxy, "https": proxy} if proxy else {})
+        self._opener = OpenerDirector()  # It has no handler for redirects, which would leak a key.
+        for handler in (proxies, HTTPHandler(), HTTPSHandler()):
+            self._opener.add_handler(handler)
         self._dialects = target.dialects
         self.period_s = SHORTEST_PERIOD_S
 
@@ -53,21 +60,15 @@ class ServerSource:
         return ServerSample(time_ns=time_ns, series=series)
 
     def _fetch(self) -> bytes:
-        """Fetch /metrics. http.client follows no redirect or proxy, so the key cannot leak."""
-        kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
-        connection = kind(self._url.hostname or "", self._url.port, timeout=TIMEOUT_S)
-        path = self._url.path.rstrip("/").removesuffix("/v1") + "/metrics"
         try:
-            connection.request("GET", path, headers=self._headers)
-            response = connection.getresponse()
-            if response.status != 200:
-                raise UnavailableError(f"/metrics answered HTTP {response.status}.")
-            return response.read(LARGEST_PAGE_BYTES)
+            request = Request(self._url, headers=self._headers)
+            with self._opener.open(request, timeout=TIMEOUT_S) as response:
+                if response.status != 200:
+                    raise UnavailableError(f"/metrics answered HTTP {response.status}.")
+                return bytes(response.read(LARGEST_PAGE_BYTES))
         except (OSError, HTTPException, ValueError) as error:
             # Only its type: the text of an error about a header would hold the key.
             raise UnavailableError(f"/metrics did not answer ({type(error).__name__}).") from None
-        finally:
-            connection.close()
 
 
 def read_series(page: str, dialects: Sequence[Dialect]) -> dict[str, float]:

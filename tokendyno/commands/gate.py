@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from harness.budget import Budget
+from harness.keys import without_keys
 from harness.paths import private
 from tokendyno.commands.options import AllowDifferent, RunOptions, under, with_run_options_but
 from tokendyno.exits import ExitCode
@@ -118,4 +119,4 @@ def gate(
 
 
 def _name(side: str, command: str | None) -> str:
-    return private(f"{side} ({command})" if command else side)
+    return private(without_keys(f"{side} ({command})" if command else side))

@@ -149,7 +149,8 @@ def test_a_workload_that_lets_eos_end_it_needs_no_ignore_eos():
 
 def test_a_field_that_the_workload_drops_is_not_probed():
     server = FakeServer(refuse=lambda body: "ignore_eos" in body)
-    target = attached(server, lambda it: preflight(it, workload(), "completions", ["ignore_eos"]))
+    body = {"ignore_eos": None}
+    target = attached(server, lambda it: preflight(it, workload(), "completions", body))
     assert target.body == {"ignore_eos": None}
 
 
