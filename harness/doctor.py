@@ -6,8 +6,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-import psutil
-
+from harness.devices.cgroup import host_memory
 from harness.devices.host import binary_size
 from harness.devices.nvidia import driver_version, gpus
 from harness.engines.engine import StartError, start
@@ -46,12 +45,12 @@ async def checkup() -> Checkup:
 
 
 def _host() -> list[Check]:
-    host, memory = describe((), None, None), psutil.virtual_memory()
+    host, memory = describe((), None, None), host_memory()
     software = "{tokendyno}, on Python {python} and {os}".format_map(host.versions)
     return [
         Check("tokendyno", State.FOUND, software),
         Check("CPU", State.FOUND, f"{host.cpu}, {host.cpu_count} cores"),
-        Check("Memory", State.FOUND, _free_of(memory.available, memory.total)),
+        Check("Memory", State.FOUND, _free_of(memory.free_bytes, memory.total_bytes)),
     ]
 
 

@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from msgspec import Struct, field
 
-from harness.devices.host import GIB, MIB, usable_cores
+from harness.devices.cgroup import core_count
+from harness.devices.host import GIB, MIB
 from harness.engines.client import Client, Identity, Json
 from harness.engines.flags import Flags
 from harness.engines.limits import Limits, round_up, settle
@@ -200,7 +201,7 @@ class Adapter:
 
     def front_ends(self, name: str) -> Dimension:
         """Return the numbers of API processes to try, using at most half of the cores."""
-        counts = (count for count in (2, 4, 8) if 2 * count <= len(usable_cores()))
+        counts = (count for count in (2, 4, 8) if 2 * count <= core_count())
         return numbers(name, self.api_processes, (1, *counts), relieves="front_end")
 
     def prefill_budgets(self, name: str, values: Sequence[int]) -> Dimension:
@@ -269,7 +270,7 @@ class Adapter:
         if not self.on_gpu:
             return 1  # The model needs every core, and is too slow to saturate one process.
         needed = math.ceil(self.slots / STREAMS_PER_API_PROCESS)
-        allowed = len(usable_cores()) // CORES_PER_API_PROCESS
+        allowed = core_count() // CORES_PER_API_PROCESS
         return max(1, min(needed, allowed, MAX_API_PROCESSES))
 
     @property

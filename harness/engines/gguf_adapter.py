@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import psutil
+
+from harness.devices.cgroup import core_count
 from harness.devices.host import GIB
 from harness.engines.adapter import Adapter
 from harness.engines.limits import CONTEXT_STEP, round_up
@@ -83,6 +86,12 @@ class GgufAdapter(Adapter):
     def precision(self) -> Precision:
         dtype = (self.model.dtype if self.brings_gguf else None) or self.dtype
         return Precision.of(dtype, self.quantisation, "/".join(self.kv_types))
+
+    @property
+    def thread_limit(self) -> int | None:
+        """The cores that we may use, if fewer than the host's, from which llama.cpp counts."""
+        cores = core_count()
+        return cores if cores < (psutil.cpu_count(logical=False) or 0) else None
 
     @property
     def own_slots(self) -> int | None:

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterator, Sequence
 
-import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
+from harness.devices.cgroup import host_memory
 from harness.devices.host import binary_size
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter
@@ -36,7 +36,7 @@ class Sharing(Struct, frozen=True, kw_only=True):
 
 def share_device(specs: Sequence[EngineSpec], limits: Limits) -> Sharing:
     if not (devices := gpus()):
-        free_bytes = psutil.virtual_memory().available * USABLE_HOST_SHARE
+        free_bytes = host_memory().free_bytes * USABLE_HOST_SHARE
     elif devices[0].free_bytes is None:
         free_bytes = sys.maxsize  # An engine that finds no room will say so.
     else:

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import msgspec
 
-from harness.devices.host import module_command, usable_cores
+from harness.devices.cgroup import core_count
+from harness.devices.host import module_command
 from harness.load.frames import framed, read_frame
 from harness.load.worker_commands import Clock, Time
 from tokendyno_errors import WRITE_FAILURES
@@ -83,7 +84,7 @@ class LocalSite:
 
     def workers_for(self, wanted: int) -> int:
         """Allow at most half of the cores, because the server is often on this machine too."""
-        return max(1, min(wanted, len(usable_cores()) // 2, MAX_LOCAL_WORKERS))
+        return max(1, min(wanted, core_count() // 2, MAX_LOCAL_WORKERS))
 
     async def start(self, place: int, patience_s: float) -> WorkerHandle:
         ours, theirs = socket.socketpair()

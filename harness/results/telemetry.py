@@ -34,6 +34,8 @@ class HostUse(Struct, frozen=True, kw_only=True):
     cores: int
     busy_cores: float
     others_cores: float  # Programs outside the run, and the hypervisor.
+    quota_cores: float | None = None  # A container's limit on the run's CPU time.
+    throttled_share: float | None = None  # Of the scheduling periods: the run used up that quota.
 
 
 class ServerUse(Struct, frozen=True, kw_only=True):

@@ -87,7 +87,7 @@ class Device:
         power_mw = self._ask("power_w", pynvml.nvmlDeviceGetPowerUsage)
         energy_mj = self._ask("energy_j_per_token", pynvml.nvmlDeviceGetTotalEnergyConsumption)
         clock = self._ask("sm_clock_mhz", pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
-        reasons = self._ask("throttled_share", pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+        reasons = self._ask("throttled_share", _clock_reasons)
         return GpuSample(
             time_ns=time_ns,
             index=self.index,
@@ -197,6 +197,16 @@ class GpuSource:
         if before is None or before < QUIET:
             return before
         return min(before, device.activity().get("sm_activity", 0.0))
+
+
+def _clock_reasons(handle: Any) -> int:
+    """Read what holds the clocks down. Drivers before 535 have only the older call."""
+    try:
+        return int(pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            raise
+        return int(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
 
 
 def _may_use_cuda(engine: list[psutil.Process], *, started: bool) -> bool:

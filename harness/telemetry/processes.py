@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from harness.devices.cgroup import cpu_quota
 from harness.devices.host import usable_cores
 from harness.engines.process import family
 from harness.telemetry.rows import (
@@ -93,11 +94,15 @@ class HostSource:
         if not any(map(sum, cores)):
             raise UnavailableError("This kernel does not count the machine's CPU time.")
         kinds = ("user", "nice", "system", "steal")
+        quota = cpu_quota()
         yield HostSample(
             time_ns=time.monotonic_ns(),
             cores=len(cores),
             busy_s=round(sum(getattr(times, kind, 0.0) for times in cores for kind in kinds), 3),
             own_s=round(cpu_seconds({*family(self._run_pid), *self._engine}), 3),
+            quota_cores=quota.cores if quota else None,
+            periods=quota.periods if quota else None,
+            throttled_periods=quota.throttled_periods if quota else None,
         )
 
     first = last = sample

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from harness.devices.cgroup import core_count
 from harness.devices.host import module_command, usable_cores
 from harness.devices.nvidia import NVML_ORDER, gpus
 from harness.paths import cache_dir
@@ -69,7 +70,8 @@ def _probe(dtype: str) -> _Reply:
 
 def _cache_file(dtype: str) -> Path:
     """Return a cache path that is specific to the device, the cores and the torch build."""
-    devices = [gpu.uuid for gpu in gpus()[:1]] or [platform.node(), str(usable_cores())]
+    cpu = [platform.node(), str(usable_cores()), str(core_count())]
+    devices = [gpu.uuid for gpu in gpus()[:1]] or cpu
     torch = importlib.util.find_spec("torch")
     identity = repr([RECIPE, devices, dtype, torch and torch.origin]).encode()
     return cache_dir() / f"rates-{hashlib.sha256(identity).hexdigest()[:16]}.json"

@@ -74,6 +74,10 @@ class HostSample(_Row, frozen=True, kw_only=True, tag="host"):
     cores: int
     busy_s: float
     own_s: float  # The run's part of it: engines, client and sampler.
+    # A container's CPU quota, and the counts of scheduling periods that it has had.
+    quota_cores: float | None = None
+    periods: int | None = None
+    throttled_periods: int | None = None
 
 
 class ServerSample(_Row, frozen=True, kw_only=True, tag="server"):

@@ -354,7 +354,16 @@ def _host_use(samples: Samples) -> HostUse | None:
     own = Series(((row.time_ns, row.own_s) for row in rows), *window).rate()
     if busy is None or own is None:
         return None
-    return HostUse(cores=rows[0].cores, busy_cores=busy, others_cores=max(busy - own, 0.0))
+    return HostUse(
+        cores=rows[0].cores,
+        busy_cores=busy,
+        others_cores=max(busy - own, 0.0),
+        quota_cores=rows[0].quota_cores,
+        throttled_share=_ratio(
+            Series(((row.time_ns, row.throttled_periods) for row in rows), *window),
+            Series(((row.time_ns, row.periods) for row in rows), *window),
+        ),
+    )
 
 
 def _unavailable(telemetry: Telemetry, samples: Samples, server: ServerSeries) -> dict[str, str]:

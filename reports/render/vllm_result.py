@@ -1,8 +1,9 @@
 """Reads and writes the result files of `vllm bench serve`."""
 
 import json
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +19,9 @@ from harness.thresholds import MAX_FAILED_SHARE
 from harness.verdict.judge import verdict_of
 
 DATE = "%Y%m%d-%H%M%S"
+UNNAMED = "vllm bench serve"  # The workload of a result that tokendyno did not write.
+LENGTHS = "{:,} in / {:,} out"
+LIKE_LENGTHS = 0.1  # Repeats draw their lengths anew, and the model may end its replies.
 # vLLM's name for each field of a cell.
 FIGURES = {
     "duration": "duration_s",
@@ -100,8 +104,7 @@ def _results(entries: list[dict[str, Any]]) -> Results:
     cells: list[Cell] = []
     repeats: Counter[object] = Counter()
     engines = {}
-    for entry in entries:
-        cell = _cell(entry)
+    for entry, cell in zip(entries, _told_apart(entries), strict=True):
         point = (cell.engine, cell.workload, cell.concurrency, cell.rate)
         cells.append(msgspec.structs.replace(cell, repeat=repeats[point]))
         repeats[point] += 1
@@ -121,14 +124,56 @@ def _results(entries: list[dict[str, Any]]) -> Results:
     )
 
 
+def _told_apart(entries: list[dict[str, Any]]) -> list[Cell]:
+    """Read the cells, so that only runs of one model on like requests count as repeats.
+
+    vLLM appends any run to a file, and its label is optional.
+    """
+    cells = list(map(_cell, entries))
+    models = defaultdict(set)
+    for entry, cell in zip(entries, cells, strict=True):
+        models[cell.engine].add(entry.get("model_id"))
+    names, burstiness = _names_by_length(cells), {entry.get("burstiness") for entry in entries}
+    for index, (entry, cell) in enumerate(zip(entries, cells, strict=True)):
+        engine, workload = cell.engine, cell.workload
+        if len(models[engine]) > 1:
+            engine += f" {entry.get('model_id')}"
+        if workload == UNNAMED and len(set(names)) > 1:
+            workload = names[index]
+        if len(burstiness - {None}) > 1:
+            workload += f", burstiness {entry.get('burstiness')}"
+        cells[index] = msgspec.structs.replace(cell, engine=engine, workload=workload)
+    return cells
+
+
+def _names_by_length(cells: list[Cell]) -> list[str]:
+    """Name each cell after the first with like lengths. One that served nothing has no lengths."""
+    served = [_lengths(cell) for cell in cells if cell.requests_ok]
+
+    def name(cell: Cell) -> str:
+        alike = (
+            other
+            for other in served
+            if not cell.requests_ok or all(map(_close, other, _lengths(cell)))
+        )
+        return LENGTHS.format(*next(alike, (0, 0)))
+
+    return list(map(name, cells))
+
+
+def _close(one: int, other: int) -> bool:
+    return math.isclose(one, other, rel_tol=LIKE_LENGTHS)
+
+
+def _lengths(cell: Cell) -> list[int]:
+    totals = cell.input_tokens, cell.output_tokens
+    return [round((total or 0) / (cell.requests_ok or 1)) for total in totals]
+
+
 def _workload(cell: Cell) -> WorkloadRecord:
     """Describe the workload by its mean lengths. The file lacks the requests, so it has no hash."""
-    lengths = [
-        round((n or 0) / (cell.requests_ok or 1)) for n in (cell.input_tokens, cell.output_tokens)
-    ]
-    return WorkloadRecord(
-        name=cell.workload, hash="", description="about {:,} in / {:,} out".format(*lengths)
-    )
+    description = f"about {LENGTHS.format(*_lengths(cell))}"
+    return WorkloadRecord(name=cell.workload, hash="", description=description)
 
 
 def _cell(entry: Mapping[str, Any]) -> Cell:
@@ -145,7 +190,7 @@ def _cell(entry: Mapping[str, Any]) -> Cell:
     findings = _findings(done, failed, Verdict(entry.get("verdict", Verdict.VALID)))
     fields |= {
         "engine": entry.get("label") or entry.get("backend") or "server",
-        "workload": entry.get("workload") or "vllm bench serve",
+        "workload": entry.get("workload") or UNNAMED,
         "concurrency": concurrency,
         "rate": rate,
         "repeat": 0,

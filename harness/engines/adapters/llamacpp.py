@@ -10,7 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.answers.fidelity import Prediction
-from harness.devices.host import GIB, MIB, cpu_has_avx, usable_cores
+from harness.devices.cgroup import core_count, host_memory
+from harness.devices.host import GIB, MIB, cpu_has_avx
 from harness.engines.adapter import Launch, settings
 from harness.engines.client import Client, Identity, Json, as_count, as_object, as_text
 from harness.engines.flags import Flags
@@ -256,9 +257,10 @@ class Llamacpp(GgufAdapter):
         if self.on_gpu:
             found.append(either("--backend-sampling", relieves="host"))
         else:
-            cores = len(usable_cores())
+            cores = core_count()
             counts = {max(count, 1) for count in (cores // 4, cores // 2, cores - 1, cores)}
-            found.append(numbers("--threads", psutil.cpu_count(logical=False) or cores, counts))
+            usual = self.thread_limit or psutil.cpu_count(logical=False) or cores
+            found.append(numbers("--threads", usual, counts))
         usage = self._usage
         return [each for each in found if not usage or all(name in usage for name in each.names)]
 
@@ -295,6 +297,8 @@ class Llamacpp(GgufAdapter):
         ]
         if not self.limits.prefix_cache:
             flags.append(("--no-cache-prompt",))
+        if threads := self.thread_limit:
+            flags.append(("--threads", str(threads)))
         if self.on_gpu:
             # "auto" is "on" unless the GPU has no kernel for these heads. Old builds take no value.
             value = () if usage and "--flash-attn [" not in usage else ("auto",)
@@ -367,7 +371,7 @@ class Llamacpp(GgufAdapter):
         if not self.cache_tokens or self.limits.own_text:
             return 0
         # It stores each prompt whole, shared prefix and all, so it may outgrow the others' pools.
-        return min(HOST_CACHE_BYTES, psutil.virtual_memory().available // 4) // MIB
+        return min(HOST_CACHE_BYTES, host_memory().free_bytes // 4) // MIB
 
 
 async def _end_tokens_to_ban(engine: RunningServer, target: Target) -> list[int]:

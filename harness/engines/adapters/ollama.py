@@ -179,7 +179,7 @@ class Ollama(GgufAdapter):
         parameters: dict[str, Any] = dict(NO_SAMPLING_FILTERS)
         if self.on_gpu:
             parameters |= {"num_gpu": 999, "num_batch": GPU_BATCH_TOKENS}
-        if threads := self.flags().number("--threads"):
+        if threads := self.flags().number("--threads") or self.thread_limit:
             parameters["num_thread"] = threads
 
         async def create(tag: str, **fields: str) -> None:

@@ -14,7 +14,7 @@ from harness.thresholds import (
 def machine_findings(telemetry: Telemetry | None) -> list[Finding]:
     if telemetry is None:
         return []
-    rules = (cpu_contention, gpu_throttled, gpu_shared, profiler_on)
+    rules = (cpu_contention, cpu_throttled, gpu_throttled, gpu_shared, profiler_on)
     return [finding for rule in rules if (finding := rule(telemetry))]
 
 
@@ -30,6 +30,20 @@ def cpu_contention(telemetry: Telemetry) -> Finding | None:
         severity=Severity.SUSPECT,
         message=f"Other programs used {host.others_cores:.1f} of the {host.cores} cores.",
         advice="Stop them, or run on a quiet machine.",
+    )
+
+
+def cpu_throttled(telemetry: Telemetry) -> Finding | None:
+    """Flag a container that used up its CPU quota, which stops the engine and the client alike."""
+    host = telemetry.host
+    if host is None or (share := host.throttled_share or 0.0) <= MAX_THROTTLED_SHARE:
+        return None
+    return Finding(
+        code="cpu_throttled",
+        severity=Severity.SUSPECT,
+        message=f"The container's CPU quota of {host.quota_cores:g} cores stopped the run in "
+        f"{share:.0%} of the scheduling periods.",
+        advice="Raise the container's CPU limit, or give the engine fewer threads.",
     )
 
 

@@ -266,7 +266,7 @@ def test_sglang_has_a_decode_graph_for_its_largest_batch():
 )
 def test_api_processes_follow_the_load_as_far_as_the_cores_allow(kind, flag, monkeypatch):
     def processes(slots, cores, own=""):
-        monkeypatch.setattr(adapter_module, "usable_cores", lambda: set(range(cores)))
+        monkeypatch.setattr(adapter_module, "core_count", lambda: cores)
         command = launch(f"{kind} {own}", replace(LIMITS, slots=slots)).command
         assert command.count(flag) <= 1
         return Flags(command).number(flag)
@@ -279,7 +279,7 @@ def test_api_processes_follow_the_load_as_far_as_the_cores_allow(kind, flag, mon
 
 
 def test_vllm_keeps_its_own_number_of_api_servers_where_ours_would_not_hold(monkeypatch):
-    monkeypatch.setattr(adapter_module, "usable_cores", lambda: set(range(16)))
+    monkeypatch.setattr(adapter_module, "core_count", lambda: 16)
     single = ("python", "-m", "vllm.entrypoints.openai.api_server")
     for started in (launch("vllm -dp 8"), launch("vllm -asc 2"), launch("vllm", command=single)):
         assert "--api-server-count" not in started.command

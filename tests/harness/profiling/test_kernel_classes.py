@@ -98,3 +98,24 @@ def test_a_short_name_keeps_what_tells_kernels_apart():
         "void at::native::reduce_kernel<512, at::native::ArgMaxOps<float> >(at::native::ReduceOp)"
     )
     assert short_name(name) == "reduce_kernel<512, ArgMaxOps<float> >"
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel_class", "tensor_cores"),
+    [
+        ("bmm_E4m3_E2m1E4m3_Fp32_t128x8x512_m128x8x32_swiGlu_dynBatch_sm100f", "moe", True),
+        ("bmm_Bfloat16_E4m3E4m3_Fp32_t128x8x128_m64x8x32_geGlu_sm100a", "matmul", True),
+        ("cutlass3x_sm100_bstensorop_s256x256x64_ue4m3xf4_bias_gelu", "matmul", True),
+        ("Custom_Alik_Bljk_BBS_BH_Bias_Gelu_MT256x128x64_MI16x16x1_SN", "matmul", True),
+        ("void ck::kernel_silu_mul<ck::GridwiseMultiD_xdl_cshuffle_v3<half>>(int)", "matmul", True),
+        ("fused_qkv_gemm_rope_kernel", "matmul", False),
+        ("_rmsnorm_mm_swiglu_kernel", "matmul", False),
+        ("void swiglu_kernel<cute::SM100_UMMA_F16BF16_SS>(Params)", "matmul", True),
+        ("triton_tem_fused_mm_silu_3", "matmul", True),
+        ("triton_poi_fused_addmm_silu_3", "activation", False),
+        ("void swiglu_kernel<bf16>(int)", "activation", False),
+        ("void rms_norm_with_gamma_kernel<half>(int)", "norm", False),
+    ],
+)
+def test_a_fused_kernel_belongs_to_its_product(name, kernel_class, tensor_cores):
+    assert (classify(name), uses_tensor_cores(name)) == (kernel_class, tensor_cores)

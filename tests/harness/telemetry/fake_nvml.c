@@ -60,7 +60,7 @@ int nvmlDeviceGetTotalEnergyConsumption(long gpu, u64 *mj) {
     *mj = now() * 500000;
     return getenv("FAKE_OLD") ? NOT_SUPPORTED : OK;
 }
-int nvmlDeviceGetCurrentClocksThrottleReasons(long gpu, u64 *mask) {
+int nvmlDeviceGetCurrentClocksEventReasons(long gpu, u64 *mask) {
     *mask = atoi(setting("FAKE_REASONS"));
     return OK;
 }

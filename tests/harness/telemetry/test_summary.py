@@ -195,3 +195,13 @@ def test_a_counter_of_sglang_is_zero_until_it_appears():
     assert (server.cache_hit_share, server.preemptions) == (0.25, 2)
     server = summarise(cell(*scrapes((0, idle), (1, prompts))), 1).server
     assert (server.cache_hit_share, server.preemptions) == (0, 0)
+
+
+def test_throttling_is_the_share_of_the_cells_own_periods():
+    fields = {"cores": 64, "busy_s": 0, "own_s": 0, "quota_cores": 2}
+    rows = [
+        HostSample(time_ns=at(0), periods=100, throttled_periods=90, **fields),
+        HostSample(time_ns=at(1), periods=110, throttled_periods=94, **fields),
+    ]
+    host = summarise(cell(*rows), 1).host
+    assert (host.quota_cores, host.throttled_share) == (2, 0.4)
