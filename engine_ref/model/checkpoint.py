@@ -25,6 +25,9 @@ class Checkpoint(Protocol):
     def read_matrix(self, layer: str, shape: tuple[int, int], part: Part) -> Tensor | fp8.Scaled:
         """The same for a linear layer's weight, which may be stored in FP8."""
 
+    def holds(self, name: str) -> bool:
+        """Tell whether a tensor of this name is stored."""
+
 
 class SafetensorsCheckpoint:
     def __init__(
@@ -63,12 +66,15 @@ class SafetensorsCheckpoint:
         scales = self._scales(layer, shape, part).to(self._device, copy=True).contiguous()
         return fp8.Scaled(values, scales, self._dtype)
 
+    def holds(self, name: str) -> bool:
+        return name in self._files
+
     def _scales(self, layer: str, shape: tuple[int, int], part: Part) -> Tensor:
         """A row of them for each row of weights, whether stored by tensor, channel or block."""
         name = f"{layer}.weight_scale"
         if f"{name}_inv" in self._files:  # It multiplies as well, in spite of its name.
             name += "_inv"
-        scales: Tensor = self._file(name).get_tensor(name).float()
+        scales = _as_factors(name, self._file(name).get_tensor(name))
         (height, width), (rows, columns) = shape, part
         block_height, block_width = self._fp8_block or shape
         if tuple(scales.shape) == (-(-height // block_height), -(-width // block_width)):
@@ -123,6 +129,18 @@ class RandomCheckpoint:
 
     def read_matrix(self, layer: str, shape: tuple[int, int], part: Part) -> Tensor:
         return self.read(f"{layer}.weight", shape, part)
+
+    def holds(self, name: str) -> bool:
+        return False
+
+
+def _as_factors(name: str, scales: Tensor) -> Tensor:
+    """Decode stored scales. MXFP8 keeps each in a byte, as a power of two."""
+    if scales.dtype == torch.uint8:
+        return scales.view(torch.float8_e8m0fnu).float()
+    if not scales.is_floating_point():
+        raise ModelError(f"{name} is stored as {scales.dtype}, which is no format of FP8 scales.")
+    return scales.float()
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -63,12 +63,19 @@ class WeightLoader:
     def load(self) -> Weights:
         config, shard = self.config, self.shard
         shape, name = (config.vocab_size, config.hidden_size), "model.embed_tokens"
+        # As in transformers, a stored head is used even if config.json ties it to the embedding,
+        # and stands for a tied embedding that is missing.
+        has_head = not config.tied_head or self.checkpoint.holds("lm_head.weight")
+        if config.tied_head and has_head and not self.checkpoint.holds(f"{name}.weight"):
+            name = "lm_head"
         embedding = self.checkpoint.read(f"{name}.weight", shape) if shard.is_first else None
         head = None
         if shard.is_last:
-            matrix = embedding if config.tied_head else None
-            if matrix is None:
-                matrix = self._wide(name if config.tied_head else "lm_head", shape)
+            matrix = embedding
+            if matrix is None or has_head:
+                matrix = self._wide("lm_head" if has_head else name, shape)
+            if config.tied_head and embedding is not None and matrix.equal(embedding):
+                matrix = embedding  # One copy is enough.
             head = self._norm("model.norm", config.hidden_size), self.pack(Linear(matrix))
         layers = [self._layer(index) for index in shard.layers(config)]
         return Weights(embedding, layers, head, self.quantise or self.checkpoint.has_fp8)

@@ -165,6 +165,8 @@ class Adapter:
 
     def weights(self) -> Path:
         """Return the path for `launch` to serve. Fetching or writing it may take minutes."""
+        if self.flags().given("--trust-remote-code"):
+            self.model.fetch_code()
         if self.random_weights:
             return self.model.folder
         return self.model.gguf or self.model.fetched().folder

@@ -13,6 +13,7 @@ from harness.engines.adapter import Adapter
 from harness.engines.limits import Limits
 from harness.engines.registry import broken_plugins
 from harness.engines.spec import EngineSpec, adapter_for
+from harness.models.gguf.header import size_of
 
 USABLE_GPU_SHARE = 0.97
 USABLE_HOST_SHARE = 0.85
@@ -153,6 +154,6 @@ def _weight_bytes(adapter: Adapter) -> int | None:
     """Return the size of the weights on the first device."""
     loaded = adapter.loaded()
     if loaded is None:
-        return adapter.model.gguf.stat().st_size if adapter.model.gguf else None
+        return size_of(adapter.model.gguf) if adapter.model.gguf else None
     devices = adapter.tensor_parallel * adapter.pipeline_parallel if adapter.on_gpu else 1
     return loaded.weights.size_bytes // devices

@@ -10,6 +10,7 @@ from harness.models.architecture import Architecture, NotUnderstood, Role, Tenso
 from harness.models.config import Config
 from harness.models.quantisation import Scheme, named_scheme
 from harness.models.resolve import Model
+from harness.models.stored import TOKEN_TABLE
 from harness.models.tensors import stored_tensors
 from harness.precision import FORMATS, Arithmetic, Precision
 from tokendyno_errors import CheckpointError
@@ -22,8 +23,9 @@ STORED_ROLES = {
     r"\bexperts\.|\bmoe\.(up|gate|down)_proj|moe\.(in|out)put_linear": Role.EXPERT,
 }
 BUFFERS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$")  # Engines make these anew.
-TOKEN_TABLE = re.compile(r"(embed_tokens|embeddings|wte)\.weight$")
 LAYER_INDEX = re.compile(r"\blayers\.(\d+)\.")
+# Of the matrices' 16-bit size. Above it, a scheme has reached the attention and missed the experts.
+MOST_KEPT_SHARE = 0.95
 
 
 class Weights(Struct, frozen=True):
@@ -67,7 +69,18 @@ def weigh(model: Model, precision: Precision) -> Weights:
         raise NotUnderstood(model.unknown or "its config is not available")
     bits_of = (scheme or Scheme(name=precision.dtype, bits=dtype_bits)).sizer()
     sizes = _by_role(model.architecture.tensors, lambda tensor: bits_of(tensor) or dtype_bits)
-    return Weights(sizes, exact=False, arithmetic=arithmetic)
+    weights, matrices = (
+        Weights(sizes, exact=False, arithmetic=arithmetic),
+        (Role.LINEAR, Role.EXPERT),
+    )
+    whole_bytes = model.architecture.values(*matrices) * dtype_bits / 8
+    most = MOST_KEPT_SHARE if model.architecture.experts else 1
+    if scheme and weights.bytes_of(*matrices) >= most * whole_bytes > 0:
+        raise NotUnderstood(
+            f"its config says {scheme.name}, but as tokendyno reads the list of modules, almost "
+            "none is quantised"
+        )
+    return weights
 
 
 def _scheme(model: Model, precision: Precision) -> Scheme | None:

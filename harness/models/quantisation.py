@@ -41,6 +41,9 @@ RENAMES = {
     r"\bmixer\b": "*",
     r"_qkvz$": "_*",
 }
+# The other way round, for a regular expression, which cannot be renamed.
+MLP_NAMES = ("mlp", "block_sparse_moe", "feed_forward", "moe")
+EXPERT_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 class Scheme(Struct, frozen=True, kw_only=True):
@@ -177,12 +180,22 @@ def _matcher(modules: Sequence[str]) -> Callable[[str], bool]:
     expressions = [re.compile(each[3:]) for each in modules if each.startswith("re:")]
 
     def matches(module: str) -> bool:
-        whole = (prefix + module for prefix in ("", *PREFIXES))
+        names = _spellings(module) if expressions else ()
+        whole = (prefix + name for name in names for prefix in ("", *PREFIXES))
         return bool(literal.search(module)) or any(
             expression.match(name) for name in whole for expression in expressions
         )
 
     return matches
+
+
+def _spellings(module: str) -> set[str]:
+    """Return the names that families give this module, if it is an expert's."""
+    if ".experts." not in module:
+        return {module}
+    path, _, last = module.rpartition(".")
+    lasts = (last, EXPERT_NAMES.get(last, last))
+    return {f"{path.replace('mlp', mlp)}.{each}" for mlp in MLP_NAMES for each in lasts}
 
 
 def _renamed(module: str) -> str:

@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from harness.models.architecture import Architecture, NotUnderstood, Tensor
 from harness.models.config import Config, read_config
-from harness.models.gguf.header import gguf_config, is_gguf, read_header
+from harness.models.gguf.header import gguf_config, is_gguf, read_header, shards_of
 from harness.models.layers import read_layers, read_tensors
 from harness.models.quantisation import Scheme, named_scheme, read_scheme
+from harness.models.stored import as_stored
 from harness.models.synthetic import PREFIX, checkpoint_path, synthetic_folder
 from harness.models.tensors import weight_files
 from harness.precision import BYTES_PER_VALUE, format_name
@@ -61,6 +62,11 @@ class Model(Struct, frozen=True, kw_only=True):
     def fetched(self) -> "Model":
         return resolve(self.name, weights=True)
 
+    def fetch_code(self) -> None:
+        """Fetch the Python files of a Hub model that brings its own code. tokendyno runs none."""
+        if self.revision:
+            download(f"{self.name.partition('@')[0]}@{self.revision}", weights=False, code=True)
+
 
 def resolve(name: str, weights: bool = True) -> Model:
     """Find, fetch or write the model. `weights=False` gets only its config and tokenizer."""
@@ -68,7 +74,7 @@ def resolve(name: str, weights: bool = True) -> Model:
     if name.lower().startswith(PREFIX):
         return _describe(name, synthetic_folder(name, weights), synthetic=True)
     if path.is_file() and is_gguf(path):
-        return _describe_gguf(name, path)
+        return _describe_gguf(name, shards_of(path)[0])
     if name and path.is_dir():
         return _describe(name, path)
     if path.is_file():
@@ -102,7 +108,7 @@ def _from_hub(name: str, weights: bool) -> Path:
     return folder
 
 
-def download(name: str, weights: bool) -> Path:
+def download(name: str, weights: bool, code: bool = False) -> Path:
     """Download a Hub id, which may end in "@revision", and return its folder."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # It is read on import.
     from huggingface_hub import errors, snapshot_download
@@ -110,6 +116,8 @@ def download(name: str, weights: bool) -> Path:
 
     disable_progress_bars()
     patterns = [*DESCRIPTION, "*.safetensors"] if weights else DESCRIPTION
+    if code:
+        patterns = [*patterns, "*.py"]
     repository, _, revision = name.partition("@")
     part = "weights" if weights else "config and tokenizer"
     bars: list[tqdm] = []
@@ -173,13 +181,14 @@ def _unreachable(name: str, error: Exception | None = None) -> CheckpointError:
 
 def _describe(name: str, folder: Path, synthetic: bool = False) -> Model:
     config, tokenizer = read_config(folder), folder / "tokenizer.json"
+    config, scheme = as_stored(folder, config, read_scheme(folder, config))
     model = Model(
         name=name,
         folder=folder,
         synthetic=synthetic,
         tokenizer=tokenizer if tokenizer.exists() else None,
         config=config,
-        scheme=read_scheme(folder, config),
+        scheme=scheme,
     )
     return _with_architecture(model)
 

@@ -34,9 +34,10 @@ class StoredTensor(Struct, frozen=True):
     def bits(self) -> int:
         return int(found[0]) if (found := re.search(r"\d+", self.dtype)) else 8
 
-    def read(self) -> Array:
+    def read(self, rows: slice | None = None) -> Array:
         with safe_open(self.path, "numpy") as file:
-            return np.asarray(file.get_tensor(self.name))
+            values = file.get_slice(self.name)[rows] if rows else file.get_tensor(self.name)
+            return np.asarray(values)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -19,6 +19,7 @@ from harness.engines.running import NotUp, RunningServer
 from harness.engines.search_space import Dimension, either
 from harness.engines.spec_fields import expand
 from harness.load.target import Target
+from harness.models.gguf.merge import in_one_file
 from harness.models.gguf.no_eos import disguised, endless_copy
 from harness.paths import cache_dir
 from harness.verdict.diagnosis import Advice
@@ -30,6 +31,9 @@ NO_TEMPLATE = "{{ .Prompt }}"
 ENDLESS = "-endless-"  # In the name of a model that has no end token.
 NO_SAMPLING_FILTERS = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1, "stop": []}
 OUR_FLAGS = ("--threads", "--quantization", "--kv-cache-dtype")  # It has none of its own.
+# Up to 0.24 it logs its request to load a model, and from 0.30 llama-server's command line.
+SLOTS_IN_LOG = re.compile(r"(?:\bParallel:| -np | --parallel )(\d+)")
+ONE_AT_A_TIME = "does not currently support parallel requests"
 LOAD_TIMEOUT_S = 600.0
 MAX_QUEUE = 1 << 16  # Past this it answers 503, where the other engines queue.
 
@@ -122,7 +126,7 @@ class Ollama(GgufAdapter):
         return super().refusal()
 
     def weights(self) -> Path:
-        file = super().weights()
+        file = in_one_file(super().weights())
         return endless_copy(file) if self.limits.ignore_eos else file
 
     @property
@@ -192,7 +196,11 @@ class Ollama(GgufAdapter):
             shown = await _post_or_fail(
                 client, "/api/show", {"model": f"{_name(weights)}:{CHAT_TAG}"}
             )
-            await create(CHAT_TAG, template=disguised(str(shown.get("template", NO_TEMPLATE))))
+            # From 0.30 this may be the file's own Jinja, which create refuses. That has the
+            # copy's end tokens already.
+            template = str(shown.get("template", NO_TEMPLATE))
+            if "{%" not in template and disguised(template) != template:
+                await create(CHAT_TAG, template=disguised(template))
         await create(RAW_TAG, template=NO_TEMPLATE)
         await _post_or_fail(client, "/api/generate", {"model": f"{_name(weights)}:{RAW_TAG}"})
 
@@ -200,7 +208,7 @@ class Ollama(GgufAdapter):
         notes = []
         if self.on_gpu and not re.search(r'msg="inference compute".* library=(?!cpu)', log):
             notes.append("This Ollama build does not use the GPU. Install a CUDA build.")
-        slots = re.findall(r"\bParallel:(\d+)", log)
+        slots = ["1"] if ONE_AT_A_TIME in log else SLOTS_IN_LOG.findall(log)
         if slots and int(slots[-1]) < self.slots_that_fit:
             notes.append(f"Ollama serves this model {slots[-1]} at a time, whatever it is told.")
         return tuple(notes)

@@ -24,14 +24,15 @@ from msgspec import Struct
 from tokenizers import Tokenizer
 
 from harness.models.config import Config
-from harness.models.layers import head_dim, kv_heads, read_tensors
+from harness.models.gguf.header import size_of
+from harness.models.layers import EMBEDDING, HEAD, head_dim, kv_heads, read_tensors
 from harness.models.resolve import Model
 from harness.models.staging import make_once
 from harness.models.tensors import NUMPY_TYPES, Array, Shape, StoredTensor, stored_tensors
 from harness.paths import cache_dir
 from tokendyno_errors import CheckpointError
 
-RECIPE = 2  # Raise it when the same checkpoint would give another file.
+RECIPE = 3  # Raise it when the same checkpoint would give another file.
 TENSORS_AHEAD = 4
 QUANTISER = "llama-quantize"
 LOG_LINES = 3
@@ -144,7 +145,7 @@ def quantise(program: str, source: Callable[[], Path], scheme: str, target: Path
             raise CheckpointError(f"{QUANTISER} could not make {scheme} of {original}: {ending}")
 
     doing = f"quantising to {scheme} with {QUANTISER}"
-    return make_once(target, write, original.stat().st_size // 2, doing, size_is_known=False)
+    return make_once(target, write, size_of(original) // 2, doing, size_is_known=False)
 
 
 def write_gguf(model: Model, storage: str, path: Path) -> None:
@@ -229,6 +230,8 @@ def _exports(folder: Path, config: Config, storage: str) -> Iterator[Export]:
     if config.rope.rope_type == "llama3":
         divisors = partial(_llama3_divisors, config)
         yield Export("rope_freqs.weight", (head_dim(config) // 2,), "F32", divisors)
+    if config.tie_word_embeddings and HEAD in stored:
+        stored.setdefault(EMBEDDING, stored[HEAD])  # transformers ties them either way.
     for wanted in read_tensors(config):
         name, shape = wanted.name, wanted.shape
         tensor = stored.get(name)

@@ -19,7 +19,7 @@ SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # As `struc
 MAX_STRING_BYTES = 1 << 26
 MAX_LAYERS = 4096  # A longer array belongs to the vocabulary, and only its length is kept.
 MAX_DIMENSIONS = 4
-SHARD = re.compile(r"\d{5}(?=-of-\d{5}\.gguf$)")
+SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # Beside the ids that a file names, llama.cpp ends at special tokens that it knows by name.
 END_TOKEN = re.compile(
     r"</s>|<[^<>\s]*(end_?of_?[tu]|end▁of|im_end|\|(end|return|call)\||eo[stm]|fim_pad|repo_?name"
@@ -72,14 +72,29 @@ def is_gguf(path: Path) -> bool:
         return False
 
 
+def shards_of(path: Path) -> list[Path]:
+    """List the files of a model in order, given any one. Most models have only that one."""
+    named = SHARD.fullmatch(path.name)
+    count = _read_shard(path).metadata.get("split.count") if named else None
+    if not named or not isinstance(count, int) or count < 2:
+        return [path]
+    if count != int(named[2]):
+        raise _misnamed(path, count)
+    return [path.with_name(f"{named[1]}-{n + 1:05}-of-{named[2]}.gguf") for n in range(count)]
+
+
+def size_of(path: Path) -> int:
+    return sum(shard.stat().st_size for shard in shards_of(path))
+
+
 def read_header(path: Path) -> Header:
     """Read the header, including the tensors of every shard if the model is split."""
-    first = _read_shard(path)
-    shards = [first]
-    if SHARD.search(path.name) and isinstance(count := first.metadata.get("split.count"), int):
-        names = (SHARD.sub(f"{number + 1:05}", path.name) for number in range(count))
-        shards = [_read_shard(path.with_name(name)) for name in names] or shards
+    shards = list(map(_read_shard, shards_of(path)))
     tensors = [tensor for shard in shards for tensor in shard.tensors]
+    if isinstance(count := shards[0].metadata.get("split.count"), int) and count > len(shards):
+        raise _misnamed(path, count)
+    if shards[1:] and shards[0].metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise CheckpointError(f"The shards of {path} are not of one model. Download them again.")
     tied = all(tensor.name != "output.weight" for tensor in tensors)
     with_roles = (Tensor(t.name, t.shape, _role(t, tied), bits=t.bits) for t in tensors)
     return Header(shards[0].metadata, tuple(with_roles))
@@ -149,6 +164,13 @@ def _read_shard(path: Path) -> Header:
         raise _damaged(path) from None
     prefix = f"{dict(pairs).get('general.architecture')}."
     return Header({key.removeprefix(prefix): value for key, value in pairs}, tensors)
+
+
+def _misnamed(path: Path, count: int) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is one of {count} shards. Keep them in one folder under their own names, which "
+        f"end as in -00001-of-{count:05}.gguf."
+    )
 
 
 def _damaged(path: Path) -> CheckpointError:

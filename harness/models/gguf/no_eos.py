@@ -9,12 +9,13 @@ import zlib
 from functools import partial
 from pathlib import Path
 
-from gguf import GGUFReader
+from gguf import GGUFReader, GGUFValueType
 
 from harness.models.gguf.header import END_TOKEN
 from harness.models.staging import make_once
 from harness.paths import cache_dir
 
+RECIPE = 2  # Raise it when the same file would give another copy.
 END_KEYS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
 # The byte 0xFF, as BPE and SentencePiece name it. No text holds it, so no trained model writes it.
 NEVER_WRITTEN = ("ÿ", "<0xFF>")
@@ -27,7 +28,7 @@ def disguised(text: str) -> str:
 
 def endless_copy(original: Path) -> Path:
     stat = original.stat()
-    stamp = zlib.crc32(f"{original} {stat.st_mtime_ns}".encode())
+    stamp = zlib.crc32(f"{RECIPE} {original} {stat.st_mtime_ns}".encode())
     path = cache_dir() / "gguf" / f"{original.stem}-endless-{stamp:08x}.gguf"
     doing = f"taking the end tokens out of a copy of {original.name}"
     return make_once(path, partial(_write, original), stat.st_size, doing, size_is_known=False)
@@ -48,4 +49,7 @@ def _write(original: Path, path: Path) -> None:
         if field := file.get_field(f"tokenizer.ggml.{key}"):
             for part in field.data:
                 field.parts[part][:] = end_id
+    for name, field in file.fields.items():
+        if name.startswith("tokenizer.chat_template") and field.types == [GGUFValueType.STRING]:
+            field.parts[-1][:] = list(disguised(field.contents()).encode())
     file.data.flush()

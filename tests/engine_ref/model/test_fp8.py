@@ -157,3 +157,16 @@ def test_a_card_without_fp8_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
     with pytest.raises(ConfigError, match="A100 cannot run FP8 weights"):
         check_fp8(torch.device("cuda"), torch.bfloat16, "FP8 weights")
+
+
+def test_mxfp8_scales_are_exponents_biased_by_127(tmp_path):
+    def read(scales):
+        weights = {"layer.weight": torch.full((1, 96), 3.0).to(FP8), "layer.weight_scale": scales}
+        save_file(weights, tmp_path / "model.safetensors")
+        checkpoint = SafetensorsCheckpoint(tmp_path, torch.device("cpu"), torch.float32, (1, 32))
+        return checkpoint.read_matrix("layer", (1, 96), (slice(None), slice(None))).widen()
+
+    exponents = torch.tensor([[127, 125, 130]])
+    assert read(exponents.byte())[0, ::32].tolist() == [3, 0.75, 24]
+    with pytest.raises(ModelError, match="no format of FP8 scales"):
+        read(exponents.int())

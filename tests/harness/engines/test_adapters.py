@@ -1,8 +1,10 @@
 """The command lines, on a GPU that only pretends to be there."""
 
+import asyncio
 import itertools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -18,6 +20,7 @@ from harness.engines.limits import Limits
 from harness.engines.memory_budget import share_device
 from harness.engines.spec import EngineSpec, adapter_for, parse_spec
 from harness.models.quantisation import named_scheme
+from harness.models.resolve import resolve
 from harness.paths import cache_dir
 
 GIB = 1 << 30
@@ -358,3 +361,54 @@ def test_tune_assumes_no_default_prefill_budget(kind, flag):
 def test_speculation_is_seen_in_every_spelling(text):
     assert adapter_for(parse_spec(text), LIMITS).speculates
     assert not adapter_for(parse_spec(text.split()[0]), LIMITS).speculates
+
+
+@pytest.mark.parametrize(
+    ("log", "limited"),
+    [
+        ('msg=load request="{Operation:commit Parallel:1 BatchSize:512}"', True),
+        ('msg="starting llama-server" cmd="llama-server --model m -c 512 -np 1 --no-webui"', True),
+        ('msg="model architecture does not currently support parallel requests"', True),
+        ('msg="starting llama-server" cmd="llama-server --model m -np 4"', False),
+    ],
+)
+def test_ollama_serving_one_request_at_a_time_is_found_in_any_versions_log(log, limited):
+    adapter = adapter_for(parse_spec("ollama"), replace(LIMITS, slots=4))
+    assert any("1 at a time" in note for note in adapter.handicaps(log)) == limited
+
+
+@pytest.mark.parametrize(
+    ("template", "sent"),
+    [
+        ("{% for m in messages %}{{ m.content }}</s>{% endfor %}", []),
+        ("{{ .Prompt }}<|im_end|>", ["{{ .Prompt }}<|xm_end|>"]),
+    ],
+)
+def test_ollama_is_never_sent_a_jinja_template(tmp_path, template, sent):
+    bodies = []
+
+    async def post(route, body, timeout_s):
+        bodies.append(body)
+        return SimpleNamespace(ok=True, json={"template": template})
+
+    (weights := tmp_path / "m.gguf").touch()
+    adapter = adapter_for(parse_spec("ollama"), replace(LIMITS, ignore_eos=True))
+    asyncio.run(adapter.load(SimpleNamespace(post=post), weights))
+    assert [body["template"] for body in bodies if "template" in body] == [*sent, "{{ .Prompt }}"]
+
+
+@pytest.mark.parametrize("text", ["vllm", "sglang --load-format dummy", "transformers"])
+def test_a_models_own_code_is_fetched_only_for_an_engine_that_trusts_it(monkeypatch, text):
+    asked = []
+
+    def snapshot(repository, allow_patterns, **options):
+        asked.extend(allow_patterns)
+        return tiny.folder
+
+    tiny = resolve("synthetic:tiny")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    limits = replace(LIMITS, model="owner/custom")
+    adapter_for(parse_spec(text), limits).weights()
+    assert "*.py" not in asked
+    adapter_for(parse_spec(f"{text} --trust-remote-code"), limits).weights()
+    assert "*.py" in asked

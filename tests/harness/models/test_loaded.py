@@ -4,6 +4,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from harness.models.architecture import NotUnderstood, Role
+from harness.models.gguf.merge import in_one_file
 from harness.models.loaded import weigh
 from harness.models.resolve import resolve
 from harness.precision import Precision
@@ -199,3 +200,40 @@ def test_a_gguf_model_weighs_what_all_its_shards_hold(tmp_path):
     second.unlink()
     with pytest.raises(CheckpointError, match=r"00002-of-00002\.gguf is missing"):
         resolve(str(first))
+
+
+def test_any_shard_stands_for_the_model_and_a_renamed_one_is_refused(tmp_path):
+    write_gguf(tmp_path / "m.gguf", "llama", {}, ATTENDING, split_max_tensors=2)
+    first, second = sorted(tmp_path.iterdir())
+    assert resolve(str(second)).gguf == first
+    with pytest.raises(CheckpointError, match="one of 2 shards"):
+        resolve(str(first.rename(tmp_path / "renamed.gguf")))
+
+
+def test_merged_shards_are_the_file_that_was_split(tmp_path):
+    metadata = {"attention.head_count_kv": [1, 2]}
+    write_gguf(whole := tmp_path / "m.gguf", "llama", metadata, ATTENDING)
+    write_gguf(whole, "llama", metadata, ATTENDING, split_max_tensors=2, small_first_shard=True)
+    assert in_one_file(whole) == whole
+    assert in_one_file(tmp_path / "m-00001-of-00003.gguf").read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"quant_method": "fp8", "ignore": ["*"]},
+        compressed(group(4, "int", ["SomeBlockClass"])),
+        compressed(group(8, "float", ["re:.*unheard_of$", "lm_head"])),
+    ],
+)
+def test_a_quantised_model_is_never_given_its_16_bit_size(tmp_path, stated):
+    with pytest.raises(NotUnderstood, match="almost none is quantised"):
+        size_bytes(described(tmp_path, SMALL | {"quantization_config": stated}))
+
+
+def test_experts_are_matched_under_their_familys_names(tmp_path):
+    stated = compressed(group(8, "float", [r"re:.*block_sparse_moe\.experts\.\d+\.w[123]$"]))
+    config = SMALL | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+    plain_bytes = size_bytes(described(tmp_path, config))
+    model = described(tmp_path, config | {"quantization_config": stated})
+    assert plain_bytes - size_bytes(model) == 4 * 4 * MLP
