@@ -1,6 +1,7 @@
 """Turns `response_format`, `tools` and `tool_choice` into a grammar for the whole reply."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from engine_ref.serve.tool_calls import NAME, CallMarks
 EXACT = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
 BEST_EFFORT = EXACT | {"lenient": True, "coerce_one_of": True}
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+LOOK_AROUND = re.compile(r"\(\?<?[=!]")  # llguidance refuses it, even when it is lenient.
 ANYTHING = "(?s:.*)"
 
 
@@ -164,9 +166,17 @@ def _json_rule(response_format: Mapping[str, Any] | None) -> str:
 def _rule(name: str, schema: dict[str, Any], options: Mapping[str, Any], source: str) -> str:
     try:
         text = json.dumps(schema | {"x-guidance": options})
+        if options is BEST_EFFORT:
+            text = json.dumps(json.loads(text, object_hook=_without_look_around))
     except RecursionError:
         raise RequestError(f"The schema of {source} is too deeply nested.") from None
     return f"{name}: %json {text} // from {source}"
+
+
+def _without_look_around(schema: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(pattern := schema.get("pattern"), str) and LOOK_AROUND.search(pattern):
+        del schema["pattern"]
+    return schema
 
 
 def _converted(value: object, kind: Any, field: str) -> Any:

@@ -230,8 +230,9 @@ def test_a_bad_request_gets_400_before_its_stream_begins(servers, fields, cause)
 
 
 def test_a_tool_that_is_not_strict_may_use_any_keyword(servers):
-    server, calls = servers("qwen"), [("f", {"tags": [1]})]
-    assert parsed(ask(server, written(server, calls), tools=tool_with(UNIQUE))[1]) == calls
+    server, calls = servers("qwen"), [("f", {"tags": [1], "mail": "a@b"})]
+    schema = {"properties": UNIQUE["properties"] | {"mail": {"pattern": r"^(?!\.).+@.+$"}}}
+    assert parsed(ask(server, written(server, calls), tools=tool_with(schema))[1]) == calls
 
 
 def test_a_schema_with_a_dead_end_fails_its_own_request_only(server):
