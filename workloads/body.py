@@ -65,6 +65,13 @@ class Body(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
             holder[key] = mark + holder[key]
         return fields
 
+    def with_ending(self, ending: str) -> Json:
+        """Give the fields with `ending` after the prompt's last text."""
+        fields = self.fields()
+        for holder, key in list(self._places(fields, _PROSE_KEYS))[-1:]:
+            holder[key] += ending
+        return fields
+
     def _places(self, fields: Json, inner_keys: tuple[str, ...]) -> Iterator[_Place]:
         names = ("system", *PROMPT_KEYS) if self.route == "messages" else PROMPT_KEYS
         for name in filter(fields.__contains__, names):

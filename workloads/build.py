@@ -171,7 +171,7 @@ def _from_trace(trace: Trace, spec: WorkloadSpec, count: int | None) -> Workload
         description=f"{trace.format.name}.",
         requests=cleaned,
         temperature=None if bodies else 0.0,
-        ignore_eos=not bodies or not all(body.open_ended for body in bodies),
+        ignore_eos=sum(body.open_ended for body in bodies) < len(cleaned),
         notes=(*(replace_keys(note, stand_in) for note in trace.notes), *key_notes),
     )
 

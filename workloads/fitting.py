@@ -37,12 +37,18 @@ def fit(
     if policy == "drop" and over < len(requests):
         kept = keep(pair for pair in enumerate(requests) if pair[1].total_tokens <= context)
         return _from_zero(kept), f"Dropped {count} that exceed {limit}."
-    others = "scale or overflow=drop" if over < len(requests) else "scale"
+    policies = ["clip", "scale"] if not any(map(_is_fixed, requests)) else []
+    policies += ["drop"] if over < len(requests) else []
+    advice = " or ".join(f"overflow={each}" for each in policies)
+    advice = advice and f", or add {advice} to the workload (in bench, --overflow)"
     raise WorkloadError(
-        f"{count} exceed {limit}; the longest needs {longest:,}. "
-        f"Ask for less, or add overflow=clip, overflow={others} to the workload "
-        "(in bench, --overflow)."
+        f"{count} exceed {limit}; the longest needs {longest:,}. Ask for less{advice}."
     )
+
+
+def _is_fixed(request: Request) -> bool:
+    """Say whether a request can be sent only as it is."""
+    return bool(request.inputs or (request.body and request.body.verbatim))
 
 
 def keep(numbered: Iterable[tuple[int | None, Request]]) -> list[Request]:
@@ -98,7 +104,7 @@ def _reshape(
     block_ends: list[int],
     counter: TokenCounter,
 ) -> Request:
-    if request.inputs or (request.body and request.body.verbatim):
+    if _is_fixed(request):
         raise WorkloadError(
             "Verbatim bodies and batches of inputs cannot be scaled or clipped. To leave out those "
             "that are too long, use overflow=drop."

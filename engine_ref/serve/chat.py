@@ -24,6 +24,15 @@ GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 MAX_MESSAGE_FIELDS = 32  # Pairs of a role and a field. Each costs one more rendering.
 PLAIN_FIELDS = {"role", "content", "tool_call_id"}  # The last only pairs a result with its call.
+REASONING_FIELDS = {
+    "reasoning_content",
+    "reasoning",
+    "reasoning_details",
+    "thinking_blocks",
+    "thinking",
+}
+# A template that reads such a field, or that cuts the reasoning out of a message's content.
+REASONING_SIGN = re.compile(r"""[."'](?:reasoning(?:_content)?|thinking)\b|</think>""")
 PART_FIELDS = {"type", "text", "cache_control"}
 SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 OWN_VARIABLES = {"messages", "add_generation_prompt"}
@@ -95,8 +104,13 @@ class ChatTemplate:
             for message in without:
                 if message["role"] == role:
                     message.pop(field, None)
-            if attempt(without) == whole:
+            if attempt(without) == whole and not self._drops_on_purpose(field, variables):
                 raise _left_out(f"the field {field!r:.80} in a message whose role is {role!r:.80}")
+
+    def _drops_on_purpose(self, field: str, variables: Mapping[str, Any] | None) -> bool:
+        """Say whether a field is reasoning, and the template chooses which reasoning to show."""
+        source = self._compiled(variables).source
+        return field in REASONING_FIELDS and REASONING_SIGN.search(source) is not None
 
     @cached_property
     def call_format(self) -> CallFormat:

@@ -11,7 +11,7 @@ from harness.protocols.chunks import Chunk
 from harness.protocols.stream import Decoder, Timings
 from harness.protocols.tool_calls import Assembler
 from workloads.body import Json, dig, objects
-from workloads.usage import Usage
+from workloads.usage import valid_count
 
 MAX_PART_DEPTH = 8
 PLAIN_ROLES = ("system", "user", "assistant")
@@ -39,7 +39,7 @@ class _Choice(Struct, gc=False):
 
 class _Event(Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: Json | None = None
     timings: Timings | None = None
     error: Any = None
 
@@ -62,7 +62,7 @@ class ChoicesDecoder(Decoder):
         if event.timings:
             running, self.timings = event.timings.predicted_n, event.timings
         if event.usage:
-            running, self.usage = event.usage.completion_tokens, event.usage
+            running, self.usage = valid_count(event.usage.get("completion_tokens")), event.usage
         for choice in event.choices or ():
             delta = choice.delta
             text = self._written(delta) if delta else choice.text or ""

@@ -9,7 +9,7 @@ from harness.protocols.base import ApiProtocol
 from harness.protocols.outcome import Outcome
 from harness.protocols.stream import UNREADABLE, DecodedStream, sample
 from workloads.body import Json
-from workloads.usage import Usage
+from workloads.usage import read_usage
 
 
 class _Vector(Struct, gc=False):
@@ -18,7 +18,7 @@ class _Vector(Struct, gc=False):
 
 class _Reply(Struct, gc=False):
     data: list[_Vector]
-    usage: Usage | None = None
+    usage: Json | None = None
 
 
 class Embeddings(ApiProtocol):
@@ -39,7 +39,7 @@ class Embeddings(ApiProtocol):
             return DecodedStream(Outcome.MALFORMED_REPLY, sample(body) or "The body was empty.")
         if (vectors := sum(bool(each.embedding) for each in reply.data)) != inputs:
             return DecodedStream(Outcome.MALFORMED_REPLY, f"{vectors} vectors for {inputs} inputs.")
-        tokens = reply.usage.prompt if reply.usage else None
+        tokens = read_usage(reply.usage).prompt
         return DecodedStream(Outcome.OK, input_tokens=tokens, output_tokens=0)
 
 

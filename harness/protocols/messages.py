@@ -16,7 +16,7 @@ from harness.protocols.chunks import Chunk
 from harness.protocols.stream import Decoder
 from harness.protocols.tool_calls import Call, arguments_text
 from workloads.body import Json, as_object, dig, limit_key, objects
-from workloads.usage import Usage
+from workloads.usage import read_usage
 
 OWN_API = "https://api.anthropic.com"
 API_VERSION = "2023-06-01"
@@ -45,7 +45,7 @@ class _Piece(Struct, gc=False):
 class _Message(Struct, gc=False):
     content: list[_Piece] | None = None
     stop_reason: str | None = None
-    usage: Usage | None = None
+    usage: Json | None = None
     error: Any = None
 
 
@@ -55,7 +55,7 @@ class _Event(Struct, gc=False):
     delta: _Piece | None = None
     content_block: _Piece | None = None
     message: _Message | None = None
-    usage: Usage | None = None
+    usage: Json | None = None
     error: Any = None
 
 
@@ -81,8 +81,8 @@ class MessagesDecoder(Decoder):
         elif event.content_block:
             self._begin_block(event.content_block, event.index, time_ns)
         elif kind == "message_start" and event.message and event.message.usage:
-            self.usage = event.message.usage
-            self.usage.output_tokens = None  # It is only a placeholder so far.
+            # Its output is only a placeholder so far.
+            self.usage = event.message.usage | {"output_tokens": None, "total_tokens": None}
         elif kind == "message_delta":
             self._end(delta.stop_reason if delta else None, event.usage, payload, time_ns)
         elif kind == "error" or event.error:
@@ -123,19 +123,18 @@ class MessagesDecoder(Decoder):
             return  # A signature or a citation is no generated token.
         self.chunks.append(Chunk(time_ns, 0, text, False, None))
 
-    def _end(self, reason: str | None, usage: Usage | None, payload: bytes, time_ns: int) -> None:
+    def _end(self, reason: str | None, usage: Json | None, payload: bytes, time_ns: int) -> None:
         if usage:
             self._update_usage(usage)
         if reason:
             self.finish(FINISH_REASONS.get(reason, reason), payload)
             self.chunks.append(Chunk(time_ns, 0, "", True, None))
 
-    def _update_usage(self, usage: Usage) -> None:
+    def _update_usage(self, usage: Json) -> None:
         """Take the final counts. Some servers write 0 for a prompt that they counted earlier."""
-        if usage.prompt is None:
-            usage.input_tokens = None
-            usage.cache_read_input_tokens = usage.cache_creation_input_tokens = None
-        self.usage.update(usage)
+        if read_usage(usage).prompt is None:
+            usage = {name: count for name, count in usage.items() if name.startswith("output")}
+        self.usage |= {name: count for name, count in usage.items() if count is not None}
 
 
 class Messages(ApiProtocol):

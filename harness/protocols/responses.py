@@ -12,7 +12,6 @@ from harness.protocols.chunks import Chunk
 from harness.protocols.stream import Decoder, Timings
 from harness.protocols.tool_calls import Call, arguments_text
 from workloads.body import Json, dig, limit_key, objects
-from workloads.usage import Usage
 
 TEXT = "response.output_text.delta"
 REASONING = ("response.reasoning_text.delta", "response.reasoning_summary_text.delta")
@@ -31,7 +30,7 @@ class _Item(Struct, gc=False):
 class _Response(Struct, gc=False):
     status: str | None = None
     output: list[_Item] | None = None
-    usage: Usage | None = None
+    usage: Json | None = None
     error: Any = None
 
 

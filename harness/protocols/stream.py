@@ -14,7 +14,8 @@ from harness.protocols.chunks import Chunk, advancing, fewest_tokens, lower_boun
 from harness.protocols.outcome import Outcome
 from harness.protocols.sse import MAX_EVENT_BYTES, EventParser, EventTooLong
 from harness.protocols.tool_calls import Assembler, Message
-from workloads.usage import Usage, valid_count
+from workloads.body import Json
+from workloads.usage import read_usage, valid_count
 
 SAMPLE_BYTES = 2_048
 MAX_CHOICES = 32_767
@@ -66,7 +67,7 @@ class Decoder(ABC):
 
     def __init__(self, graded: bool = False) -> None:
         self.chunks: list[Chunk] = []
-        self.usage = Usage()
+        self.usage: Json = {}  # As the server wrote it.
         self.timings = Timings()
         self.assembler = Assembler() if graded else None
         self.reasoned = self.called_tools = self.done = False
@@ -148,31 +149,32 @@ class Decoder(ABC):
         indexes = {chunk.choice for chunk in self.chunks}
         if not all(0 <= index < MAX_CHOICES for index in indexes):
             return DecodedStream(Outcome.MALFORMED_STREAM, "A choice's index is out of range.")
-        cached = self.usage.cached
+        usage = read_usage(self.usage)
+        cached = usage.cached
         reply = DecodedStream(
             Outcome.OK,
             done=self.done,
             finish_reason=next(iter(self._finish_reasons.values()), None),
             choices=len(indexes),
-            input_tokens=self.usage.prompt,
-            output_tokens=self.usage.output,
+            input_tokens=usage.prompt,
+            output_tokens=usage.output,
             cached_tokens=valid_count(self.timings.cache_n) if cached is None else cached,
             texts=_texts(self.chunks),
             drafted_tokens=valid_count(self.timings.draft_n),
             accepted_tokens=valid_count(self.timings.draft_n_accepted),
         )
         if self.chunks:
-            self._find_tokens(reply)
+            self._find_tokens(reply, usage.reasoning or 0)
         reply.outcome, reply.detail = self._ending(indexes, bool(reply.times_ns), head)
         if self.assembler and reply.outcome is Outcome.OK:
             reply.messages = list(self.assembler.messages.values())
         return reply
 
-    def _find_tokens(self, reply: DecodedStream) -> None:
+    def _find_tokens(self, reply: DecodedStream, reasoning: int) -> None:
         pieces, total = [chunk.text for chunk in self.chunks if chunk.text], reply.output_tokens
         fewest = fewest_tokens(pieces)
         reply.least_tokens = lower_bound(fewest)
-        reply.hidden_tokens = self._hidden_tokens(reply)
+        reply.hidden_tokens = self._hidden_tokens(reply, reasoning)
         reply.empty_chunks = sum(not (chunk.text or chunk.closes) for chunk in self.chunks)
         unwritten = (total or 0) - reply.hidden_tokens - fewest
         counted = advancing(self.chunks, total) if reply.choices == 1 else None
@@ -192,9 +194,8 @@ class Decoder(ABC):
         if unwritten > 0:
             reply.unexplained_chunks = self.chunks.index(chunks[0])
 
-    def _hidden_tokens(self, reply: DecodedStream) -> int:
+    def _hidden_tokens(self, reply: DecodedStream, reasoning: int) -> int:
         """Count the reasoning tokens that were not streamed, as reasoning or as plain text."""
-        reasoning = self.usage.reasoning or 0
         streamed = (reply.output_tokens or 0) - reasoning
         if self.reasoned or any("</think>" in text for text in reply.texts):
             return 0

@@ -21,6 +21,7 @@ from workloads.body import (
 )
 from workloads.readers import columns
 from workloads.readers.columns import Row, RowError, key_of, quote, token_count
+from workloads.readers.cut_prompts import whole
 from workloads.readers.fields import DEFAULT_OUTPUT_TOKENS, Fields, valid_text
 from workloads.readers.length_traces import Keyed
 from workloads.request import Request
@@ -37,7 +38,10 @@ WRAPPERS = ("body", "request", "requestbody", "payload", "proxyserverrequest")
 URLS = ("url", "path", "endpoint", "route", "requesturl", "requestpath")
 ANSWER_LENGTHS = (*columns.OUTPUT, "responseusagecompletiontokens", "responseusageoutputtokens")
 # What a gateway writes beside a body's own fields.
-LOG_KEYS = {"id", "requestid", "customid", "method", "usage", "response", "status", "statuscode"}
+LOG_KEYS = {
+    *("id", "requestid", "customid", "method", "response", "status", "statuscode"),
+    *("usage", "usagemetadata", "usagedetails"),
+}
 # Some gateways take these in a body. A workload is stored, and they were meant for another server.
 CREDENTIALS = {"apikey", "authorization", "headers", "extraheaders"}
 # With any of these the model must be left to end its reply.
@@ -103,7 +107,7 @@ def is_body(row: Row) -> bool:
 def is_anthropic_log(sample: list[Row]) -> bool:
     """Say whether some chats in the sample are Anthropic's, and none is clearly OpenAI's."""
     chats = [chat for row in sample if (chat := _sampled_chat(row))]
-    own = [_is_anthropic(chat) for chat in chats]
+    own = [is_anthropic(chat) for chat in chats]
     return any(own) and all(a or _suits_both_apis(chat) for a, chat in zip(own, chats, strict=True))
 
 
@@ -136,6 +140,7 @@ def read_body(row: Row, fields: Fields, plain_chat: str = "chat") -> Iterator[Ke
         row.clear()
         return
     request = fields.request(row, input_tokens=0, output_tokens=0)
+    logged_tokens = fields.logged_input(row)
     logged = _without_credentials(_take_body(row), fields)
     route = _named_route(url) or _implied_route(logged, plain_chat)
     body = Body(
@@ -144,12 +149,13 @@ def read_body(row: Row, fields: Fields, plain_chat: str = "chat") -> Iterator[Ke
     if route == "embeddings":
         inputs = _input_lengths(logged, fields)
         body = replace(body, open_ended=True, unlimited=True)
-        yield None, replace(request, body=body, input_tokens=sum(inputs), inputs=inputs)
+        request = replace(request, body=body, input_tokens=sum(inputs), inputs=inputs)
     elif route == "completions":
         request = replace(request, input_tokens=sum(_input_lengths(logged, fields)))
-        yield None, _with_output(request, body, logged, row, fields)
+        request = _with_output(request, body, logged, row, fields)
     else:
-        yield None, fields.counter.measure(_with_output(request, body, logged, row, fields))
+        request = fields.counter.measure(_with_output(request, body, logged, row, fields))
+    yield None, whole(request, logged_tokens, fields)
 
 
 def _is_rich(message: Json) -> bool:
@@ -232,7 +238,7 @@ def _named_route(url: object) -> str | None:
 
 def _implied_route(logged: Json, plain_chat: str) -> str:
     if "messages" in logged:
-        if _is_anthropic(logged):
+        if is_anthropic(logged):
             return "messages"
         return plain_chat if _suits_both_apis(logged) else "chat"
     if "prompt" in logged:
@@ -241,7 +247,7 @@ def _implied_route(logged: Json, plain_chat: str) -> str:
     return "responses" if generates else "embeddings"
 
 
-def _is_anthropic(logged: Json) -> bool:
+def is_anthropic(logged: Json) -> bool:
     blocks = [b for turn in objects(logged.get("messages")) for b in objects(turn.get("content"))]
     return (
         not ANTHROPIC_KEYS.isdisjoint(logged)
@@ -275,7 +281,7 @@ def _with_output(request: Request, body: Body, logged: Json, row: Row, fields: F
     if body.verbatim or _ends_itself(logged, body.route, fields.spec.ignore_eos):
         fields.tally[OWN_END_NOTE] += 1
         body = replace(body, open_ended=True, unlimited=limit is None)
-    elif (answered := row.take(ANSWER_LENGTHS)) is not None:
+    elif (answered := _logged_answer(row, fields)) is not None:
         fields.tally["Requests that run as long as their logged answer: {:,}."] += 1
         limit = token_count(answered, "the output length", ".")
     elif fields.spec.output_len is None:
@@ -285,6 +291,11 @@ def _with_output(request: Request, body: Body, logged: Json, row: Row, fields: F
         ] += 1
     output_tokens = DEFAULT_OUTPUT_TOKENS if limit is None else limit
     return replace(request, body=body, output_tokens=output_tokens)
+
+
+def _logged_answer(row: Row, fields: Fields) -> object:
+    tokens = fields.logged_output(row)
+    return row.take(ANSWER_LENGTHS) if tokens is None else tokens
 
 
 def _ends_itself(logged: Json, route: str, ignore_eos: bool | None) -> bool:

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from workloads.readers import columns
 from workloads.readers.columns import Row, RowError, key_of, quote
-from workloads.readers.fields import Fields, label, valid_text
+from workloads.readers.cut_prompts import whole
+from workloads.readers.fields import Fields, is_prose, label, valid_text
 from workloads.readers.length_traces import Keyed, read_lengths
 from workloads.request import Message, Request
 
@@ -174,7 +175,7 @@ def _content(value: object, fields: Fields) -> str:
 def read_prompt(row: Row, fields: Fields) -> Iterator[Keyed]:
     """Read a prompt. Messages that end in an answer and give no length are a conversation."""
     key = prompt_key(row, fields.spec.input_column)
-    if key is None and row.get(fields.input or "") not in (None, ""):
+    if key is None and (row.first([fields.input or ""]) or fields.is_other_record(row)):
         return read_lengths(row, fields)
     if key is None:
         raise RowError("it has no prompt.")
@@ -183,11 +184,11 @@ def read_prompt(row: Row, fields: Fields) -> Iterator[Keyed]:
         row.clear()
         return iter(())
     request = _prompt(row, key, fields)
-    has_length = row.first([fields.output or "", *columns.OUTPUT_LIMIT])
+    has_length = row.first([fields.output or "", *columns.OUTPUT_LIMIT]) or fields.usage(row).output
     if request.messages and request.messages[-1].role == "assistant" and not has_length:
         return _answered_turns(request.messages, request, fields)
     request = replace(request, output_tokens=_output_tokens(row, fields))
-    return iter([(None, fields.counter.measure(request))])
+    return iter([(None, whole(fields.counter.measure(request), fields.logged_input(row), fields))])
 
 
 def read_lengths_or_prompt(row: Row, fields: Fields) -> Iterator[Keyed]:
@@ -198,10 +199,6 @@ def read_lengths_or_prompt(row: Row, fields: Fields) -> Iterator[Keyed]:
 
 def prompt_key(row: Row, named: str | None) -> str | None:
     return row.first([key_of(named)] if named else columns.MESSAGES + columns.PROMPT)
-
-
-def is_prose(value: object) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and any(map(str.isalpha, value)))
 
 
 def _prompt(row: Row, key: str, fields: Fields) -> Request:

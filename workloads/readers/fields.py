@@ -3,7 +3,8 @@
 import sys
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from itertools import count, islice
 from typing import Any
 
@@ -25,11 +26,12 @@ from workloads.readers.columns import (
 from workloads.readers.rows import Header, Rows
 from workloads.request import Request
 from workloads.spec import WorkloadSpec
-from workloads.usage import Details, Usage
+from workloads.usage import Part, Usage, count_keys, reconcile
 
 DEFAULT_OUTPUT_TOKENS = 256
 MAX_NAMED_FIELDS = 500
-CACHE_COLUMNS = ("cachereadinputtokens", "cachecreationinputtokens")  # Of Anthropic's usage.
+MAX_REMEMBERED_CALLS = 10_000
+_NO_USAGE = Usage()
 
 # The columns of pauses, and how many of their units make a second.
 DELAY_PER_S = {
@@ -66,6 +68,11 @@ class Fields:
         self._tenant: list[str] = []
         self._class: list[str] = []
         names = {key: name for row in sample for key, name in row.names.items()}
+        self._count_keys: dict[str, Part] = {}
+        self._usage: Usage | None = None
+        self._recent_calls: dict[str, None] = {}
+        # A log has records other than calls, and a table of lengths does not.
+        self._is_log = bool(spec.input_column) or any("." in names[k] for k in prompt_keys(names))
         self._check_named_columns(names)
         self._mark = self._decimal_mark(sample, names)
         self._sessions = _Sessions(sample, spec.session_column, self._mark, self.tally)
@@ -73,6 +80,7 @@ class Fields:
 
     def begin(self, row: Row) -> None:
         """Find this row's columns, unless it has the same names as the previous row."""
+        self._usage = None
         if row.names is self._names:
             return
         self._names, spec = row.names, self.spec
@@ -80,6 +88,7 @@ class Fields:
             self.input = self._only(columns.INPUT, spec.input_column, "input_column")
         if self.output not in row.names:
             self.output = self._only(columns.OUTPUT, spec.output_column, "output_column")
+        self._count_keys = self._usable_counts(row.names)
         self.arrivals.look_in(row.names)
         self._tenant = choose(columns.TENANT, None, row.names)[:1]
         self._class = choose(columns.CLASS, None, row.names)[:1]
@@ -87,8 +96,21 @@ class Fields:
     def ignore(self, row: Row, under: str = "") -> None:
         """Record the names of the values that no reader used."""
         for key, value in row.items():
-            if value not in (None, "", []) and len(self._ignored) <= MAX_NAMED_FIELDS:
-                self._ignored[under + row.names[key]] = None
+            if value not in (None, "", []):
+                self.ignore_names([under + row.names[key]])
+
+    def ignore_names(self, names: Iterable[str]) -> None:
+        if len(self._ignored) <= MAX_NAMED_FIELDS:
+            self._ignored.update(dict.fromkeys(names))
+
+    def is_repeat(self, call: str | None) -> bool:
+        """Say whether a recent record had this call's identity, and remember it."""
+        if not call or call in self._recent_calls:
+            return bool(call)
+        self._recent_calls[call] = None
+        if len(self._recent_calls) > MAX_REMEMBERED_CALLS:
+            del self._recent_calls[next(iter(self._recent_calls))]
+        return False
 
     def request(self, row: Row, **values: Any) -> Request:
         """Make a request with the row's time, tenant, class and place in its session."""
@@ -102,34 +124,69 @@ class Fields:
             **values,
         )
 
+    def usage(self, row: Row) -> Usage:
+        """Take the row's token counts, where it has more than a plain input and output length."""
+        if not self._count_keys:
+            return _NO_USAGE
+        if self._usage is None:
+            counts = {}
+            for key in self._count_keys:
+                with suppress(RowError):  # A bad length is refused where it is needed.
+                    counts[key] = token_count(row.get(key), key, self._mark)
+                    del row[key]
+            self._usage = reconcile(self._count_keys, counts)
+            self.tally[
+                "Requests whose logged total is under their input plus output, and is not used: "
+                "{:,}."
+            ] += self._usage.total_too_low
+        return self._usage
+
+    def logged_input(self, row: Row) -> int | None:
+        """Return the count that a log has beside a prompt, if it has a usable one."""
+        if self._count_keys or self.input not in columns.INPUT:
+            return self.usage(row).prompt
+        with suppress(RowError):
+            tokens = token_count(row.get(self.input), self.input, self._mark)
+            del row[self.input]
+            return tokens
+        return None
+
+    def logged_output(self, row: Row) -> int | None:
+        """Return the output in the row's usage. It is 0 for a failure, and None if unknown."""
+        output = self.usage(row).output
+        keys = (key for key, part in self._count_keys.items() if part is Part.OUTPUT)
+        return output or (0 if any(key not in row for key in keys) else None)
+
+    def input_is_a_count(self, row: Row) -> bool:
+        """Say whether the user named a column of lengths, and not one of prompts."""
+        named = self.spec.input_column
+        return named is not None and not is_prose(row.get(key_of(named)))
+
+    def is_other_record(self, row: Row) -> bool:
+        """Say whether a log's record has no counts at all, and so is no call to a model."""
+        keys = [self.input or "", self.output or "", *self._count_keys]
+        return self._is_log and row.first(keys) is None
+
     def input_tokens(self, row: Row) -> int:
-        if self.input is None:
+        usage = self.usage(row)
+        if usage.cached and row.first(columns.HASH_IDS) is None:
+            self.tally[
+                "Cached input tokens, which are sent but not shared, since the log does not say "
+                "which prompts shared them: {:,}."
+            ] += usage.cached
+        keys = prompt_keys(self._count_keys) if self._count_keys else ()
+        if usage.prompt or any(key not in row for key in keys):
+            return usage.prompt or 0
+        if (key := self.input or next(iter(keys), None)) is None:
             raise RowError("it has no prompt and no input length.")
-        prefix = self.input.removesuffix("inputtokens")
-        if any(prefix + key in row for key in CACHE_COLUMNS) and row.first([self.input]):
-            return self._prompt_in_usage(row, prefix)
-        return token_count(row.pop(self.input, None), self._names[self.input], self._mark)
-
-    def _prompt_in_usage(self, row: Row, prefix: str) -> int:
-        """Add the cached tokens to `input_tokens`, if the row's provider leaves them out."""
-
-        def take(field: str) -> int | None:
-            key = row.first([prefix + key_of(field)])
-            return token_count(row.pop(key), self._names[key], self._mark) if key else None
-
-        has_details = prefix + key_of("input_tokens_details.cached_tokens") in row
-        usage = Usage(
-            input_tokens=take("input_tokens"),
-            input_tokens_details=Details() if has_details else None,
-            cache_read_input_tokens=take("cache_read_input_tokens"),
-            cache_creation_input_tokens=take("cache_creation_input_tokens"),
-        )
-        return usage.prompt or 0
+        return token_count(row.pop(key, None), self._names[key], self._mark)
 
     def output_tokens(self, row: Row, *, optional: bool) -> int:
         """Return the row's output length, or else its token limit, or else a default."""
         if self.spec.batch_size:
             return 1  # Embeddings need no output length.
+        if (logged := self.logged_output(row)) is not None:
+            return logged
         if self.output and not (optional and row.get(self.output) in (None, "")):
             return token_count(row.pop(self.output, None), self._names[self.output], self._mark)
         for keys in (columns.OUTPUT, columns.OUTPUT_LIMIT):
@@ -157,6 +214,16 @@ class Fields:
             notes.append(f"Fields that are ignored: {listing(self._ignored, MAX_NAMED_FIELDS)}.")
         return notes
 
+    def _usable_counts(self, names: Names) -> dict[str, Part]:
+        """Find the counts to reconcile. There are none if other columns hold the lengths."""
+        found = count_keys(tuple(names))
+        lengths = {self.input, self.output} - {None}
+        if not prompt_keys(found) or not lengths < found.keys():
+            return {}
+        named = {self.input: (Part.WHOLE_PROMPT, Part.INPUT), self.output: (Part.OUTPUT,)}
+        rivals = {part for key, parts in named.items() if key for part in parts}
+        return {key: part for key, part in found.items() if key in lengths or part not in rivals}
+
     def _check_named_columns(self, names: Names) -> None:
         for named in self.spec.named_columns:
             if key_of(named) not in names:
@@ -182,6 +249,16 @@ class Fields:
             names = " and ".join(repr(self._names[key]) for key in found)
             raise RowError(f"it has both {names}. Add {setting}=NAME after the file's name.")
         return found[0] if found else None
+
+
+def prompt_keys(keys: Iterable[str]) -> list[str]:
+    """List the keys that hold the length of a prompt in some provider's usage."""
+    found = count_keys(tuple(keys))
+    return [key for key, part in found.items() if part in (Part.WHOLE_PROMPT, Part.INPUT)]
+
+
+def is_prose(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and any(map(str.isalpha, value)))
 
 
 def listing(names: Collection[str], most: int = 20) -> str:

@@ -7,17 +7,17 @@ from functools import partial
 from workloads.readers import columns
 from workloads.readers.agents import read_agent_trace
 from workloads.readers.bodies import is_anthropic_log, is_body, read_body
+from workloads.readers.call_logs import CALL_LOGS
 from workloads.readers.columns import Row, key_of
 from workloads.readers.conversations import (
     is_conversation,
-    is_prose,
     prompt_key,
     read_dataset,
     read_lengths_or_prompt,
     read_prompt,
     read_sharegpt,
 )
-from workloads.readers.fields import Fields
+from workloads.readers.fields import Fields, is_prose, prompt_keys
 from workloads.readers.length_traces import Keyed, read_bailian, read_lengths
 from workloads.spec import WorkloadSpec
 
@@ -29,6 +29,7 @@ class Format:
     read: Callable[[Row, Fields], Iterator[Keyed]]
     time_unit: str | None = None
     session_column: str | None = None  # "none" if a replay ignores the format's sessions.
+    has_own_columns: bool = False  # Its reader finds the lengths, time and tenant by itself.
 
 
 FORMATS = (
@@ -52,6 +53,9 @@ LENGTHS = Format("Request lengths", "", read_lengths_or_prompt)
 
 def recognise(sample: list[Row], spec: WorkloadSpec) -> Format | None:
     """Recognise the format from several rows, because the first may lack a field."""
+    for log in CALL_LOGS:
+        if any(map(log.has, sample)):
+            return Format(log.name, "", log.read, has_own_columns=True)
     if spec.input_column:
         return _by_named_column(sample, key_of(spec.input_column))
     present = {key for row in sample for key in row.names}
@@ -76,7 +80,7 @@ def _by_named_column(sample: list[Row], key: str) -> Format:
 def _by_values(row: Row) -> Format | None:
     if is_prose(row.get(prompt_key(row, None) or "")):
         return PROMPTS
-    if any(key in row for key in columns.INPUT):
+    if any(key in row for key in columns.INPUT) or prompt_keys(row):
         return LENGTHS
     if isinstance(row.get("requests"), list):
         return AGENTS

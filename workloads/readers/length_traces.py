@@ -16,7 +16,11 @@ Keyed = tuple[int | None, Request]
 
 
 def read_lengths(row: Row, fields: Fields) -> Iterator[Keyed]:
-    yield None, _request(row, fields, MOONCAKE_BLOCK_TOKENS, after=None)
+    if fields.is_other_record(row):
+        fields.tally["Records left out for having no token counts: {:,}."] += 1
+        row.clear()
+    else:
+        yield None, _request(row, fields, MOONCAKE_BLOCK_TOKENS, after=None)
 
 
 def read_bailian(row: Row, fields: Fields) -> Iterator[Keyed]:

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Literal, TextIO
 
 from tokendyno_errors import WorkloadError
+from workloads.body import Json, objects
 from workloads.json_stream import JsonStream
 from workloads.readers import columns
 from workloads.readers.columns import CONTENT, PROSE, ROLE, Row, choose, key_of, names_of, quote
+from workloads.readers.spans import spans_in
 from workloads.spec import WorkloadSpec
 from workloads.text import MAX_RECORD_BYTES, LineError, check_size, open_text, read_head
 
@@ -20,6 +22,11 @@ SAMPLE_ITEMS = 4
 
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 50
+_PAGE_LISTS = ("data", "results", "records", "items", "rows", "logs", "observations")
+_PAGING = {
+    *("meta", "object", "count", "total", "page", "pagesize", "totalpages", "pagination", "limit"),
+    *("hasmore", "next", "previous", "cursor", "nextcursor", "firstid", "lastid", "offset"),
+}
 _TOTALS = {"total", "totals", "grandtotal", "sum"}
 _NUMBER = re.compile(r"[\d\s.,:/+-]*\d")
 
@@ -195,9 +202,21 @@ def _json_rows(file: TextIO) -> Iterator[tuple[int, Row]]:
             value = {"prompt" if isinstance(value, str) else "messages": value}
         if not isinstance(value, dict):
             raise LineError(line, f"a record must be a JSON object, and this is {quote(value)}.")
-        yield line, Row.of(value)
+        yield from ((line, Row.of(record)) for record in _records_in(value))
     if open_arrays > 0:
         raise stream.fault("the file is cut off")
+
+
+def _records_in(value: Json) -> Iterable[Json]:
+    """Unpack an export of spans, or a page of an API's records. Any other object is one record."""
+    if (spans := spans_in(value)) is not None:
+        return spans
+    for name in _PAGE_LISTS:
+        records = objects(value.get(name))
+        is_page = records and all(key_of(key) in _PAGING for key in value if key != name)
+        if is_page and not is_message(records[0]) and records[0].keys() != {"input", "output"}:
+            return records
+    return [value]
 
 
 def is_message(value: object) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokendyno_errors import WorkloadError
+from workloads.body import objects
 from workloads.counting import BYTES_PER_TOKEN, TokenCounter
 from workloads.fitting import keep
 from workloads.readers.agents import THINK_CAP_S, traces_in
@@ -82,7 +83,8 @@ class Trace:
                     fields.tally["Rows of totals left out: {:,}."] += 1
                     continue
                 try:
-                    fields.begin(row)
+                    if not self.format.has_own_columns:
+                        fields.begin(row)
                     # Read the whole row, so that its notes exist even if the pass stops early.
                     requests = list(self.format.read(row, fields))
                 except RowError as error:
@@ -157,6 +159,12 @@ def _why_unknown(sample: list[Row]) -> str:
         return (
             "has a message in each record, and nothing shows where a conversation ends. "
             "Give each conversation a line, as a JSON array of its messages."
+        )
+    lists = [sample[0].names[key] for key, value in sample[0].items() if objects(value)]
+    if lists and len(sample) == 1:
+        return (
+            f"is one record, whose list {listing(lists[:1])} may hold the requests. "
+            "Save that list alone, as a JSON array or with an item per line."
         )
     names = dict.fromkeys(name for row in sample for name in row.names.values())
     return (

@@ -95,6 +95,17 @@ def test_what_a_template_would_skip_is_named(tmp_path, message, variables, named
         template_of(tmp_path, CHOOSY).check_nothing_is_lost([*TALK, message], True, variables)
 
 
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_reasoning_passes_if_the_template_drops_it_on_purpose(tmp_path, field):
+    chat = [TALK[0], TALK[1] | {field: "They differ."}, TALK[2]]
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    with pytest.raises(RequestError, match=field):
+        template_of(tmp_path, source).check_nothing_is_lost(chat)
+    template = template_of(tmp_path, source + "{{ messages[-1].reasoning_content }}")
+    template.check_nothing_is_lost(chat)
+    assert template.render(chat) == template.render(TALK)
+
+
 def test_what_a_template_uses_or_what_asks_for_nothing_passes(tmp_path):
     echoed = {"role": "assistant", "content": "", "tool_calls": [], "refusal": None}
     chat = [{"role": "user", "content": " hi ", "name": "Ada"}, echoed]

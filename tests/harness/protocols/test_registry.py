@@ -21,7 +21,6 @@ import msgspec
 from harness.protocols.base import ApiProtocol
 from harness.protocols.chunks import Chunk
 from harness.protocols.stream import Decoder
-from workloads.usage import Usage
 
 
 class WordsDecoder(Decoder):
@@ -29,7 +28,7 @@ class WordsDecoder(Decoder):
         event = msgspec.json.decode(payload)
         self.chunks.append(Chunk(time_ns, 0, event.get("word", ""), "read" in event, None))
         if "read" in event:
-            self.usage = Usage(input_tokens=event["read"], output_tokens=event["wrote"])
+            self.usage = dict(input_tokens=event["read"], output_tokens=event["wrote"])
             self.finish("length", payload)
 
     def take_whole(self, body):
