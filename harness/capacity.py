@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.metrics.slo import QUEUE_S, Slo, check_slo, least_duration_s
+from harness.metrics.slo import QUEUE_S, Slo, least_duration_s, screen_slo
 from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep
@@ -92,7 +92,7 @@ async def find_capacity(
     cell, lowest, probes = pilot, at_least or 0.0, list[Probe]()
     while start and is_finished(cell) and (rate := next_rate(probes, start, lowest)):
         cell = await runner.measure(PlannedCell(engine, _open(step, rate, pilot), repeat))
-        check = check_slo(slo, cell)
+        check = screen_slo(slo, cell)
         probes.append(Probe(rate=rate, passed=check.met, reason=check.reason))
         if not check.met and len(probes) == 1 and not at_least:
             lowest = await _lowest_worth_trying(runner, engine, step, slo)
@@ -111,7 +111,7 @@ async def _lowest_worth_trying(
 ) -> float:
     """Return the lowest rate to probe, or infinity if even lone requests miss the SLO."""
     solo = await runner.measure(PlannedCell(engine, _closed(step, 1, SOLO_REQUESTS)))
-    if not (check := check_slo(slo, solo)).met:
+    if not (check := screen_slo(slo, solo)).met:
         verb = "misses" if check.missed else "is not known to meet"
         note = f"{engine.label} {verb} the SLO with one request at a time: {check.reason}"
         runner.journal.note(note)

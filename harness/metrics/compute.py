@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from harness.answers.structured_output import Grade
 from harness.load.records import UNKNOWN, Records, Table
 from harness.metrics.distortions import distortions
-from harness.metrics.slo import Slo, good_requests
+from harness.metrics.slo import Slo, excesses, good_requests
 from harness.metrics.timing import (
     NS_PER_MS,
     Floats,
@@ -60,7 +60,11 @@ def measure(records: Records, slo: Slo | None = None) -> Metrics:
             unknown.update(distortion.figures)
     times = latencies(records, hidden)
     metrics = _with_speculation(_with_grades(_figures(records, times), records.ok), records.ok)
-    good = good_requests(slo, metrics, latencies(records), hidden) if slo else None
+    good = None
+    if slo:
+        arrived = latencies(records)
+        good = good_requests(slo, metrics, arrived, hidden)
+        metrics = replace(metrics, over_limit=excesses(slo, arrived, hidden))
     tenants = _groups(records, "tenant", records.header.tenants, times, good)
     classes = _groups(records, "request_class", records.header.classes, times, good)
     metrics = replace(

@@ -31,6 +31,13 @@ class Distribution(Struct, frozen=True, kw_only=True):
     max: float | None = None
 
 
+class Excess(Struct, frozen=True, kw_only=True):
+    """The samples that were over one limit of an SLO."""
+
+    over: int
+    clustering: float = 1.0  # About how many were over together. It is 1 if each came by itself.
+
+
 class Failure(Struct, frozen=True, kw_only=True):
     """Failed requests with one cause."""
 
@@ -100,6 +107,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     acceptance_rate: float | None = None  # Of drafted tokens, in speculative decoding.
     tokens_per_step: float | None = None
     sessions: Sessions | None = None
+    over_limit: dict[str, Excess] = field(default_factory=dict)  # By limit, as "ttft.p99=500ms".
 
     @property
     def headline(self) -> str:

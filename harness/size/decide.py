@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.metrics.slo import Slo, SloStatus, check_slo
+from harness.metrics.slo import Slo, SloStatus, screen_slo
 from harness.plan.steps import LoadStep
 from harness.results.run import Cell
 from harness.results.sizing import Calibration, Comparison, Figures, Routing, Sizing, Trial
@@ -22,7 +22,7 @@ PESSIMISTIC = 1.25  # A prediction this far above the measurement may have asked
 
 def judge(cell: Cell, comparison: Comparison, slo: Slo, replicas: int | None) -> Trial:
     """Check one trial against the SLO. A replica that fails part of its share misses it too."""
-    check = check_slo(slo, cell)
+    check = screen_slo(slo, cell)
     meets, reason = None if check.status is SloStatus.UNKNOWN else check.met, check.reason
     if cell.requests_failed and cell.requests_ok and replicas:
         meets = False

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from harness.load.spec import Load
 from harness.metrics.catalog import find_metric
-from harness.metrics.slo import Limit, Slo, SloStatus, check_slo
+from harness.metrics.slo import Limit, Slo, SloStatus, screen_slo
 from harness.metrics.timing import Floats
 from harness.results.sizing import Calibration, Figures, Fleet, Routing
 from harness.size.simulator.simulation import Simulation, figures_of, metrics_of, outline_of
@@ -191,7 +191,7 @@ class FleetSearch:
             overloaded = growth * self.capacity_share(replicas) >= 1
             if overloaded or (not binding and queue_growth(outline_of(simulation))):
                 binding = THROUGHPUT
-            unknown = not binding and check_slo(self.slo, metrics).status is SloStatus.UNKNOWN
+            unknown = not binding and screen_slo(self.slo, metrics).status is SloStatus.UNKNOWN
             fleet = Fleet(
                 routing=routing,
                 replicas=replicas,

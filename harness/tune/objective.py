@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from harness.metrics.catalog import GOODPUT, THROUGHPUT, find_metric, find_speed, spoiled_by
-from harness.metrics.slo import Slo, check_slo
+from harness.metrics.slo import Slo, screen_slo
 from harness.results.run import CAPACITY_PRECISION, Cell
 from tokendyno_errors import UsageError
 
@@ -35,7 +35,7 @@ class Objective(Struct, frozen=True):
         """Say why the SLO keeps a cell from winning. Goodput and capacity count it already."""
         if self.slo is None or self.name in (GOODPUT, CAPACITY):
             return None
-        check = check_slo(self.slo, cell)
+        check = screen_slo(self.slo, cell)
         if check.missed:
             return f"It misses the SLO: {check.reason}."
         return None if check.met else f"It is not known to meet the SLO: {check.reason}"

@@ -11,7 +11,7 @@ from harness.gate.options import GateRules
 from harness.metrics import catalog
 from harness.metrics.catalog import CATALOG, Metric, find_metric
 from harness.metrics.compute import measure
-from harness.metrics.slo import check_slo, parse_slo
+from harness.metrics.slo import parse_slo, screen_slo
 from harness.results.folder import save_results
 from harness.results.metrics import Distribution, Metrics
 from harness.results.run import Environment, Results
@@ -87,8 +87,8 @@ def test_a_new_metric_is_one_entry(monkeypatch, tmp_path):
     fast_cell, slow_cell = (tokendyno.load(run).results.cells[0] for run in (fast, slow))
 
     slo = parse_slo("decode=250ms")
-    assert check_slo(slo, fast_cell).met
-    assert check_slo(slo, slow_cell).reason == "decode was 400.0 ms, over 250 ms"
+    assert screen_slo(slo, fast_cell).met
+    assert screen_slo(slo, slow_cell).reason == "decode was 400.0 ms, over 250 ms"
     one_of_two = records_of([request(0, 100, [100]), request(0, 100, [400])])
     assert measure(one_of_two, slo).goodput_per_s == 2
 

@@ -3,7 +3,7 @@ import pytest
 from harness.load.records import Records
 from harness.load.spec import Load
 from harness.metrics.compute import measure
-from harness.metrics.slo import check_slo, parse_slo
+from harness.metrics.slo import parse_slo, screen_slo
 from harness.metrics.timing import steady_window_ns
 from harness.protocols.outcome import Outcome
 from tests.harness.metrics.made_records import MS, closed_loop, records_of, request
@@ -113,11 +113,11 @@ def test_an_slo_reads_as_people_write_it_and_names_what_was_broken():
     slo = parse_slo(" TTFT.p50 = 0.04s, tpot<50ms, e2el.median:1s,")
     assert str(slo) == "ttft.p50=40ms,tpot.p99=50ms,e2e.p50=1000ms"
     assert (
-        check_slo(slo, measure(records_of([request(0)]))).reason
+        screen_slo(slo, measure(records_of([request(0)]))).reason
         == "ttft.p50 was 50.0 ms, over 40 ms"
     )
     failed = measure(records_of([request(0, outcome=Outcome.TIMEOUT)]))
-    assert check_slo(slo, failed).reason == "no request succeeded"
+    assert screen_slo(slo, failed).reason == "no request succeeded"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness import capacity as capacity
-from harness.metrics.slo import SloStatus, check_slo, parse_slo
+from harness.metrics.slo import SloStatus, parse_slo, screen_slo
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.metrics import Distribution
 from harness.results.run import Cell
@@ -55,12 +55,12 @@ SLOW = Distribution(count=10, p99=150.0)
     ],
 )
 def test_an_slo_is_met_missed_or_unknown(cell, status, reason):
-    check = check_slo(SLO, cell)
+    check = screen_slo(SLO, cell)
     assert (check.status, check.reason) == (SloStatus(status), reason)
 
 
 def test_a_hidden_figure_does_not_matter_to_an_slo_on_another():
-    assert check_slo(parse_slo("ttft=100ms"), BEHIND_A_GATEWAY).met
+    assert screen_slo(parse_slo("ttft=100ms"), BEHIND_A_GATEWAY).met
 
 
 def test_tune_does_not_let_a_setting_win_on_a_hidden_figure():
