@@ -57,9 +57,15 @@ class Body(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
             holder[key] = holder[key][: max(1, int(len(holder[key]) * share))]
         return replace(self, json=as_json(fields))
 
-    def marked(self, mark: str) -> Json:
-        """Give the fields with `mark` before the prompt, or before each input to embed."""
+    def marked(self, mark: str, tools: bool = False) -> Json:
+        """Give the fields with `mark` before the prompt, or before each input to embed.
+
+        With `tools` it also opens the first tool's description, which a template may print first.
+        """
         fields = self.fields()
+        for tool in objects(fields.get("tools"))[:1] if tools else []:
+            for function in objects([tool.get("function", tool)]):
+                function["description"] = f"{mark}{function.get('description') or ''}"
         places = list(self._places(fields, _PROSE_KEYS)) if mark else []
         for holder, key in places if self.route == "embeddings" else places[:1]:
             holder[key] = mark + holder[key]

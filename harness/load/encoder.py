@@ -32,8 +32,12 @@ class Payloads:
     def __init__(self, target: Target, workload: Workload, nonce: str) -> None:
         self._target = target
         self._workload = workload
-        self._salt = nonce if target.cache_salt and workload.has_own_text else None
-        self._prompts = Prompts(target.tokenizer, nonce, target.prompt_overhead)
+        salted = target.cache_salt and workload.has_own_text
+        self._salt = nonce if salted and not target.salt_in_prompt else None
+        self._salt_in_prompt = salted and target.salt_in_prompt
+        self._prompts = Prompts(
+            target.tokenizer, nonce, target.prompt_overhead, self._salt_in_prompt
+        )
         self._as_ids = (
             target.protocol.takes_token_ids
             and target.prompt_form == "ids"
@@ -91,7 +95,7 @@ class Payloads:
         return fields | {self._target.limit_field(protocol): request.output_tokens}
 
     def _adapted(self, request: Request, body: Body, protocol: ApiProtocol) -> Json:
-        fields = body.marked(self._prompts.lap_mark(request))
+        fields = body.marked(self._prompts.lap_mark(request), tools=self._salt_in_prompt)
         if body.route != protocol.name:
             fields = protocol.from_chat(PROTOCOLS[body.route].as_chat(fields) or fields)
         ours = laid_over(self._common(request, protocol), self._engine_defaults(protocol))

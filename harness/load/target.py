@@ -28,6 +28,7 @@ class Target(Struct, frozen=True, kw_only=True):
     length_field: str = "max_tokens"
     usage: bool = True  # Ask for usage in the stream, where the protocol has to.
     cache_salt: bool = False  # Salt the user's own prompts, which no nonce can vary.
+    salt_in_prompt: bool = False  # It has no field for the salt, so a few words open each prompt.
     keep_alive: bool = True  # False for a server that closes connections that it offered to keep.
     # llama.cpp batches only slots with consecutive ids. In a closed loop of up to this many
     # streams, each asks for the slot of its own number.

@@ -24,10 +24,15 @@ class Prompts:
 
     `overhead` is how many tokens the server adds to a text prompt, such as a chat template's.
     Made-up text is that much shorter. By default it is what the tokenizer itself adds.
+    `mark_first_lap` makes the user's own text differ by nonce, as made-up text does.
     """
 
     def __init__(
-        self, tokenizer: Path | str | None, nonce: str | int, overhead: int | None = None
+        self,
+        tokenizer: Path | str | None,
+        nonce: str | int,
+        overhead: int | None = None,
+        mark_first_lap: bool = False,
     ) -> None:
         path = None if tokenizer is None else Path(tokenizer)
         self._tokenizer = None if path is None else load_tokenizer(path)
@@ -35,6 +40,7 @@ class Prompts:
         self._ids = np.array(self._vocabulary.ids)
         self._words = np.array(self._vocabulary.words, dtype=object)
         self._nonce = nonce
+        self._mark_first_lap = mark_first_lap
         # An agent's prompt has about a thousand blocks, and its previous prompt had nearly all.
         self._block = lru_cache(BLOCKS_KEPT)(self._stream)
         if overhead is None:
@@ -83,7 +89,7 @@ class Prompts:
 
     def lap_mark(self, request: Request) -> str:
         """Return words to put before the user's text, so that a later lap misses the cache."""
-        if request.lap == 0:
+        if request.lap == 0 and not self._mark_first_lap:
             return ""
         return self._write(self._stream("lap", request.lap, LAP_MARK_WORDS)) + "\n"
 

@@ -1,6 +1,8 @@
 """What the mock's own log shows to have arrived, and what is measured without a stream."""
 
+from harness.load.encoder import Payloads
 from harness.load.spec import Load
+from harness.load.target import Target
 from tests.workloads.logs import COMPLETION, EMBEDDING, IMAGE, PLAIN, SCHEMA, TOOLS, write_log
 from tests.workloads.samples import load
 
@@ -39,6 +41,18 @@ def test_a_log_overrides_an_engines_defaults_and_the_user_overrides_the_log(load
         IMAGE | ours | {"max_tokens": 3},
         SCHEMA | ours | {"max_completion_tokens": 3, "top_p": 1},
     ]
+
+
+def test_a_salt_in_the_prompt_keeps_cells_apart_and_prefixes_shared(tmp_path):
+    workload = load(write_log(tmp_path, [TOOLS, TOOLS]))
+    target = Target(url="http://127.0.0.1", model="m", cache_salt=True, salt_in_prompt=True)
+    first, second, later = (
+        Payloads(target, workload, nonce).fields(workload.requests[index], index)
+        for nonce, index in (("a", 0), ("a", 1), ("b", 0))
+    )
+    assert first == second and "cache_salt" not in first
+    assert first["tools"] != later["tools"] and first["messages"][0] != later["messages"][0]
+    assert first["messages"][0]["content"].endswith(TOOLS["messages"][0]["content"])
 
 
 def test_verbatim_bodies_get_nothing_added_even_when_they_come_round_again(loadgen, tmp_path):
