@@ -4,8 +4,13 @@ Every package raises these, so this module is outside the import layers and impo
 """
 
 import errno
+import re
+import shlex
+import sys
 from collections.abc import Collection
 from difflib import get_close_matches
+from importlib import metadata, util
+from pathlib import Path
 
 # Why a write can fail at any moment, and what the machine's owner can do about it.
 WRITE_FAILURES = {
@@ -53,3 +58,20 @@ def suggest(word: str, known: Collection[str]) -> str:
     """Return a sentence that offers the known word nearest to a misspelt one, or lists them all."""
     nearest = get_close_matches(word.lower(), known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def install_command(extra: str) -> str:
+    """Return a command that adds an extra to this Python, however tokendyno was installed.
+
+    It names the extra's own packages, because tokendyno itself is not on PyPI.
+    """
+    try:
+        required = metadata.requires("tokendyno") or []
+    except metadata.PackageNotFoundError:
+        required = []
+    wanted = (line for line in required if re.search(rf"extra == .{extra}.$", line))
+    packages = [line.partition(";")[0].strip() for line in wanted]
+    pip = [sys.executable, "-m", "pip", "install"]
+    if util.find_spec("pip") is None:  # uv makes environments without it.
+        pip = ["uv", "pip", "install", "--python", sys.executable]
+    return shlex.join([*pip, *(packages or [f"{Path(__file__).parent}[{extra}]"])])

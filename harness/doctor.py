@@ -18,7 +18,7 @@ from harness.load.selftest import client_capacity
 from harness.paths import cache_dir
 from harness.profiling.cupti import find_cupti
 from harness.results.doctor import Check, Checkup, State
-from tokendyno_errors import UsageError
+from tokendyno_errors import UsageError, install_command
 from tokendyno_waits import waiting
 
 EXTRAS = {
@@ -117,7 +117,7 @@ def _extra(package: str) -> Check:
     extra, purpose = EXTRAS[package]
     if found := next(iter(metadata.distributions(name=package)), None):
         return Check(package, State.FOUND, found.version)
-    advice = f"For {purpose}: pip install 'tokendyno[{extra}]'."
+    advice = f"For {purpose}: {install_command(extra)}"
     return Check(package, State.MISSING, "not installed", advice)
 
 

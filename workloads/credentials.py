@@ -29,8 +29,7 @@ _PUBLIC_KEY = re.compile(r"(?:cache|idempotency|partition|routing|sort|public|gp
 _PUBLIC_HEADER = re.compile(r"(id|organization|project|model|version|traceparent)$", re.IGNORECASE)
 _COMMIT = re.compile(r"(?<![0-9a-z])[0-9a-f]{40}(?![0-9a-z])")
 _WORD = re.compile(
-    r"[A-Za-z][a-z]{0,14}\d{0,4}|[A-Z]{1,15}\d{0,4}|(?:[A-Z][a-z]{2,}){2,4}"
-    r"|\d{1,8}[A-Za-z]{0,4}|\d+x\d+[bB]|x+|X+"
+    r"(?:[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[a-z]{0,9}(?:[A-Z][a-z]{2,12}){1,5})\d{0,4}|\d{8}|x+|X+"
 )
 RANDOM_RUN = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}")
 _RANDOM = re.compile(rf"{RANDOM_RUN.pattern}|[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}")
@@ -47,13 +46,17 @@ _SHAPES = [
         (_PREFIXES, rf"{_START}((?:{_PREFIXES})[\w-]{{12,}}(?:[+/][\w+-]{{8,}})*=*)"),
         ("AKIA|ASIA", rf"{_START}(A[KS]IA[A-Z0-9]{{16}})\b"),
         ("eyJ", rf"{_START}(eyJ[\w-]{{8,}}\.[\w-]{{8,}}(?:\.[\w-]*)?)"),
-        ("earer|Basic", r"(?:[Bb]earer|(?<=: )Basic|(?<=\")Basic|^Basic) +([\w+/=.~-]{16,})"),
+        (
+            "earer|Basic",
+            r"(?:[Bb]earer|(?:: |\"|^)Basic)(?:[ +]+|%20)([\w+/=.~-]{16,})",
+        ),
         ("://", r"://[^\s/:@\"]+:([^\s/@$\"{<]{6,})@"),
+        ("%3A//|%3A%2F", r"%3A(?://|%2F%2F)[\w.-]+%3A([\w.~-]{6,})%40"),
         ("PRIVATE KEY", r"PRIVATE KEY-----(?:\s|\\n)*((?:[\w+/=]{16,}(?:\s|\\n)*)+)"),
     )
 ]
 _NAMED_VALUE = re.compile(
-    r"(?<![\w-])([\w-]{3,64})\\?[\"']? ?[=:] ?\\?[\"']?([\w+/%.~-]{16,}=*)", re.ASCII
+    r"(?<![\w-])([\w-]{3,64})\\?[\"']? ?(?:[=:]|%3D) ?\\?[\"']?([\w+/%.~-]{16,}=*)", re.ASCII
 )
 _NAME_CLUE = re.compile("key|token|secret|passw|passphrase|authori|credential|cookie|jwt")
 _BLOB = re.compile(r"(?:data:[^,]{0,80},)?[A-Za-z0-9+/=_-]{512,}")  # A picture or a signature.
@@ -72,12 +75,13 @@ def _snake_case(name: str) -> str:
 
 def is_readable(value: str) -> bool:
     """Say whether a value is made of words and short numbers, as names are and keys are not."""
-    return all(map(_WORD.fullmatch, re.findall(r"[A-Za-z0-9]+", value)))
+    return all(map(_WORD.fullmatch, re.findall(r"[A-Za-z0-9]{8,}", value)))
 
 
 def is_random(value: str) -> bool:
-    """Say whether a value holds a UUID or a long run of mixed letters and digits."""
-    return bool(_RANDOM.search(value)) and not is_readable(value)
+    """Say whether a value holds a UUID, or a long mixture of letters and digits or of cases."""
+    mixed = len(value) >= 20 and len(re.findall("[a-z][A-Z]", value)) >= 3
+    return (mixed or bool(_RANDOM.search(value))) and not is_readable(value)
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -40,9 +40,7 @@ class GrammarChecker:
 
     def check(self, grammar: str) -> None:
         if find_spec("llguidance") is None:
-            raise RequestError(
-                "Tools and schemas need llguidance: pip install 'tokendyno[engine]'."
-            )
+            raise RequestError("Tools and schemas need llguidance: pip install llguidance")
         if len(grammar) > MAX_GRAMMAR_BYTES:
             raise RequestError(
                 f"The request's schemas take {len(grammar) >> 10:,} KiB, and the limit is "

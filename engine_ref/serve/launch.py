@@ -16,6 +16,7 @@ from engine_ref.errors import ConfigError
 from engine_ref.model.files import find_model
 from engine_ref.runner.parallel.torchrun import Torchrun
 from engine_ref.serve.options import ServerOptions
+from tokendyno_errors import install_command
 
 CORE_EXIT_S = 5.0
 
@@ -23,7 +24,7 @@ CORE_EXIT_S = 5.0
 def serve(config: EngineConfig, options: ServerOptions) -> None:
     """Serve until SIGTERM or Ctrl-C, and return once the open requests have ended."""
     if importlib.util.find_spec("torch") is None:
-        raise ConfigError("The reference engine needs torch: pip install 'tokendyno[engine]'.")
+        raise ConfigError(f"The reference engine needs torch: {install_command('engine')}")
     if options.profile_dir and config.world_size > 1:
         raise ConfigError("Profiling works on one device only. Leave out --profile-dir.")
     if (torchrun := Torchrun.find(config)) and torchrun.rank:

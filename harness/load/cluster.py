@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from harness.load.spec import LoadError
 from harness.load.worker_process import WorkerHandle, WorkerLost
+from tokendyno_errors import install_command
 
 CONNECT_TIMEOUT_S = 10.0
 RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
@@ -21,7 +22,7 @@ async def join(address: str) -> "ClusterSite":
     try:
         import ray
     except ImportError:
-        raise LoadError("--ray needs Ray: pip install 'tokendyno[ray]'.") from None
+        raise LoadError(f"--ray needs Ray: {install_command('ray')}") from None
     joined = not ray.is_initialized()
     if joined:
         try:

@@ -1,11 +1,8 @@
 """Anthropic's Messages API."""
 
-import ipaddress
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
@@ -15,10 +12,10 @@ from harness.protocols.chat import content_parts, plain_text
 from harness.protocols.chunks import Chunk
 from harness.protocols.stream import Decoder
 from harness.protocols.tool_calls import Call, arguments_text
+from harness.urls import same_origin
 from workloads.body import Json, as_object, dig, limit_key, objects
 from workloads.usage import read_usage
 
-OWN_API = "https://api.anthropic.com"
 API_VERSION = "2023-06-01"
 DEFAULT_LIMIT = 1_024  # The API requires a limit, which a logged chat may lack.
 FINISH_REASONS = {
@@ -146,15 +143,15 @@ class Messages(ApiProtocol):
     last_line = re.compile(rb"^event: ?message_stop", re.MULTILINE)
     last_word = b"message_stop"
     key_env = "ANTHROPIC_API_KEY"
-
-    def may_send_key(self, url: str) -> bool:
-        trusted = (OWN_API, os.environ.get("ANTHROPIC_BASE_URL") or OWN_API)
-        return _is_loopback(url) or any(_same_origin(url, each) for each in trusted)
+    own_api = "https://api.anthropic.com"
+    base_url_env = "ANTHROPIC_BASE_URL"
 
     def auth_headers(self, url: str, key: str) -> dict[str, str]:
         headers = {"anthropic-version": API_VERSION} | ({"x-api-key": key} if key else {})
         # vLLM and SGLang look for a bearer token on every route.
-        return headers if _same_origin(url, OWN_API) else headers | super().auth_headers(url, key)
+        return (
+            headers if same_origin(url, self.own_api) else headers | super().auth_headers(url, key)
+        )
 
     def from_chat(self, fields: Json) -> Json:
         body = {key: value for key, value in fields.items() if value is not None}
@@ -188,25 +185,6 @@ class Messages(ApiProtocol):
                     yield f"{kind} parts", {"messages": [GREETING, turn, GREETING]}
                 else:
                     yield f"{kind} parts", {"messages": [{"role": "user", "content": content}]}
-
-
-def _same_origin(url: str, other: str) -> bool:
-    def origin(text: str) -> tuple[object, ...]:
-        parts = urlsplit(text.strip())
-        return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
-
-    try:
-        return origin(url) == origin(other)
-    except ValueError:
-        return False
-
-
-def _is_loopback(url: str) -> bool:
-    try:
-        host = urlsplit(url).hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _conversation(chat: list[Json]) -> tuple[str, list[Json]]:

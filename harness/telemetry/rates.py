@@ -16,7 +16,7 @@ from harness.paths import cache_dir
 from harness.precision import BYTES_PER_VALUE
 from harness.results.folder import write_atomically
 from harness.results.telemetry import DeviceRates
-from tokendyno_errors import UsageError
+from tokendyno_errors import UsageError, install_command
 
 TIMEOUT_S = 180
 RECIPE = 2  # Raise it when the probe measures more, so that it runs again.
@@ -38,7 +38,7 @@ def device_rates(dtype: str) -> DeviceRates:
     if dtype not in BYTES_PER_VALUE:
         raise RatesError(f"There are no ceilings: the matrix rate in {dtype} is not measured.")
     if importlib.util.find_spec("torch") is None:
-        raise RatesError("There are no ceilings: measuring the device needs tokendyno[engine].")
+        raise RatesError(f"There are no ceilings without torch: {install_command('engine')}")
     reply = _probe(dtype)
     if reply.undisturbed:  # Else a ceiling that is too low would outlast what disturbed it.
         write_atomically(_cache_file(dtype), msgspec.json.encode(reply.rates))

@@ -14,6 +14,7 @@ from harness.engines.process import HOST, package_version
 from harness.engines.running import RunningServer
 from harness.load.target import Target
 from harness.verdict.diagnosis import Advice
+from tokendyno_errors import install_command
 from workloads.workload import Workload
 
 BLOCK_TOKENS = 256  # Its default, and the least that its flash attention reads in place.
@@ -25,7 +26,7 @@ DEFAULT_ENV = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "
 class Transformers(Adapter):
     program = ("transformers",)
     package = "transformers"
-    how_to_install = "pip install 'tokendyno[transformers]', and put its bin/ on PATH."
+    how_to_install = f"Run {install_command('transformers')}, and put its bin/ on PATH."
     memory_flags = ("--cb-num-blocks", "--cb-max-memory-percent")
     context_flag = "--max-model-len"
     advice = Advice(kv_capacity="Raise --cb-num-blocks.")
