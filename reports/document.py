@@ -145,6 +145,7 @@ class Summary:
 
     answer: Sequence[Block]
     tables: Sequence[Table] = ()  # Versions of one table, longest first. One is shown.
+    fewest_rows: int = 0  # The rows that stay, even if the summary is then too long.
     spare_columns: frozenset[str] = frozenset()  # Columns to drop on a narrow screen.
     alarms: Sequence[Note] = ()  # What went wrong. Like the answer, they are never cut.
     limits: Sequence[Note] = ()

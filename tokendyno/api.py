@@ -29,6 +29,12 @@ class Run:
     folder: Path
     results: "Results"
 
+    def rows(self) -> list[dict[str, object]]:
+        """Return a flat row per cell, with the columns of the CSV, for `pandas.DataFrame`."""
+        from reports.render import spreadsheet
+
+        return spreadsheet.rows(self.results)
+
 
 def run(
     plan: Location | None = None,

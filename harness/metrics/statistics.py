@@ -65,13 +65,13 @@ class SequentialLogRatio(LogRatio, frozen=True):
         return inverse / (2 - inverse) if inverse < 1 else 1.0
 
 
-def mean(samples: Sequence[float]) -> Estimate:
+def mean(samples: Sequence[float], alpha: float = 1 - CONFIDENCE) -> Estimate:
     """Estimate the mean of a rate or a time. The interval never goes below 0."""
     centre, count = fmean(samples), len(samples)
     if count < 2:
         return Estimate(centre)
     error = math.sqrt(variance(samples) / count)
-    reach = student_t.critical_value((1 - CONFIDENCE) / 2, count - 1) * error
+    reach = student_t.critical_value(alpha / 2, count - 1) * error
     return Estimate(centre, max(centre - reach, 0.0), centre + reach)
 
 
@@ -97,12 +97,14 @@ def log_ratio(a: Sequence[float], b: Sequence[float], *, paired: bool) -> LogRat
     return LogRatio(fmean(logs_a) - fmean(logs_b), math.sqrt(var_a + var_b), degrees)
 
 
-def ratio(a: Sequence[float], b: Sequence[float], *, paired: bool) -> Estimate:
+def ratio(
+    a: Sequence[float], b: Sequence[float], *, paired: bool, alpha: float = 1 - CONFIDENCE
+) -> Estimate:
     """Estimate a ÷ b for positive samples. Pair them when a[i] and b[i] ran back to back."""
     if min(len(a), len(b)) < 2:
         return Estimate(math.exp(fmean(map(math.log, a)) - fmean(map(math.log, b))))
     found = log_ratio(a, b, paired=paired)
-    reach = found.reach((1 - CONFIDENCE) / 2)
+    reach = found.reach(alpha / 2)
     return Estimate(*(math.exp(found.mean + step) for step in (0, -reach, reach)))
 
 

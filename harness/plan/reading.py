@@ -24,6 +24,7 @@ SIZES = ("requests", "requests_per_stream", "duration")
 SHAPES = ("input_len", "output_len", "window", "speedup", "context", "overflow", "batch_size")
 FOR_WORKLOADS = (*Loads.__struct_fields__, *SHAPES)
 FOR_ENGINES = ("headers", "api_key_env", "tokenizer")
+EXTRA_REPEATS = 3  # For a plan that does not state its repeats.
 
 PLAN_KEYS = (*Plan.__struct_fields__, *FOR_WORKLOADS, "revision")
 WORKLOAD_KEYS = (*WorkloadSpec.__struct_fields__, *Loads.__struct_fields__, "engines")
@@ -72,6 +73,10 @@ def _read_plan(file: Path | None, flags: Table, repeats: int, spread: bool) -> P
     engines = [with_settings(engine, flags) for engine in engines]
     workloads = [_planned(own, where, engines, listed or engines) for where, own in tables]
     settings = {"model": defaults.default_model(engines), "repeats": repeats} | table | flags
+    if "repeats" in flags and "extra_repeats" not in flags:
+        settings["extra_repeats"] = 0
+    elif "repeats" not in table:
+        settings.setdefault("extra_repeats", EXTRA_REPEATS)
     if revision := settings.pop("revision", None):
         settings["model"] = at_revision(str(settings["model"] or ""), str(revision))
     if isinstance(table.get("tags"), dict) and isinstance(flags.get("tags"), dict):

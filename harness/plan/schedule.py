@@ -23,7 +23,7 @@ from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep, LoadStepMaker
 from harness.precision import choose_dtype
 from harness.protocols.registry import DEFAULT_ENDPOINT
-from harness.results.run import Point
+from harness.results.run import Addition, Point
 from tokendyno_errors import UsageError
 from workloads.request import Request
 from workloads.workload import Workload
@@ -44,6 +44,7 @@ class PlannedCell:
     engine: PlannedEngine
     step: LoadStep
     repeat: int = 0
+    added_for: Addition | None = None
 
     @property
     def key(self) -> tuple[str, Point, int]:
@@ -53,7 +54,11 @@ class PlannedCell:
         return f"{self.engine.label} · {self.step.point} · {what}"
 
     def __str__(self) -> str:
-        return self.doing(f"repeat {self.repeat + 1}")
+        if self.added_for is Addition.STALL:
+            return self.doing("again, after a stall")
+        return self.doing(
+            f"repeat {self.repeat + 1}{', as it is undecided' if self.added_for else ''}"
+        )
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     model: str | None = None
     dtype: str = "auto"
     repeats: Annotated[int, Meta(ge=1, le=MAX_REPEATS)]
+    extra_repeats: Annotated[int, Meta(ge=0, le=MAX_REPEATS)] = 0  # At a load left undecided.
     seed: Annotated[int, Meta(ge=0)] = 0
     slots: Count | None = None  # None: the highest concurrency.
     kv_cache_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None  # For each engine.

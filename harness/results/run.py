@@ -14,6 +14,7 @@ from harness.results.tuning import Tuning
 
 FORMAT = 1
 CAPACITY_PRECISION = 0.05  # A search for capacity ends when its bracket is this narrow.
+STALL_CODES = ("cold_start", "server_paused")  # The findings of a long silence.
 
 
 class Command(StrEnum):
@@ -25,6 +26,13 @@ class Command(StrEnum):
     TUNE = "tune"
     SIZE = "size"
     GATE = "gate"
+
+
+class Addition(StrEnum):
+    """Why `bench` measured a cell that its plan does not list."""
+
+    STALL = "stall"
+    UNDECIDED = "undecided"
 
 
 class Point(Struct, frozen=True):
@@ -62,6 +70,7 @@ class Cell(Metrics, frozen=True, kw_only=True):
     cost_per_million_tokens: float | None = None  # Output tokens, at the plan's gpu_price.
     is_slice: bool = False  # One of the short pieces of a load that a live gate's sides take.
     sustained_tokens_per_s: float | None = None  # A slice's output, without the bias of its ramps.
+    added_for: Addition | None = None
 
     @property
     def point(self) -> Point:
@@ -71,6 +80,10 @@ class Cell(Metrics, frozen=True, kw_only=True):
     def key(self) -> tuple[str, Point, int]:
         """What identifies this cell within its run."""
         return self.engine, self.point, self.repeat
+
+    @property
+    def stalled(self) -> bool:
+        return any(finding.code in STALL_CODES for finding in self.findings)
 
     @property
     def faults(self) -> list[Finding]:
@@ -120,6 +133,7 @@ class Results(Struct, frozen=True, kw_only=True):
     made_by: Command = Command.BENCH
     complete: bool = True  # False from a run's start until it ends by itself.
     planned_cells: int | None = None  # None for a search, which cannot know.
+    extra_repeats: int = 0  # How many the run was allowed to add at an undecided load.
     tags: dict[str, str] = field(default_factory=dict)
     environment: Environment
     workloads: tuple[WorkloadRecord, ...] = ()
@@ -135,10 +149,15 @@ class Results(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
 
     @property
+    def unranked(self) -> set[str]:
+        """The engines whose answers differ from the reference's."""
+        return {check.engine for check in self.agreement if check.agrees is False}
+
+    @property
     def has_faulty_engine(self) -> bool:
         """Whether any engine failed to start, died during the run, or gave wrong answers."""
         failed = any(engine.error for engine in self.environment.engines)
-        return failed or any(check.agrees is False for check in self.agreement)
+        return failed or bool(self.unranked)
 
     @property
     def shortfall(self) -> str | None:

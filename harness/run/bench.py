@@ -1,8 +1,13 @@
 """The chooser of `bench` and `profile`, which measures every cell of the schedule in order."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from harness.plan.schedule import PlannedCell
+from harness.plan.schema import PlannedEngine
 from harness.results.findings import Verdict
-from harness.results.run import Results
+from harness.results.run import Addition, Results
+from harness.run import extra_cells
 from harness.run.ray.placement import run_on_nodes
 from harness.run.runner import Runner
 
@@ -10,13 +15,16 @@ PROFILE_REPEAT = -1  # Its warm-up must share no prompt with a timed cell's.
 
 
 async def enumerate_cells(runner: Runner, timed: bool = True) -> None:
-    """Measure each cell that the run folder lacks, then take any profiles."""
+    """Measure each cell that the run folder lacks, then any extra cells, then take any profiles."""
     schedule, journal = runner.schedule, runner.journal
     repeats = range(schedule.plan.repeats if timed else 0)
     journal.expect(schedule.cells(schedule.engines, repeats))
     if schedule.plan.placed:
         await run_on_nodes(schedule, journal, timed)
         return
+    # Engines that run in turn would each have to start again for an extra repeat.
+    if timed and len(schedule.groups) == 1 and len(schedule.engines) > 1:
+        journal.change(extra_repeats=schedule.plan.extra_repeats)
     for group in schedule.groups:
         pending = [cell for cell in schedule.cells(group, repeats) if not journal.find(cell)]
         profiles = [
@@ -28,8 +36,44 @@ async def enumerate_cells(runner: Runner, timed: bool = True) -> None:
             await runner.servers.load([engine for engine in group if engine.label in busy])
         for cell in pending:
             await runner.measure(cell)
+        if timed:
+            await _retake_stalled(runner, group)
+            await _repeat_undecided(runner)
+            await _retake_stalled(runner, group)
         for cell in profiles:
             await runner.profile(cell)
+
+
+async def _retake_stalled(runner: Runner, group: Sequence[PlannedEngine]) -> None:
+    """Measure an engine once more at each load where it stalled."""
+    plan, journal = runner.schedule.plan, runner.journal
+    for planned in runner.schedule.cells(group, range(1)):
+        cells = [cell for cell in journal.results.cells if cell.key[:2] == planned.key[:2]]
+        if extra_cells.needs_retake(cells):
+            # Its number is past those of any extra repeats, which must pair up between engines.
+            after = plan.repeats + journal.results.extra_repeats
+            repeat = max(after, *(cell.repeat + 1 for cell in cells))
+            await _measure_extra(runner, [replace(planned, repeat=repeat)], Addition.STALL)
+
+
+async def _repeat_undecided(runner: Runner) -> None:
+    """Add one batch of repeats at the undecided loads. More looks would find leads by luck."""
+    schedule, results = runner.schedule, runner.journal.results
+    if not results.extra_repeats or len(schedule.groups) > 1:
+        return
+    loads = extra_cells.undecided_loads(
+        results.cells, results.extra_repeats, results.environment.alternated, results.unranked
+    )
+    repeats = range(schedule.plan.repeats, schedule.plan.repeats + results.extra_repeats)
+    every = schedule.cells(schedule.engines, repeats)
+    chosen = [cell for cell in every if cell.engine.label in loads.get(cell.step.point, ())]
+    await _measure_extra(runner, chosen, Addition.UNDECIDED)
+
+
+async def _measure_extra(runner: Runner, cells: Sequence[PlannedCell], why: Addition) -> None:
+    runner.journal.expect(cells)
+    for cell in cells:
+        await runner.measure(replace(cell, added_for=why))
 
 
 def is_sound(results: Results) -> bool:

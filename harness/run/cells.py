@@ -47,6 +47,7 @@ def blank(planned: PlannedCell) -> Cell:
         verdict=Verdict.VALID,
         workload_hash=step.hash,
         is_slice=step.is_slice,
+        added_for=planned.added_for,
     )
 
 

@@ -22,6 +22,14 @@ NEAR_PEAK = 0.5  # Of the device's bandwidth or matrix rate.
 NEAR_PEAK_TOGETHER = 0.65
 LIGHT_LOAD = 4  # With fewer requests in flight, an open loop often leaves the engine none.
 IDLE_SESSIONS = 0.1  # Of a cell with no request in flight: more explains an idle device.
+# The limits that a setting lifts, and the words for each.
+SETTING_LIMITS = {
+    "batch_limit": "a limit on the batch",
+    "kv_capacity": "KV memory",
+    "front_end": "too few API processes",
+    "host": "the host's CPU",
+}
+NEARLY_SATURATED = "Its front end has little to spare"
 PROFILE = "`tokendyno profile` shows where the time goes."
 
 
@@ -69,6 +77,17 @@ def up_to_date(cell: Cell) -> tuple[Diagnosis, ...]:
     )
 
 
+def bound_by_setting(cell: Cell) -> Diagnosis | None:
+    """Return the limit on a cell that one of its engine's settings would lift, if there is one."""
+    for limit in cell.diagnosis:
+        # A slow host is a matter of settings only for an engine that has CUDA graphs to size.
+        fixed = limit.bound == "host" and "graph" not in limit.advice.lower()
+        spare = limit.message.startswith(NEARLY_SATURATED)
+        if limit.bound in SETTING_LIMITS and not fixed and not spare:
+            return limit
+    return None
+
+
 def _saturated_front_end(telemetry: Telemetry) -> ProcessUse | None:
     """Find an API process with a saturated thread.
 
@@ -108,7 +127,7 @@ def _front_end(cell: Cell, telemetry: Telemetry, advice: Advice) -> Diagnosis | 
 def _front_end_next(process: ProcessUse, telemetry: Telemetry, advice: Advice) -> Diagnosis:
     return Diagnosis(
         bound="front_end",
-        message=f"Its front end has little to spare: the API process's busiest thread used "
+        message=f"{NEARLY_SATURATED}: the API process's busiest thread used "
         f"{process.busiest_thread_cores:.0%} of a core.",
         advice=_front_end_advice(telemetry, advice),
     )
@@ -147,10 +166,17 @@ def _batch_limit(
     A queue alone is not enough, since a burst of prompts leaves one too.
     """
     server = telemetry.server
+    slots, in_flight = engine.settings.get("slots", "").replace(",", ""), cell.achieved_concurrency
+    if server.batch is None and slots.isdigit() and (in_flight or 0) * FULL > int(slots):
+        return Diagnosis(  # It has no counters, but its settings say enough.
+            bound="batch_limit",
+            message=f"Bound by its own batch limit: it runs {int(slots):,} at once, and "
+            f"{in_flight:,.1f} requests were in flight on average.",
+            advice=advice.batch_limit,
+        )
     if not _has_queue(telemetry) or server.batch is None:
         return None
     waited = _waited(telemetry)
-    slots = engine.settings.get("slots", "").replace(",", "")
     peak = max(server.peak_batch or 0.0, server.batch)
     if re.search(r"--batching[= ]static\b", " ".join(engine.command)):
         return Diagnosis(

@@ -15,6 +15,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
+from reports.charts import hover
 from reports.charts.chart import Chart, Line, Lines, Panel, Scatter, Spreads, Stacks, Trend
 from reports.document import one_line
 from reports.numbers import number
@@ -54,6 +55,7 @@ COLOURS = (
 MARKERS = "osD^vPX<>p*h"
 MOST_LABEL_CHARACTERS = 40
 
+POINTS_PER_INCH = 72
 MOST_LEVEL_TICKS = 15
 DISTANT = 3
 LABEL_ROOM = (0.07, 0.06)  # Shares of a panel's width and height that a point's label takes.
@@ -101,8 +103,29 @@ def draw(chart: Chart) -> str:
         # The browser draws the text, so a glyph missing from our font does not matter.
         warnings.simplefilter("ignore", UserWarning)
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        _figure(chart).savefig(drawn, format="svg", transparent=True, metadata=metadata)
-    return _compact(drawn.getvalue())
+        figure = _figure(chart)
+        figure.savefig(drawn, format="svg", transparent=True, metadata=metadata)
+        tips = "".join(_tips(figure, chart, at) for at in range(len(chart.panels)))
+    return _compact(drawn.getvalue()).replace("</svg>", f"{tips}</svg>")
+
+
+def _tips(figure: Figure, chart: Chart, at: int) -> str:
+    """Return one panel's hover targets. Call it after saving, which settles the layout."""
+    panel, in_inches = (
+        chart.panels[at],
+        figure.axes[at].transData + figure.dpi_scale_trans.inverted(),
+    )
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        across, up = in_inches.transform((x, y))
+        return POINTS_PER_INCH * across, POINTS_PER_INCH * (figure.get_figheight() - up)
+
+    rows = _rows(panel, _beside(chart, at))[1] if isinstance(panel, Spreads | Stacks) else ()
+    return hover.targets(panel, rows, place)
+
+
+def _beside(chart: Chart, at: int) -> Panel | None:
+    return chart.panels[0] if at and not chart.narrow else None
 
 
 def _figure(chart: Chart) -> Figure:
@@ -114,8 +137,7 @@ def _figure(chart: Chart) -> Figure:
     for at, panel in enumerate(chart.panels):
         axes = figure.add_subplot(grid[at])
         axes.set_xlabel(one_line(panel.x_label), labelpad=6)
-        beside = chart.panels[0] if at and not chart.narrow else None
-        heights.append(_draw_panel(axes, panel, beside, legend, page))
+        heights.append(_draw_panel(axes, panel, _beside(chart, at), legend, page))
     _align_times(figure.axes, chart.panels)
     if chart.narrow:
         grid.set_height_ratios(heights)

@@ -1,13 +1,13 @@
 """Renders a document as one self-contained HTML file, with no script, font or network use."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 
 import jinja2
 from markupsafe import Markup, escape
 
-from reports.document import Document, printable, words_of
+from reports.document import Block, Document, FileOnly, Heading, printable, words_of
 
 
 def render(document: Document, wide: Mapping[str, str], narrow: Mapping[str, str]) -> str:
@@ -24,7 +24,20 @@ def render(document: Document, wide: Mapping[str, str], narrow: Mapping[str, str
     environment.filters["whole_flags"] = _whole_flags
     environment.filters["words"] = words_of
     source = files("reports.render").joinpath("page.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(source).render(document=document, wide=wide, narrow=narrow)
+    contents = list(_sections(document.blocks))
+    # Two headings may have the same words, so each is told apart by its identity.
+    anchors = {id(heading): f"section-{n}" for n, heading in enumerate(contents, start=1)}
+    environment.filters["anchor"] = lambda heading: anchors.get(id(heading))
+    page = environment.from_string(source)
+    return page.render(document=document, contents=contents, wide=wide, narrow=narrow)
+
+
+def _sections(blocks: Sequence[Block]) -> Iterator[Heading]:
+    for block in blocks:
+        if isinstance(block, Heading) and block.level == 2:
+            yield block
+        elif isinstance(block, FileOnly):
+            yield from _sections(block.blocks)
 
 
 def _whole_flags(text: str) -> Markup:

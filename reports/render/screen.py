@@ -61,10 +61,12 @@ def _shorter_versions(whole: Summary, width: int) -> Iterator[Summary]:
     yield (terse := replace(terse, findings=terse.findings[:1]))
     yield (terse := replace(terse, limits=terse.limits[:2]))
     for table in terse.tables:
-        for count in range(len(table.rows) - 1, FEWEST_ROWS - 1, -1):
+        for count in range(len(table.rows) - 1, max(FEWEST_ROWS, whole.fewest_rows) - 1, -1):
             yield (terse := replace(terse, tables=[replace(table, rows=table.rows[:count])]))
     yield replace(terse, limits=terse.limits[:1])
     yield replace(terse, limits=terse.limits[:1], findings=())
+    bare = [_narrowed(table, width // 2, whole.spare_columns) for table in terse.tables]
+    yield replace(terse, tables=bare, limits=(), findings=())
 
 
 def _narrowed(table: Table, width: int, spare: frozenset[str]) -> Table:

@@ -16,8 +16,15 @@ LEFT_OUT = {"failures", "tenants", "classes", "timeline", "processes", "unavaila
 
 
 def render(results: Results) -> str:
+    return render_rows(rows(results), LEADING)
+
+
+def rows(results: Results) -> list[dict[str, object]]:
+    """Build a flat row per cell. All rows have the same keys, with None for what is missing."""
     run = {"run_complete": results.complete, **{f"tag.{k}": v for k, v in results.tags.items()}}
-    return render_rows([_row(cell) | run for cell in results.cells], LEADING)
+    found = [_row(cell) | run for cell in results.cells]
+    names = dict.fromkeys([*LEADING, *(name for row in found for name in row)])
+    return [names | row for row in found]
 
 
 def render_rows(rows: Sequence[Mapping[str, object]], leading: Sequence[str]) -> str:

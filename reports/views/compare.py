@@ -143,7 +143,7 @@ def comparison_document(
         if found.environment.command
     ]
     unfair = [
-        each for name, run in runs.items() for each in findings.handicaps(run, f"In {name}, ")
+        each for name, run in runs.items() for each in findings.handicaps(run, f" (in {name})")
     ]
     blocks = [
         *unfair,
@@ -206,6 +206,7 @@ def _summary(
     return Summary(
         answer=opening,
         tables=[capacity.brackets(searches)] if searches else ranking.tables(results, grid),
+        fewest_rows=ranking.fewest_rows(grid),
         spare_columns=ranking.SPARE,
         alarms=findings.alarms(engines, grid),
         limits=capacity.limits(searches) or bottlenecks.in_brief(grid),
@@ -260,8 +261,8 @@ def _doubts(runs: Runs, grid: Grid, allowed: Collection[Aspect]) -> list[Block]:
     if all(len(points) == 1 for points in loads.values()):
         doubts.append("The runs have no workload and load in common, so there are no ratios.")
     for run, results in runs.items():
-        for engine in sorted(findings.unranked(results)):
-            doubts.append(f"In {run}, {engine} failed the agreement check.")
+        if wrong := listed(sorted(results.unranked), MOST_NAMED):
+            doubts.append(f"In {run}, {wrong} failed the agreement check.")
     return [Paragraph(" ".join(dict.fromkeys(doubts)), Tone.BAD)] if doubts else []
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.results.run import Command, Results
+from harness.results.run import Command, Environment, Results
 from reports.document import (
     Block,
     Document,
@@ -15,7 +15,7 @@ from reports.document import (
     section,
     with_cell_defined,
 )
-from reports.numbers import counted
+from reports.numbers import counted, listed
 from reports.views import capacity, size, tune
 from reports.views.bench import (
     answer,
@@ -30,6 +30,8 @@ from reports.views.bench import (
     setup,
 )
 from reports.views.bench.grid import Grid, grid_of
+
+MOST_PRECISIONS = 4
 
 
 def run_document(results: Results, run: Path | None = None) -> Document:
@@ -67,14 +69,17 @@ def run_document(results: Results, run: Path | None = None) -> Document:
 
 
 def _blocks(results: Results, grid: Grid, opening: Sequence[Block]) -> list[Block]:
+    faithful = section("Speed, memory and fidelity", fidelity.blocks(results, grid))
+    early, late = (faithful, []) if fidelity.comes_first(results) else ([], faithful)
     return [
         *findings.warnings(results),
         *opening,
-        *section("Speed, memory and fidelity", fidelity.blocks(results, grid)),
+        *early,
         *section("Capacity", capacity.blocks(results.capacity)),
         *measurements.blocks(grid),
         *section("Where the time goes", profiles.blocks(results.profiles, bool(grid.points))),
         *section("What limits the speed", bottlenecks.blocks(grid)),
+        *late,
         *section("Findings", findings.trust(results, grid, setup.differences(results))),
     ]
 
@@ -82,9 +87,7 @@ def _blocks(results: Results, grid: Grid, opening: Sequence[Block]) -> list[Bloc
 def _goodput_ranking(results: Results, grid: Grid) -> list[Block]:
     if len(grid.engines) < 2 or columns.ranking(grid.points) is not columns.GOODPUT:
         return []
-    return section(
-        "Ranked by goodput", ranking.tables(results, grid, findings.unranked(results))[:1]
-    )
+    return section("Ranked by goodput", ranking.tables(results, grid, results.unranked)[:1])
 
 
 def _answer(
@@ -93,7 +96,7 @@ def _answer(
     if not grid.points:
         return [Paragraph("This run has no finished cell.")]
     withheld = [Paragraph("No winner is named, because the missing cells could change the result.")]
-    ranked = rank(grid, findings.unranked(results)) if results.complete else withheld
+    ranked = rank(grid, results.unranked) if results.complete else withheld
     return [*ranked, *findings.caveat(results)]
 
 
@@ -101,7 +104,8 @@ def _bench_summary(results: Results, grid: Grid) -> Summary:
     profiled = [Note(profiles.largest_classes(results.profiles))] if results.profiles else []
     return Summary(
         answer=_answer(results, grid, answer.in_brief),
-        tables=ranking.tables(results, grid, findings.unranked(results)),
+        tables=ranking.tables(results, grid, results.unranked),
+        fewest_rows=ranking.fewest_rows(grid),
         spare_columns=ranking.SPARE,
         limits=[*bottlenecks.in_brief(grid), *profiled],
         rest=["the other tables", *(["the profiles"] if results.profiles else [])],
@@ -116,14 +120,22 @@ def title(results: Results) -> str:
 
 def subtitle(results: Results, grid: Grid) -> str:
     environment = results.environment
-    repeats = max((len(point.cells) for point in grid.points), default=0)
+    planned = ([cell for cell in point.cells if not cell.added_for] for point in grid.points)
+    repeats = max(map(len, planned), default=0)
     parts = [
-        environment.dtype if environment.dtype != "auto" else None,
+        _precisions(environment),
         None if setup.only_attached(environment) else setup.hardware(environment),
         _workloads(results),
         counted(repeats, "repeat") if repeats else None,
     ]
     return " · ".join(filter(None, parts))
+
+
+def _precisions(environment: Environment) -> str | None:
+    """Name the precisions of the engines' weights, or else the one that the plan asked for."""
+    known = (engine.settings.get("dtype") for engine in environment.engines)
+    names = [name for name in dict.fromkeys(known) if name] or [environment.dtype or "auto"]
+    return listed([name for name in names if name != "auto"], MOST_PRECISIONS)
 
 
 def _workloads(results: Results) -> str:

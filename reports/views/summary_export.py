@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from harness.results.findings import Verdict
 from harness.results.run import Cell, Results
-from reports.document import Code, Document, Paragraph
-from reports.views.bench import bottlenecks, columns, findings
+from reports.document import Block, Code, Document, Notes, Paragraph
+from reports.views.bench import answer, bottlenecks, columns
 from reports.views.bench.grid import grid_of, token_rate
 
 LEADING = ("engine", "workload", "concurrency", "rate", "repeats", "verdict")
@@ -19,12 +19,18 @@ def sentences(document: Document) -> dict[str, object]:
     assert summary is not None
     return {
         "title": document.title,
-        "answer": [each.text for each in summary.answer if isinstance(each, Paragraph | Code)],
+        "answer": [text for block in summary.answer for text in _texts(block)],
         "alarms": [note.text for note in summary.alarms],
         "limits": [note.text for note in summary.limits],
         "findings": [note.text for note in summary.findings],
         "next": summary.next_step and summary.next_step.command,
     }
+
+
+def _texts(block: Block) -> list[str]:
+    if isinstance(block, Notes):
+        return [note.text for note in block.items]
+    return [block.text] if isinstance(block, Paragraph | Code) else []
 
 
 def of_run(document: Document, results: Results) -> dict[str, object]:
@@ -33,7 +39,7 @@ def of_run(document: Document, results: Results) -> dict[str, object]:
 
 def rows(results: Results) -> list[dict[str, object]]:
     """Build a row per engine and load, and one for each engine that failed before any cell."""
-    grid, unranked = grid_of(results), findings.unranked(results)
+    grid, unranked = grid_of(results), results.unranked
     kls = {each.engine: each.kl.value for each in results.fidelity if each.kl}
     errors = {
         each.label: each.error.split("\n")[0] for each in results.environment.engines if each.error
@@ -52,6 +58,9 @@ def rows(results: Results) -> list[dict[str, object]]:
         row["gpu.memory_bytes"] = point.mean(columns.GPU_MEMORY.figure)
         row["kl"] = kls.get(point.engine)
         row["limit"] = next((limit.bound for limit in bottlenecks.met_at(point)), None)
+        setting = bottlenecks.setting_at(point)
+        row["held_back_by"] = setting and setting.bound
+        row["standing"] = answer.standing_at(grid, point, unranked)
         row["wrong_answers"] = point.engine in unranked
         found.append(row | {"error": errors.get(point.engine)})
     found += [

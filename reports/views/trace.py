@@ -72,7 +72,8 @@ def details(summary: TraceSummary, top: int) -> list[Block]:
         [number(gap.time_us), _ms(gap.at_us), short_name(gap.after, 28), short_name(gap.before, 28)]
         for gap in summary.gaps
     ]
-    by_kernel = Table([_noun(summary), "class", "count", "ms", "share"], kernels, prose=[1])
+    share = f"share of {_noun(summary)} time"
+    by_kernel = Table([_noun(summary), "class", "count", "ms", share], kernels, prose=[1])
     by_gap = Table(["idle gap, µs", "starts at, ms", "after", "before"], gaps, prose=[2, 3])
     return [by_kernel, by_gap] if gaps else [by_kernel]
 
@@ -119,7 +120,8 @@ def _classes(summary: TraceSummary) -> Table:
         ]
         for name, time_us in _times_us(summary).items()
     ]
-    return Table(["class", "ms", *(["µs per token"] if tokens else []), "share", ""], rows)
+    per_token = ["µs per token"] if tokens else []
+    return Table(["class", "ms", *per_token, "share of elapsed time", ""], rows)
 
 
 def _times_us(summary: TraceSummary) -> dict[str, float]:

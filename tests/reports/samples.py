@@ -53,6 +53,10 @@ def repeats(engine, concurrency, speeds, **fields):
     return [cell(engine, concurrency, speed, n, **fields) for n, speed in enumerate(speeds)]
 
 
+def steady(label, load, speed, **fields):
+    return repeats(label, load, [speed * 0.99, speed, speed * 1.01], **fields)
+
+
 def engine(label, **fields):
     defaults = {
         "kind": "ref",

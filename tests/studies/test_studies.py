@@ -74,7 +74,8 @@ def test_a_page_of_invalid_cells_says_so(study):
 def test_the_gain_over_static_batching_is_split_in_two():
     study = STUDIES["static-batching"]
     run = made_up_run(study, speeds={"static": 100, "continuous": 400, "paged": 800})
-    assert "| cap 32 | 100 | 400 | 800 | 4.00 | 2.00 | 8.00 |" in page_text(study, run)
+    gains = "4.00 undecided | 2.00 undecided | 8.00 undecided"  # From one repeat.
+    assert f"| cap 32 | 100 | 400 | 800 | {gains} |" in page_text(study, run)
 
 
 def test_even_routing_matches_a_simulation():

@@ -60,7 +60,7 @@ class Ref(Adapter):
         counter_prefix="ref:",
     )
     advice = Advice(
-        host="Leave graphs and overlap on, and try a faster CPU.",
+        host="Leave out --no-graphs and --no-overlap, or else try a faster CPU.",
         kv_capacity="Raise --kv-cache-bytes, and use --kv paged.",
         batch_limit="Raise --max-num-seqs.",
     )

@@ -106,7 +106,8 @@ class Sglang(Adapter):
     )
     advice = Advice(
         front_end="Try 'sglang --tokenizer-worker-num {processes}'.",
-        host="Leave CUDA graphs and the overlap scheduler on, and try a faster CPU.",
+        host="Give it CUDA graphs for its whole batch with --cuda-graph-max-bs-decode. If it has "
+        "them and its overlap scheduler is on, only a faster CPU helps.",
         kv_capacity="Raise --max-total-tokens, or try --kv-cache-dtype fp8_e4m3.",
         batch_limit="Raise --max-running-requests.",
     )

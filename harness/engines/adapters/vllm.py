@@ -90,7 +90,8 @@ class Vllm(Adapter):
     )
     advice = Advice(
         front_end="Try 'vllm --api-server-count {processes}'.",
-        host="Leave CUDA graphs and asynchronous scheduling on, and try a faster CPU.",
+        host="Give it CUDA graphs for its largest steps with --cudagraph-capture-sizes, and no "
+        "--enforce-eager. If it has them, only a faster CPU helps.",
         kv_capacity="Raise --kv-cache-memory-bytes, or try --kv-cache-dtype fp8.",
         batch_limit="Raise --max-num-seqs.",
     )

@@ -1,5 +1,7 @@
 """Rules that check that a cell was steady and long enough for its figures to mean something."""
 
+from typing import NamedTuple
+
 import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import NDArray
@@ -9,6 +11,17 @@ from harness.load.records import Records
 from harness.metrics.timing import NS_PER_MS, answered_ns, latencies
 from harness.results.findings import Finding, Severity
 from harness.results.metrics import Distribution, Metrics
+
+
+class Silence(NamedTuple):
+    """A time in which requests were in flight and none of them got a token."""
+
+    length_ms: float
+    began_ns: int
+
+    @property
+    def ended_ns(self) -> int:
+        return self.began_ns + round(self.length_ms * NS_PER_MS)
 
 
 def cold_start(records: Records, metrics: Metrics) -> Finding | None:
@@ -73,11 +86,25 @@ def _stalled_single_wave(records: Records, metrics: Metrics) -> Finding | None:
 
 def server_paused(records: Records, metrics: Metrics) -> Finding | None:
     """Flag a silence on every stream at once that is too long for prefill to explain."""
+    pause = _pause_beyond_any_prefill(records, metrics) or _lone_pause(records, metrics)
+    if pause is None:
+        return None
+    return Finding(
+        code="server_paused",
+        severity=Severity.SUSPECT,
+        message=f"The server stalled: no stream got a token for {pause.length_ms:,.0f} ms, "
+        f"{(pause.began_ns - records.start_ns) / 1e9:,.1f} s into the cell.",
+        advice="It may have compiled for a new batch size. Raise --warmup.",
+    )
+
+
+def _pause_beyond_any_prefill(records: Records, metrics: Metrics) -> Silence | None:
+    """Find a gap within a reply that no engine could have spent on the waiting prompts."""
     worst_ms, usual_ms = metrics.stall_ms.max or 0, metrics.itl_ms.p50 or 0
     if worst_ms <= max(_noticeable_ms(records), thresholds.PAUSE_FACTOR * usual_ms):
         return None
-    if any(worker.max_loop_lag_ms > worst_ms / 2 for worker in records.header.workers):
-        return None  # The client froze, not the server.
+    if _client_froze(records, worst_ms):
+        return None
     request = records.requests["request"][np.nanargmax(latencies(records).stall)]
     own = [block["time_ns"][block["request"] == request] for block in records.chunk_blocks()]
     times_ns = np.sort(np.concatenate(own))
@@ -95,13 +122,71 @@ def server_paused(records: Records, metrics: Metrics) -> Finding | None:
         for block in records.chunk_blocks()
     ):
         return None
-    return Finding(
-        code="server_paused",
-        severity=Severity.SUSPECT,
-        message=f"No stream got a token for {gap_ns / NS_PER_MS:,.0f} ms, "
-        f"{(began_ns - records.start_ns) / 1e9:,.1f} s into the cell.",
-        advice="It may have compiled for a new batch size. Raise --warmup, or repeat the cell.",
+    return Silence(gap_ns / NS_PER_MS, began_ns)
+
+
+def _lone_pause(records: Records, metrics: Metrics) -> Silence | None:
+    """Find a silence far longer than the cell's others, and than its own pace of prefill allows.
+
+    A busy server always has prompts waiting, which would excuse any stall at the pace of decoding.
+    """
+    if not metrics.ttft_ms.count or not metrics.itl_ms.p50:
+        return None  # Then the stream does not show when tokens were made.
+    if records.header.intended_reuse != 0 and metrics.cached_tokens is None:
+        return None  # Some prompts may be cached, and then say nothing about prefill.
+    noticeable_ms = _noticeable_ms(records)
+    silences = _long_silences(records, noticeable_ms / thresholds.STANDS_OUT_FACTOR)
+    usual_ms = silences[2].length_ms if len(silences) > 2 else 0
+    least_ms = max(
+        thresholds.LONE_PAUSE_FACTOR * metrics.itl_ms.p50, thresholds.STANDS_OUT_FACTOR * usual_ms
     )
+    for silence in silences[:2]:
+        unexplained_ms = silence.length_ms - _prefill_allowed_ms(records, silence)
+        if silence.length_ms > least_ms and unexplained_ms > noticeable_ms:
+            explained = _client_froze(records, silence.length_ms) or cold_start(records, metrics)
+            return None if explained else silence
+    return None
+
+
+def _long_silences(records: Records, least_ms: float) -> list[Silence]:
+    """List the silences over `least_ms`, longest first. Time with no request is no silence."""
+    ok = records.ok
+    seen_ms = [np.unique(block["time_ns"] // NS_PER_MS) for block in records.chunk_blocks()]
+    times_ns = np.unique(np.concatenate([[records.start_ns // NS_PER_MS], *seen_ms])) * NS_PER_MS
+    found = []
+    for at in np.flatnonzero(np.diff(times_ns) > least_ms * NS_PER_MS):
+        began_ns, ended_ns = times_ns[at : at + 2]
+        sent_ns = ok["sent_ns"][(ok["sent_ns"] < ended_ns) & (ok["end_ns"] >= ended_ns)]
+        began_ns = max(began_ns, sent_ns.min(initial=ended_ns))
+        found.append(Silence((ended_ns - began_ns) / NS_PER_MS, int(began_ns)))
+    return sorted((each for each in found if each.length_ms > least_ms), reverse=True)
+
+
+def _prefill_allowed_ms(records: Records, silence: Silence) -> float:
+    """Return how much of a silence prefill may explain, going by the cell's quickest prompts.
+
+    It may have gone on the prompts whose first tokens ended it, and on part of one more.
+    """
+    rows = records.ok[records.ok["first_token_ns"] > records.ok["sent_ns"]]
+    waiting = (rows["sent_ns"] < silence.ended_ns) & (rows["first_token_ns"] >= silence.ended_ns)
+    if not waiting.any():
+        return 0.0
+    if (~waiting).sum() < 3:
+        return np.inf
+    length = np.maximum(rows["asked_input_tokens"], rows["input_tokens"])
+    computed = (length - rows["cached_tokens"].clip(min=0)).clip(min=1)
+    work = computed * (1 + length / thresholds.ATTENTION_TOKENS)
+    ttft_ms = (rows["first_token_ns"] - rows["sent_ns"]) / NS_PER_MS
+    pace_ms = np.percentile((ttft_ms / work)[~waiting], 10)
+    after_ms = (rows["first_token_ns"] - silence.ended_ns) / NS_PER_MS
+    ended_it = waiting & (after_ms <= thresholds.SAME_STEP_SHARE * silence.length_ms)
+    prefill_ms = pace_ms * (work[ended_it].sum() + work[waiting & ~ended_it].max(initial=0))
+    quick_ms = np.percentile(ttft_ms[~waiting], 10)
+    return float(thresholds.PREFILL_ALLOWANCE * max(prefill_ms, quick_ms))
+
+
+def _client_froze(records: Records, silence_ms: float) -> bool:
+    return any(worker.max_loop_lag_ms > silence_ms / 2 for worker in records.header.workers)
 
 
 def queue_growth(records: Records) -> Finding | None:

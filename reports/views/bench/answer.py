@@ -1,24 +1,45 @@
 """Writes the opening sentence: which engine is fastest, where, by how much and how surely."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
+from harness.metrics.standing import MARGIN, Figure, Standing, merit, overall
 from harness.results.findings import Verdict
+from harness.verdict.diagnosis import SETTING_LIMITS
 from reports.document import Block, Note, Notes, Paragraph, Tone
-from reports.grouping import grouped
+from reports.grouping import collected, grouped
 from reports.numbers import listed, number
-from reports.views.bench import columns, findings
-from reports.views.bench.grid import Figure, Grid, Level, Point, is_tie, name_levels, token_rate
+from reports.views.bench import bottlenecks, columns, findings
+from reports.views.bench.grid import Grid, Level, Point, name_levels, token_rate
+from reports.views.bench.tables import unless_clear
 
 Rankings = dict[Level, list[Point]]  # The points at each load, lightest load and fastest first.
 
-EQUAL_RATIO = 1.1  # A tie is called "about the same" only up to this ratio.
 MOST_NAMED = 3
+MOST_RIVALS = 5
+MOST_SENTENCES = 6  # A summary with more workloads joins those whose answer is the same.
 SUSPECT = "No winner is named, because the figures are suspect (!): "
+TIE = f"a tie within {MARGIN:.0%}"
+HELD_BACK = ", but a setting held a rival back"
+
+
+class Outcome(NamedTuple):
+    """What is said of one load, in the words that go before and after its name."""
+
+    claim: str
+    proviso: str = ""
+    has_leader: bool = False
+
+    def at(self, levels: Sequence[Level]) -> str:
+        return f"{self.claim} at {name_levels(levels)}{self.proviso}"
 
 
 def blocks(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
     """Write a sentence per workload. `unranked` engines gave different answers and cannot win."""
-    sentences = {name: _sentence(grid, _ranked(grid, name, unranked)) for name in grid.workloads}
+    ranked = {name: _ranked(grid, name, unranked) for name in grid.workloads}
+    sentences = {
+        name: _sentence(grid, points) + _provisos(grid, [points]) for name, points in ranked.items()
+    }
     if len(sentences) == 1:
         return [Paragraph(sentences[grid.workloads[0]], Tone.STRONG)]
     notes = [Note(f"{name} — {sentence}") for name, sentence in sentences.items()]
@@ -26,17 +47,47 @@ def blocks(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
 
 
 def in_brief(grid: Grid, unranked: Collection[str] = ()) -> list[Block]:
-    """Write the first workload's sentence, and only name the leaders of the other workloads."""
-    first, *others = grid.workloads
-    text = _sentence(grid, _ranked(grid, first, unranked))
-    if others:
-        outcomes = grouped(others, lambda name: _outcome(grid, _ranked(grid, name, unranked)))
-        outcomes.pop("", None)
-        rest = [f"{said} on {listed(names, MOST_NAMED)}" for said, names in outcomes.items()]
-        text = f"{first} — {text}"
-        if rest:
-            text += f" Other workloads: {'; '.join(rest)}."
-    return [Paragraph(text, Tone.STRONG)]
+    """Write every workload's answer. With several, each speaks only of its heaviest load."""
+    if len(grid.workloads) == 1:
+        return blocks(grid, unranked)
+    quoted = {name: _quoted(_ranked(grid, name, unranked)) for name in grid.workloads}
+    if len(quoted) <= MOST_SENTENCES:
+        said = [f"{name} — {_sentence(grid, points)}" for name, points in quoted.items()]
+    else:
+        alike = grouped(quoted, lambda name: _in_a_word(grid, quoted[name]))
+        said = [f"{listed(names, MOST_SENTENCES)} — {text}" for text, names in alike.items()]
+    provisos = _provisos(grid, list(quoted.values())).strip()
+    return [Notes([Note(text) for text in [*said, provisos] if text])]
+
+
+def _quoted(points: list[Point]) -> list[Point]:
+    """Keep the heaviest load that several engines ran, if they are ranked by throughput."""
+    rankings = {} if columns.ranking(points) is columns.GOODPUT else _rankings(points)
+    return next(reversed(rankings.values()), points)
+
+
+def _in_a_word(grid: Grid, points: Sequence[Point]) -> str:
+    """Give a workload's answer without its figures, if it is a ranking by throughput."""
+    if columns.ranking(points) is columns.GOODPUT or not _rankings(points):
+        return _sentence(grid, points)
+    return f"{_outcome(grid, points, points[0].engine).at([points[0].level])}."
+
+
+def repeats_to_decide(grid: Grid, unranked: Collection[str] = ()) -> int | None:
+    """Return the repeats that would decide every workload's answer, or None if all are decided."""
+    return _repeats_wanted(grid, [_ranked(grid, name, unranked) for name in grid.workloads])
+
+
+def standing_at(grid: Grid, point: Point, unranked: Collection[str]) -> str | None:
+    """Say how a point stands among the engines at its load, or None if it is not compared."""
+    points = _ranked(grid, point.workload, unranked)
+    ranked, figure = _by_merit([each for each in points if each.level == point.level])
+    if len(ranked) < 2 or point not in ranked or _are_suspect([point, *ranked[:2]]):
+        return None
+    if point is ranked[0]:
+        return _standing(grid, ranked, figure).value
+    found = grid.contest(point, ranked[0], figure).standing
+    return (Standing.UNDECIDED if found is Standing.LEAD else found).value
 
 
 def leader(grid: Grid) -> Point | None:
@@ -79,7 +130,7 @@ def _sentence(grid: Grid, points: Sequence[Point]) -> str:
 def _by_speed(grid: Grid, points: Sequence[Point]) -> str:
     closed = [point for point in points if point.level.unit == "stream"]
     if rankings := _rankings(closed):
-        return _comparison(grid, rankings) + _undecided_note(grid, rankings)
+        return _comparison(grid, rankings)
     return _alone(closed) if closed else _open_loop(grid, points)
 
 
@@ -91,36 +142,18 @@ def _rankings(points: Sequence[Point]) -> Rankings:
     return {level: by_level[level] for level in levels if len(by_level[level]) > 1}
 
 
-def _outcome(grid: Grid, points: Sequence[Point]) -> str:
-    """Say who leads at the heaviest load, or by goodput. Return "" if only one engine ran."""
-    figure = columns.ranking(points).figure
-    if columns.ranking(points) is columns.GOODPUT:
-        ranked = _at_their_best(points)
-    else:
-        ranked = next(reversed(_rankings(points).values()), [])
-    if len(ranked) < 2:
-        return ""
-    if _are_suspect(ranked[:2]):
-        return "the figures are suspect"
-    best, second, *_ = ranked
-    return "it is a tie" if _ties(grid, best, second, figure) else f"{best.engine} leads"
-
-
 def _are_suspect(points: Sequence[Point]) -> bool:
     return any(point.verdict == Verdict.SUSPECT for point in points)
 
 
 def _qualifier(points: Sequence[Point]) -> str:
-    """Return the words that open a comparison whose evidence is weak, or ""."""
-    if _are_suspect(points):
-        return "Based on suspect figures (!), "
-    return "Based on one repeat, " if any(len(point.usable) < 2 for point in points) else ""
+    return "Based on suspect figures (!), " if _are_suspect(points) else ""
 
 
 def _alone(points: Sequence[Point]) -> str:
     best = max(points, key=_rate)
     lightest = next(point for point in points if point.engine == best.engine)
-    opening = _qualifier([best, lightest]) if _are_suspect([best, lightest]) else ""
+    opening = _qualifier([best, lightest])
     peak = f"{_speed(best)} {_at(best.level)}"
     if lightest is best:
         return f"{opening}{best.engine} gives {peak}."
@@ -143,10 +176,10 @@ def _open_loop(grid: Grid, points: Sequence[Point]) -> str:
     others = _rivals_to_name(grid, best, others)
     against = [
         f"{number(waits[other.engine])} ms for {other.engine}"
-        + (" (within noise)" if _ties(grid, other, best, column.figure) else "")
+        + unless_clear(grid.contest(other, best, column.figure).standing)
         for other in others
     ]
-    opening = _qualifier([best, *others]) if others or _are_suspect([best]) else ""
+    opening = _qualifier([best, *others])
     text = f"{opening}{best.engine} gives {_speed(best)} {_at(level)}, with a median {name} of "
     text += f"{number(waits[best.engine])} ms"
     return f"{text}, against {listed(against)}." if others else f"{text}."
@@ -179,82 +212,124 @@ def _by_goodput(grid: Grid, points: Sequence[Point]) -> str:
         return f"{SUSPECT}{best.engine} has a goodput of {result}"
     if not others:
         return f"{best.engine} has a goodput of {result}"
-    if _ties(grid, best, others[0], figure):
-        return f"A tie for the most goodput: {best.engine} serves {result}"
-    return f"{_qualifier(ranked[:2])}{best.engine} has the most goodput: {result}"
+    match _standing(grid, ranked, figure):
+        case Standing.TIE:
+            return f"The most goodput is {TIE}: {best.engine} serves {result}"
+        case Standing.UNDECIDED:
+            return f"The most goodput is undecided: {best.engine} serves {result}"
+    if any(map(bottlenecks.setting_at, others)):
+        return f"{best.engine} is ahead{HELD_BACK}: it serves {result}"
+    return f"{best.engine} has the most goodput: {result}"
 
 
 def _rivals_to_name(grid: Grid, best: Point, others: Sequence[Point]) -> list[Point]:
     """Pick the runner-up and the best of each other kind, or the slowest if all are one kind."""
     kinds = grouped(others, lambda point: grid.kinds.get(point.engine, point.engine))
     kinds.pop(grid.kinds.get(best.engine, best.engine), None)
-    best_of_each = [group[0] for group in kinds.values()] if grid.kinds and kinds else others[-1:]
-    return [other for other in others if other is others[0] or other in best_of_each]
+    slowest = others[-1:] if len(grid.workloads) == 1 else []  # Several sentences must be short.
+    best_of_each = [group[0] for group in kinds.values()] if grid.kinds and kinds else slowest
+    named = [other for other in others if other is others[0] or other in best_of_each]
+    return named[:MOST_RIVALS]
 
 
-def _ties(grid: Grid, a: Point, b: Point, figure: Figure = token_rate) -> bool:
-    ours, theirs = a.samples(figure), b.samples(figure)
-    if not all([*ours, *theirs]):  # A zero has no logarithm, and so the ratio has no interval.
-        return min(ours) <= max(theirs)
-    ratio = grid.ratio(a, b, figure)
-    return ratio is None or is_tie(ratio)
+def _standing(grid: Grid, ranked: Sequence[Point], figure: Figure = token_rate) -> Standing:
+    best, *others = ranked
+    return overall(grid.contest(best, other, figure).standing for other in others)
 
 
-def _undecided_note(grid: Grid, rankings: Rankings) -> str:
-    """Ask for more repeats if a tie may come from noise and not from equal speed."""
-    *_, (best, *others) = rankings.values()
-    pairs = [(first, second) for first, second, *_ in rankings.values()]
-    pairs += [(best, other) for other in _rivals_to_name(grid, best, others)]
-    wide = [
-        findings.repeats_for_ratio(ratio, min(len(a.usable), len(b.usable)))
-        for a, b in pairs
-        if (ratio := grid.ratio(a, b)) and is_tie(ratio)
-        if ratio.high and ratio.high > 1 + findings.WIDE
+def _by_merit(points: Sequence[Point]) -> tuple[list[Point], Figure]:
+    figure = merit([cell for point in points for cell in point.usable])
+    known = (point for point in points if point.samples(figure))
+    return sorted(known, key=lambda point: point.mean(figure) or 0, reverse=True), figure
+
+
+def _compared(points: Sequence[Point]) -> list[tuple[list[Point], Figure]]:
+    """List the rankings that a workload's sentence speaks of. It quotes the last."""
+    if not points:
+        return []
+    if columns.ranking(points) is columns.GOODPUT:
+        return [(_at_their_best(points), columns.GOODPUT.figure)]
+    if any(point.level.unit == "stream" for point in points):
+        return [(ranked, token_rate) for ranked in _rankings(points).values()]
+    return [_by_merit([point for point in points if point.level == points[-1].level])]
+
+
+def _repeats_wanted(grid: Grid, workloads: Sequence[Sequence[Point]]) -> int | None:
+    wanted = [
+        findings.repeats_to_decide(found.ratio, min(len(ranked[0].usable), len(other.usable)))
+        for points in workloads
+        for ranked, figure in _compared(points)[-1:]
+        if not _are_suspect(ranked[:2])  # More of the same figures would settle nothing.
+        for other in ranked[1:]
+        if (found := grid.contest(ranked[0], other, figure)).standing is Standing.UNDECIDED
     ]
-    if not wide:
-        return ""
-    return (
-        f" A tie here is undecided: the repeats vary too much. {findings.repeats_advice(max(wide))}"
+    return max(wanted, default=None)
+
+
+def _provisos(grid: Grid, workloads: Sequence[Sequence[Point]]) -> str:
+    """Name each rival that a setting held back, with its flag, and say what would decide a lead."""
+    rivals = [p for points in workloads for ranked, _ in _compared(points) for p in ranked[1:]]
+    limits = collected(
+        ((limit.bound, limit.advice), point)
+        for point in rivals
+        if (limit := bottlenecks.setting_at(point))
     )
+    text = ""
+    for (bound, advice), points in limits.items():
+        engines = list(dict.fromkeys(point.engine for point in points))
+        levels = sorted({point.level for point in points}, key=lambda at: (at.unit, at.value))
+        where = _at(levels[0]) if len(levels) == 1 else f"at {name_levels(levels)}"
+        who = f"{listed(engines, MOST_NAMED)} {'were' if engines[1:] else 'was'}"
+        text += f" {who} bound by {SETTING_LIMITS[bound]} {where}. {advice}".rstrip()
+    if repeats := _repeats_wanted(grid, workloads):
+        once = all(len(point.usable) < 2 for point in rivals)
+        why = "One repeat decides nothing" if once else "The repeats vary too much to decide"
+        text += f" {why}. {findings.repeats_advice(repeats)}"
+    return text
 
 
 def _margin(grid: Grid, best: Point, other: Point, figure: Figure = token_rate) -> str:
-    ratio, tie = grid.ratio(best, other, figure), _ties(grid, best, other, figure)
-    if ratio is None or (tie and ratio.value <= EQUAL_RATIO):
+    ratio, standing = grid.contest(best, other, figure)
+    if ratio is None or standing is Standing.TIE:
         return f"about the same as {other.engine}"
-    return f"{number(ratio.value)}× {other.engine}{' (within noise)' if tie else ''}"
+    return f"{number(ratio.value)}× {other.engine}{unless_clear(standing)}"
 
 
 def _comparison(grid: Grid, rankings: Rankings) -> str:
-    level, (best, *others) = list(rankings.items())[-1]
+    level, heaviest = list(rankings.items())[-1]
+    best, *others = heaviest
     named = _rivals_to_name(grid, best, others)
-    result = f"{_speed(best)} {_at(level)}, {listed([_margin(grid, best, o) for o in named])}"
+    result = f"{_speed(best)} {_at(level)}, {listed([_margin(grid, best, o) for o in named])}."
     if _are_suspect([best, *named]):
-        return f"{SUSPECT}{best.engine} gives {result}."
-    leads: dict[str, list[Level]] = {}
-    undecided: dict[str, list[Level]] = {}
-    for level, ranked in rankings.items():
-        if said := _no_lead(grid, ranked, best.engine):
-            undecided.setdefault(said, []).append(level)
-        else:
-            leads.setdefault(ranked[0].engine, []).append(level)
-    if not leads:
-        return f"A tie for the lead: {best.engine} gives {result}."
-    opening = _qualifier([p for won in leads.values() for at in won for p in rankings[at][:2]])
-    if list(leads) == [best.engine] and not undecided:
-        everywhere = " at every load" if len(rankings) > 1 else ""
-        return f"{opening}{best.engine} is fastest{everywhere}: {result}."
-    leaders = [f"{engine} leads at {name_levels(levels)}" for engine, levels in leads.items()]
-    leaders += [f"{said} at {name_levels(levels)}" for said, levels in undecided.items()]
-    return f"{opening}{'; '.join(leaders)}. {best.engine} gives {result}."
+        return f"{SUSPECT}{best.engine} gives {result}"
+    outcomes = grouped(rankings, lambda level: _outcome(grid, rankings[level], best.engine))
+    if len(outcomes) == 1:
+        (only,), everywhere = outcomes, " at every load" if len(rankings) > 1 else ""
+        if only.has_leader:
+            claim = only.claim if only.proviso else f"{best.engine} is fastest"
+            return f"{claim}{everywhere}{only.proviso}: {result}"
+        opening = only.claim.removeprefix("it is ").capitalize()
+        return f"{opening}{everywhere}: {best.engine} gives {result}"
+    leaders_first = sorted(outcomes, key=lambda outcome: not outcome.has_leader)
+    text = "; ".join(outcome.at(outcomes[outcome]) for outcome in leaders_first)
+    if not text.startswith(grid.engines):
+        text = text[0].upper() + text[1:]
+    return f"{text}. {best.engine} gives {result}"
 
 
-def _no_lead(grid: Grid, ranked: Sequence[Point], winner: str) -> str:
-    """Say why no engine leads at a load, or "" if one does. Name a tie that excludes `winner`."""
-    first, second, *_ = ranked
-    if _are_suspect([first, second]):
-        return "the figures are suspect (!)"
-    if not _ties(grid, first, second):
-        return ""
-    tied = sorted(p.engine for p in ranked if p is first or _ties(grid, first, p))
-    return "it is a tie" if winner in tied else f"{listed(tied)} tie"
+def _outcome(grid: Grid, ranked: Sequence[Point], winner: str) -> Outcome:
+    """Say who leads at a load, or why nobody does. Name the front runners if `winner` is none."""
+    first, *others = ranked
+    if _are_suspect(ranked[:2]):
+        return Outcome("the figures are suspect (!)")
+    standing = _standing(grid, ranked)
+    if standing is Standing.LEAD:
+        if any(map(bottlenecks.setting_at, others)):
+            return Outcome(f"{first.engine} is ahead", HELD_BACK, has_leader=True)
+        return Outcome(f"{first.engine} leads", has_leader=True)
+    close = [p.engine for p in others if grid.contest(first, p).standing is not Standing.LEAD]
+    close = sorted([first.engine, *close])
+    names = listed(close, MOST_NAMED)
+    if standing is Standing.TIE:
+        return Outcome(f"it is {TIE}" if winner in close else f"{names} tie")
+    return Outcome("it is undecided" + ("" if winner in close else f" between {names}"))

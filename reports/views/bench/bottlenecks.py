@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.results.findings import Diagnosis
-from harness.verdict.diagnosis import UNCLEAR, up_to_date
+from harness.verdict.diagnosis import UNCLEAR, bound_by_setting, up_to_date
 from reports.document import Block, Note, Notes, advising_once, folded, note_list
 from reports.grouping import collected, grouped
 from reports.numbers import listed
@@ -15,6 +15,11 @@ MOST_NAMED = 3
 def met_at(point: Point) -> tuple[Diagnosis, ...]:
     """Return the bottlenecks of a point's last usable repeat, most likely first."""
     return up_to_date(point.usable[-1]) if point.usable else ()
+
+
+def setting_at(point: Point) -> Diagnosis | None:
+    """Return a limit that a setting would lift, if any usable repeat of the point met one."""
+    return next(filter(None, map(bound_by_setting, reversed(point.usable))), None)
 
 
 def blocks(grid: Grid) -> list[Block]:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from harness.metrics import catalog
 from harness.metrics.catalog import Metric, find_metric
+from harness.metrics.standing import Figure
 from harness.results.run import Cell
 from harness.results.telemetry import GpuUse
 from reports.numbers import number, percent, size, whole
-from reports.views.bench.grid import Figure, Point, token_rate
+from reports.views.bench.grid import Point, token_rate
 
 Writer = Callable[[float | None], str]
 

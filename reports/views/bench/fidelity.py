@@ -13,8 +13,8 @@ from reports.document import Block, Entry, Note, Paragraph, Table, Tone, note_li
 from reports.numbers import MISSING, listed, percent, size
 from reports.views.bench import charts, columns
 from reports.views.bench.columns import Column
-from reports.views.bench.grid import Grid, Point, is_tie
-from reports.views.bench.tables import estimate_entry, ratio_between
+from reports.views.bench.grid import Grid, Point
+from reports.views.bench.tables import estimate_entry, ratio_between, unless_clear
 
 SYNTHETIC = (
     "This model's weights are random, so its next-token distributions are not a real model's. "
@@ -88,8 +88,14 @@ def blocks(results: Results, grid: Grid) -> list[Block]:
     ]
 
 
+def comes_first(results: Results) -> bool:
+    """Tell whether fidelity is part of the answer: it is unless all precisions are known alike."""
+    precisions = [precision_of(each) for each in results.environment.engines if not each.error]
+    return bool(results.fidelity) and (None in precisions or differ(precisions))
+
+
 def caveats(results: Results) -> list[Note]:
-    return [Note(SYNTHETIC)] if results.fidelity and _is_synthetic(results) else []
+    return [Note(SYNTHETIC)] if comes_first(results) and _is_synthetic(results) else []
 
 
 def _is_synthetic(results: Results) -> bool:
@@ -142,10 +148,12 @@ def _sentence(shown: Comparison, row: Row) -> str | None:
 def _speed(shown: Comparison, row: Row, baseline: Row) -> str | None:
     if not row.point or not baseline.point:
         return None
-    if (ratio := shown.grid.ratio(row.point, baseline.point, shown.speed.figure)) is None:
+    ratio, standing = shown.grid.contest(row.point, baseline.point, shown.speed.figure)
+    if ratio is None:
         return None
-    noise = " (within noise)" if is_tie(ratio) else ""
-    return f"is {ratio.value:.2f}× as fast as {baseline.label} {shown.place}{noise}"
+    return (
+        f"is {ratio.value:.2f}× as fast as {baseline.label} {shown.place}{unless_clear(standing)}"
+    )
 
 
 def _memory(ours: EngineRecord, theirs: EngineRecord) -> str | None:

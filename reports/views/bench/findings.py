@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from harness.metrics import statistics
+from harness.metrics.standing import MARGIN
 from harness.results.engines import EngineRecord
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.metrics import Estimate
-from harness.results.run import Command, Results
+from harness.results.run import STALL_CODES, Addition, Command, Results
 from reports.document import Block, Code, Note, Paragraph, Tone, advising_once, note_list
 from reports.grouping import collected, grouped
 from reports.numbers import counted, listed
@@ -16,17 +17,13 @@ from reports.views.bench.grid import Grid, Point, grid_of
 from reports.views.bench.tables import MARKS, NOTED, TONES
 
 MOST_SAMPLE_CHARACTERS = 200
+MOST_NAMED = 4  # Of the engines in one sentence. The tables mark every one.
 MOST_CAUSES = 2  # A summary explains this many failed engines, and this many invalid causes.
 
 WIDE = 0.25  # An interval wider than this share of its figure says little.
 NARROW = 0.1  # The width that the recommended repeats aim for.
 USUAL_REPEATS = 3
 MOST_REPEATS = 30  # Beyond this, a quieter machine or longer cells cost less.
-
-
-def unranked(results: Results) -> set[str]:
-    """Return the engines whose answers differ from the reference's."""
-    return {check.engine for check in results.agreement if check.agrees is False}
 
 
 def warnings(results: Results) -> list[Block]:
@@ -49,18 +46,20 @@ def warnings(results: Results) -> list[Block]:
     return [Paragraph(" ".join(sentences), Tone.BAD), *unfair] if sentences else unfair
 
 
-def handicaps(results: Results, prefix: str = "") -> list[Block]:
+def handicaps(results: Results, where: str = "") -> list[Block]:
     """Warn about engine builds that are unfairly slow, with one warning per cause."""
     engines = results.environment.engines
-    held_back = collected(
-        (text, prefix + each.label) for each in engines for text in each.handicaps
-    )
-    return [Paragraph(f"{listed(labels)}: {text}", Tone.WARN) for text, labels in held_back.items()]
+    held_back = collected((text, each.label) for each in engines for text in each.handicaps)
+    return [
+        Paragraph(f"{listed(labels, MOST_NAMED)}{where}: {text}", Tone.WARN)
+        for text, labels in held_back.items()
+    ]
 
 
 def caveat(results: Results) -> list[Block]:
     """Build the warning that follows the answer, so that the two are quoted together."""
-    suspect = sum(cell.verdict == Verdict.SUSPECT for cell in results.cells)
+    counted_cells = (cell for point in grid_of(results).points for cell in point.usable)
+    suspect = sum(cell.verdict == Verdict.SUSPECT for cell in counted_cells)
     share = f"{suspect} of {counted(len(results.cells), 'cell')} {'is' if suspect == 1 else 'are'}"
     doubts = [f"{share} suspect (!): see the findings."] if suspect else []
     if invalid := _fewest_valid_replies(results):
@@ -84,7 +83,9 @@ def trust(results: Results, grid: Grid, more: Sequence[Note] = ()) -> list[Block
         *_verdicts(grid, Severity.INVALID),
         *_failures(grid.points),
         *_verdicts(grid, Severity.SUSPECT),
+        *_passing_stalls(grid),
         *_too_few_repeats(grid),
+        *_extra_repeats(grid),
         *_footnotes(grid),
         *_agreement(results),
         *(Note(note) for note in results.notes),
@@ -127,6 +128,7 @@ def in_brief(results: Results, more: Sequence[Note] = ()) -> list[Note]:
         *wrong[:1],
         *(_cause(grid, *cause, Severity.SUSPECT) for cause in suspect.items()),
         *_failures([point for point in grid.points if point.usable]),
+        *_passing_stalls(grid),
         *_too_few_repeats(grid),
         *more,
         *wrong[1:],
@@ -149,6 +151,29 @@ def _clipped(text: str) -> str:
     return f"{text[:MOST_SAMPLE_CHARACTERS]}…" if len(text) > MOST_SAMPLE_CHARACTERS else text
 
 
+def _passing_stalls(grid: Grid) -> Iterator[Note]:
+    for point in grid.points:
+        for cell in point.replaced:
+            stall = next(found for found in cell.findings if found.code in STALL_CODES)
+            yield Note(
+                f"{point.engine} {grid.place([point])} stalled in repeat {cell.repeat + 1}, and "
+                f"not when it was measured again. {stall.message}",
+                "The figures use the second measurement, and results.json has both.",
+                Tone.WARN,
+            )
+
+
+def _extra_repeats(grid: Grid) -> list[Note]:
+    extended = {
+        (point.workload, point.level): point
+        for point in grid.points
+        if any(cell.added_for is Addition.UNDECIDED for cell in point.cells)
+    }
+    places = listed([grid.place([point]) for point in extended.values()], MOST_NAMED)
+    text = f"The planned repeats left the answer undecided {places}, so more were added."
+    return [Note(text, tone=Tone.MUTED)] if places else []
+
+
 def _too_few_repeats(grid: Grid) -> list[Note]:
     repeated = any(len(point.usable) > 1 for point in grid.points)
     if not repeated or not (repeats := repeats_wanted(grid)):
@@ -166,8 +191,10 @@ def _cause(grid: Grid, code: str, hit: Sequence[Point], severity: Severity) -> N
     (engine, points), *others = grouped(hit, lambda point: point.engine).items()
     finding, verdict = _found(points[-1], severity)[code], Verdict(severity)
     text = f"{engine} {grid.place(points)} is {verdict}{_in_some(points, code)}. {finding.message}"
+    if code in STALL_CODES and any(sum(c.stalled for c in p.cells) > 1 for p in points):
+        text += " The stall recurred, so the figures include it."
     if others:
-        text += f" This also applies to {listed([label for label, _ in others])}."
+        text += f" This also applies to {listed([label for label, _ in others], MOST_NAMED)}."
     return Note(text, finding.advice, TONES[verdict], MARKS[verdict])
 
 
@@ -178,7 +205,8 @@ def _in_some(points: Sequence[Point], code: str) -> str:
 
 
 def _found(point: Point, severity: Severity) -> dict[str, Finding]:
-    findings = (finding for cell in point.cells for finding in cell.findings)
+    replaced = point.replaced
+    findings = (found for cell in point.cells if cell not in replaced for found in cell.findings)
     return {finding.code: finding for finding in findings if finding.severity == severity}
 
 
@@ -242,9 +270,13 @@ def _repeats_for_mean(estimate: Estimate, repeats: int) -> int:
     return statistics.samples_for(reach / NARROW, repeats, MOST_REPEATS)
 
 
-def repeats_for_ratio(ratio: Estimate, repeats: int) -> int:
-    reach = math.log((ratio.high or ratio.value) / ratio.value)
-    return statistics.samples_for(reach / math.log1p(NARROW), repeats, MOST_REPEATS)
+def repeats_to_decide(ratio: Estimate | None, repeats: int) -> int:
+    """Return the repeats that would move an interval off the margin, at the same ratio."""
+    if ratio is None or ratio.high is None:
+        return max(USUAL_REPEATS, 2 * repeats)
+    room = abs(abs(math.log(ratio.value)) - math.log1p(MARGIN))
+    factor = math.log(ratio.high / ratio.value) / room if room else math.inf
+    return statistics.samples_for(factor, repeats, MOST_REPEATS)
 
 
 def repeats_advice(repeats: int) -> str:

@@ -1,20 +1,16 @@
 """Groups a run's cells into points. A point is all repeats of one engine, workload and load."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from harness.metrics import statistics
+from harness.metrics.standing import Contest, Figure, contest, counted_repeats
 from harness.results.findings import Verdict
 from harness.results.metrics import Estimate
 from harness.results.run import Cell, Results
 from reports.grouping import grouped
 from reports.numbers import counted, listed
-
-Figure = Callable[[Cell], float | None]
-
-# One repeat says nothing about noise, so a gap smaller than this is not called a lead.
-SINGLE_REPEAT_TIE = 0.05
 
 
 def token_rate(cell: Cell) -> float | None:
@@ -67,14 +63,23 @@ class Point:
 
     @property
     def usable(self) -> tuple[Cell, ...]:
-        return tuple(cell for cell in self.cells if cell.verdict != Verdict.INVALID)
+        return tuple(counted_repeats(self.cells).values())
+
+    @property
+    def replaced(self) -> tuple[Cell, ...]:
+        """The cell that stalled, if its retake did not and so counts in its place."""
+        counted = {cell.repeat for cell in self.usable}
+        left_out = (cell for cell in self.cells if cell.repeat not in counted)
+        return tuple(cell for cell in left_out if cell.verdict != Verdict.INVALID)
 
     @property
     def verdict(self) -> Verdict:
         """Return the verdict that all repeats share, or suspect if they differ."""
         if not self.usable:
             return Verdict.INVALID
-        sound = all(cell.verdict == Verdict.VALID for cell in self.cells)
+        sound = all(
+            cell.verdict == Verdict.VALID for cell in self.cells if cell not in self.replaced
+        )
         return Verdict.VALID if sound else Verdict.SUSPECT
 
     @property
@@ -104,6 +109,7 @@ class Grid:
     paired: bool = False  # Whether the engines took turns within each repeat.
     noun: str = "engine"  # What is being compared.
     kinds: Mapping[str, str] = field(default_factory=dict)  # Each label's kind of engine, if known.
+    looks_twice: bool = False  # Whether the run could add repeats at an undecided load.
 
     @property
     def workloads(self) -> list[str]:
@@ -112,24 +118,8 @@ class Grid:
     def on(self, workload: str) -> list[Point]:
         return [point for point in self.points if point.workload == workload]
 
-    def ratio(self, a: Point, b: Point, figure: Figure = token_rate) -> Estimate | None:
-        """Estimate a ÷ b from the cells that are not invalid."""
-        above, below = (
-            {cell.repeat: value for cell in point.usable if (value := figure(cell)) is not None}
-            for point in (a, b)
-        )
-        if not above or not any(below.values()):
-            return None
-        if not all([*above.values(), *below.values()]):  # Goodput can be 0, which has no log.
-            return Estimate(fmean(above.values()) / fmean(below.values()))
-        pairs = sorted(above.keys() & below.keys())
-        if self.paired and len(pairs) > 1:
-            return statistics.ratio(
-                [above[repeat] for repeat in pairs],
-                [below[repeat] for repeat in pairs],
-                paired=True,
-            )
-        return statistics.ratio(list(above.values()), list(below.values()), paired=False)
+    def contest(self, a: Point, b: Point, figure: Figure = token_rate) -> Contest:
+        return contest(a.cells, b.cells, figure, paired=self.paired, looks_twice=self.looks_twice)
 
     def place(self, points: Sequence[Point]) -> str:
         """Describe where some of one engine's points are: "at 1 and 8 streams on chat"."""
@@ -142,12 +132,6 @@ class Grid:
             levels = levels.replace("replay", "the recorded pace")
             places.append(f"at {levels}" + (f" on {workload}" if self.workloads[1:] else ""))
         return ", ".join(places)
-
-
-def is_tie(ratio: Estimate) -> bool:
-    if ratio.half_width is None:
-        return abs(ratio.value - 1) < SINGLE_REPEAT_TIE
-    return ratio.covers(1)
 
 
 def grid_of(results: Results, noun: str = "engine") -> Grid:
@@ -166,4 +150,5 @@ def grid_of(results: Results, noun: str = "engine") -> Grid:
             engines.index(point.engine),
         ),
     )
-    return Grid(tuple(points), tuple(engines), results.environment.alternated, noun, kinds)
+    paired, looks_twice = results.environment.alternated, results.extra_repeats > 0
+    return Grid(tuple(points), tuple(engines), paired, noun, kinds, looks_twice)

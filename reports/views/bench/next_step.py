@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness.paths import private
 from harness.results.findings import Verdict
-from harness.results.folder import PLAN
+from harness.results.folder import PLAN, RESULTS
 from harness.results.run import Command, Results
 from reports.document import NextCommand
 from reports.views.bench import answer, findings
@@ -25,12 +25,21 @@ def after(results: Results, grid: Grid, run: Path | None) -> NextCommand | None:
         return None
     folder = run if run.is_dir() else run.parent
     if results.made_by is Command.GATE or not (folder / PLAN).is_file():
-        return step("see the charts", "report", run, "--output", "report.html")
+        return _see_more(run, folder)
     if not results.complete:
         return step("measure the rest", *_resuming(results, folder))
     if _has_faults(results):
         return step("read what went wrong", "report", run, "--full")
     return _next_question(results, grid, folder)
+
+
+def _see_more(run: Path, folder: Path) -> NextCommand:
+    """Suggest making the page of charts, unless it is a run's own folder, which holds one."""
+    if (folder / RESULTS).is_file() and (run.is_dir() or run.name == RESULTS):
+        return step(
+            "see every table (report.html in that folder has the charts)", "report", run, "--full"
+        )
+    return step("see the charts", "report", run, "--output", "report.html")
 
 
 def _resuming(results: Results, folder: Path) -> list[object]:
@@ -49,7 +58,7 @@ def _has_faults(results: Results) -> bool:
         return not any(search.rate for search in results.capacity)
     invalid = any(cell.verdict == Verdict.INVALID for cell in results.cells)
     failed = any(engine.error for engine in results.environment.engines)
-    return invalid or failed or bool(findings.unranked(results))
+    return invalid or failed or bool(results.unranked)
 
 
 def _next_question(results: Results, grid: Grid, folder: Path) -> NextCommand:
@@ -66,12 +75,14 @@ def _next_question(results: Results, grid: Grid, folder: Path) -> NextCommand:
         return step("measure the speed without the profiler", "bench", plan)
     if any(point.verdict == Verdict.SUSPECT for point in grid.points):
         return step("fix what made the figures suspect, then measure again", "bench", plan)
+    if repeats := answer.repeats_to_decide(grid, results.unranked):
+        return step("run more repeats, to decide the lead", "bench", plan, "--repeats", repeats)
     if repeats := findings.repeats_wanted(grid):
         return step("run more repeats, to reduce the noise", "bench", plan, "--repeats", repeats)
     leader = answer.leader(grid)
     started = {engine.label for engine in results.environment.engines if engine.command}
     if leader is None or len(grid.workloads) > 1:
-        return step("see the charts", "report", folder, "--output", "report.html")
+        return _see_more(folder, folder)
     if leader.engine in started and (streams := leader.level.concurrency):
         flags = "--engine", leader.engine, "--concurrency", str(streams)
         return step(f"search for {leader.engine}'s best settings", "tune", plan, *flags)

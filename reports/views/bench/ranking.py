@@ -9,7 +9,7 @@ from harness.results.run import Results
 from reports.document import Entry, Table, Text, Tone, words_of
 from reports.grouping import grouped
 from reports.numbers import MISSING, size
-from reports.views.bench import columns, fidelity
+from reports.views.bench import answer, columns, fidelity
 from reports.views.bench.grid import Grid, Point
 from reports.views.bench.tables import (
     estimate_entry,
@@ -24,11 +24,13 @@ Entries = dict[str, Callable[[Point], Entry]]  # By heading.
 MOST_IN_ORDER = 3
 LATENCIES = (columns.TTFT_P50, columns.TPOT_P50)
 SAME_TOKEN = "same token"
-SPARE = frozenset([SAME_TOKEN, *(each.heading_with_unit for each in (*LATENCIES, columns.E2E_P50))])
+SPARE = frozenset(
+    [SAME_TOKEN, "memory", *(each.heading_with_unit for each in (*LATENCIES, columns.E2E_P50))]
+)
 
 
 def tables(results: Results, grid: Grid, unranked: Collection[str] = ()) -> list[Table]:
-    """Build the table for every load, then for ever fewer loads. A summary shows one of them."""
+    """Build the table for every load, then ever shorter ones, each with every workload."""
     if not columns.any_measured(grid.points):
         return []
     sweeps = [_loads(grid, workload, unranked) for workload in grid.workloads]
@@ -37,11 +39,18 @@ def tables(results: Results, grid: Grid, unranked: Collection[str] = ()) -> list
         [load for load in sweep if load is sweep[0] or load is main]
         for sweep, main in zip(sweeps, quoted, strict=True)
     ]
+    # A screen cuts the last table's rows from the end, which must not cost a whole workload.
+    tops = [[load[:count] for load in quoted] for count in (2, 1) if quoted[1:]]
     found: list[Table] = []
-    for loads in (list(chain(*sweeps)), list(chain(*ends)), quoted, ends[0], quoted[:1]):
+    for loads in (list(chain(*sweeps)), list(chain(*ends)), quoted, *tops):
         if not found or sum(map(len, loads)) < len(found[-1].rows):
             found.append(_table(results, grid, loads, unranked))
     return found
+
+
+def fewest_rows(grid: Grid) -> int:
+    """Return the rows that a summary keeps: one per workload, unless there are very many."""
+    return min(len(grid.workloads), answer.MOST_SENTENCES)
 
 
 def _best_first(grid: Grid) -> bool:
@@ -124,7 +133,7 @@ def _speeds(grid: Grid, loads: Sequence[Sequence[Point]], unranked: Collection[s
 def _fidelity(results: Results) -> Entries:
     kls = {each.engine: fidelity.nats(each.kl.value) for each in results.fidelity if each.kl}
     same = {each.engine: fidelity.share(each.top1_share.value) for each in results.fidelity}
-    if not same:
+    if not fidelity.comes_first(results):
         return {}
     return {
         f"KL from {results.fidelity[0].reference}": lambda point: kls.get(point.engine, MISSING),

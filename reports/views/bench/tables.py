@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from harness.metrics.standing import Figure, Standing
 from harness.results.findings import Verdict
 from reports.document import Entry, Footnote, Table, Text, Tone
 from reports.numbers import MISSING, with_interval
 from reports.views.bench.columns import Column
-from reports.views.bench.grid import Figure, Grid, Point, is_tie, token_rate
+from reports.views.bench.grid import Grid, Point, token_rate
 
 MARKS = {Verdict.VALID: "", Verdict.SUSPECT: "!", Verdict.INVALID: "✗"}
 TONES = {Verdict.VALID: Tone.PLAIN, Verdict.SUSPECT: Tone.WARN, Verdict.INVALID: Tone.BAD}
@@ -18,6 +19,12 @@ NOTED = "†"
 LEVEL_HEADINGS = {"stream": "concurrency", "req/s": "req/s"}
 # An interval on a ratio is asymmetric. Beyond this share of the ratio, "±" would mislead.
 WIDE_INTERVAL = 0.25
+NO_LEAD = (Standing.TIE, Standing.UNDECIDED)
+
+
+def unless_clear(standing: Standing) -> str:
+    """Return the words that follow a ratio in a sentence, if it shows no lead."""
+    return {Standing.TIE: " (a tie)", Standing.UNDECIDED: " (undecided)"}.get(standing, "")
 
 
 def marked(text: str, point: Point, footnotes: tuple[Footnote, ...] = ()) -> Entry:
@@ -51,7 +58,9 @@ def _notes_on(point: Point, column: Column) -> tuple[Footnote, ...]:
 def ratio_between(
     grid: Grid, a: Point | None, b: Point | None, figure: Figure = token_rate
 ) -> Entry:
-    ratio = grid.ratio(a, b, figure) if a and b else None
+    if a is None or b is None:
+        return MISSING
+    ratio, standing = grid.contest(a, b, figure)
     if ratio is None:
         return MISSING
     places = 1 if ratio.value >= 9.995 else 2 if ratio.value >= 0.095 else 3
@@ -60,7 +69,7 @@ def ratio_between(
         text += f" ± {ratio.half_width:.{places}f}"
     elif ratio.half_width is not None:
         text += f" ({ratio.low:,.{places}f}–{ratio.high:,.{places}f})"
-    return Text(f"{text} tie", Tone.MUTED) if is_tie(ratio) else text
+    return Text(f"{text} {standing}", Tone.MUTED) if standing in NO_LEAD else text
 
 
 def figure_entry(point: Point, column: Column) -> Entry:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from harness.metrics.standing import MARGIN
 from reports.document import Bar, Block, Entry, Paragraph, Table
 from reports.grouping import grouped
 from reports.views.bench import columns
 from reports.views.bench.columns import Column
-from reports.views.bench.grid import SINGLE_REPEAT_TIE, Grid, Point, token_rate
+from reports.views.bench.grid import Grid, Point, token_rate
 from reports.views.bench.tables import (
     estimate_entry,
     figure_entry,
@@ -124,8 +125,10 @@ def _marked_figure(point: Point | None, column: Column) -> Entry:
 
 
 def _about_noise(grid: Grid, compared: bool) -> str:
-    if any(len(point.usable) > 1 for point in grid.points):
-        tie = " A tie means the difference is within noise." if compared else ""
-        return f"± is a 95% interval over repeats.{tie}"
-    tie = f" A tie means the difference is under {SINGLE_REPEAT_TIE:.0%}." if compared else ""
-    return f"With one repeat there are no intervals.{tie}"
+    if all(len(point.usable) < 2 for point in grid.points):
+        return "With one repeat there are no intervals" + (", and no leads." if compared else ".")
+    rule = (
+        f" A tie has its whole interval within {MARGIN:.0%} of 1, and a lead all of it beyond."
+        " Anything else is undecided."
+    )
+    return f"± is a 95% interval over repeats.{rule if compared else ''}"

@@ -175,6 +175,60 @@ def test_a_pause_of_the_whole_server_is_caught_but_not_a_prefill_or_a_preemption
     )
 
 
+def batching_server(lengths, streams, step_ms, token_ms, chunk=8192, stall_at=None):
+    """A closed loop on a server with chunked prefill. Step `stall_at` takes 1.6 s longer."""
+    waiting, running, done, now_ms, step = list(lengths), [], [], 0.0, 0
+    while waiting or running:
+        while waiting and len(running) < streams:
+            length, tokens = waiting.pop()
+            running.append(
+                {"sent": now_ms, "length": length, "left": length, "tokens": tokens, "times": []}
+            )
+        room = chunk
+        for each in running:
+            taken = min(room, each["left"])
+            each["left"], room = each["left"] - taken, room - taken
+        now_ms += step_ms + (chunk - room) * token_ms + (1_600 if step == stall_at else 0)
+        step += 1
+        for each in [each for each in running if not each["left"]]:
+            each["times"].append(now_ms)
+            if len(each["times"]) == each["tokens"]:
+                running.remove(each)
+                sizes = dict.fromkeys(["input_tokens", "asked_input_tokens"], each["length"])
+                times = each["times"]
+                done.append(request(each["sent"], times[0] - each["sent"], np.diff(times), **sizes))
+    return found(done, Load(concurrency=streams))
+
+
+def drawn(seed, count, prompts, outputs):
+    draw = np.random.default_rng(seed).integers
+    return list(zip(draw(*prompts, count), draw(*outputs, count), strict=True))
+
+
+@pytest.mark.parametrize("step", [1, 5, 100, 240, 300, None])
+def test_one_stall_is_caught_on_a_busy_server_that_always_has_prompts_waiting(step):
+    codes = batching_server(drawn(0, 256, (600, 1400), (150, 350)), 128, 12, 0.012, stall_at=step)
+    assert len(codes.keys() & {"server_paused", "cold_start"}) == (step is not None)
+
+
+@pytest.mark.parametrize("streams", [1, 4, 16])
+@pytest.mark.parametrize("chunk", [512, 100_000])
+@pytest.mark.parametrize(("step_ms", "token_ms"), [(5, 0.1), (40, 3), (400, 30)])
+def test_a_rare_long_prompt_is_no_stall_on_a_fast_server_or_a_slow_one(
+    streams, chunk, step_ms, token_ms
+):
+    for seed in range(3):
+        lengths = drawn(seed, 3 * streams + 3, (20, 200), (10, 60))
+        lengths.insert(2 + seed, (8_000 if seed else 600, 20))
+        assert "server_paused" not in batching_server(lengths, streams, step_ms, token_ms, chunk)
+
+
+def test_a_stall_before_a_first_token_is_caught_but_not_a_wait_for_the_next_arrival():
+    before, after = closed_loop(1, 20), [request(4_600 + 140 * turn) for turn in range(20)]
+    assert "server_paused" in found([*before, request(2_800, 1_700), *after], Load(concurrency=1))
+    assert "server_paused" not in found([*before, request(4_400), *after], Load(rate=5.0))
+
+
 @pytest.mark.parametrize(
     ("load_share", "least", "most"), [(0.85, 0, 2), (1.15, 17, 20), (2, 20, 20)]
 )

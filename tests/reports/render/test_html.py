@@ -121,6 +121,18 @@ def test_a_report_loads_offline_and_fits_the_screen(browser, document, tmp_path)
     assert faults(browser, html, tmp_path) == []
 
 
+def test_the_contents_lead_to_each_section_and_a_point_shows_its_value(browser):
+    with browser.new_page(offline=True) as page:
+        page.set_content(RENDERERS["html"](bench(None)))
+        links = page.eval_on_selector_all(
+            "nav a", "all => all.map(a => [a.text, document.querySelector(a.hash).textContent])"
+        )
+        assert links == [[text, text] for text in page.locator("h2").all_inner_texts()]
+        page.locator("figure .for-wide use[style*='fill: #2f7de1']").first.hover(force=True)
+        tip = page.locator(".tips > :hover").text_content()
+        assert tip.startswith("ref: output tok/s 900 ± 22.4")
+
+
 def test_a_command_is_copied_as_it_was_written(browser):
     command = """tokendyno bench --engine 'a=ref --x-y' --body '{"<b>": "&amp;"}'"""
     with browser.new_page(offline=True) as page:

@@ -11,7 +11,7 @@ from harness.results.folder import ResultsError, save_results
 from reports.formats import read_run
 from reports.render import terminal, vllm_result
 from reports.views.compare import comparison_document, merged, run_names
-from tests.reports.samples import INVALID, cell, engine, repeats, results
+from tests.reports.samples import INVALID, cell, engine, repeats, results, steady
 from tokendyno.cli import main
 
 VLLM_RESULT = Path(__file__).parents[1] / "vllm_result.json"
@@ -36,8 +36,8 @@ def test_what_differs_is_listed_and_what_does_not_is_left_out():
     tuned = engine("a", version="2.0", command=("serve", "model", "--port", "9", "--seqs=64"))
     text = shown(
         allowed=["hardware"],
-        before=results([cell("a", 8, 100)]),
-        after=results([cell("a", 8, 150)], [tuned], environment={"gpus": ("Other GPU",) * 2}),
+        before=results(steady("a", 8, 100)),
+        after=results(steady("a", 8, 150), [tuned], environment={"gpus": ("Other GPU",) * 2}),
     )
     assert "after is fastest: 150 output tok/s at 8 streams, 1.50× before." in text
     for row in (
@@ -65,8 +65,8 @@ def test_the_module_that_python_runs_is_part_of_the_command_and_no_flag(wrapper)
 
 def test_an_engines_handicap_is_told_before_the_answer():
     slow = engine("a", handicaps=("This build lacks AVX.",))
-    text = shown(before=results([cell("a", 8, 100)], [slow]), after=results([cell("a", 8, 400)]))
-    assert text.index("In before, a: This build lacks AVX.") < text.index("after is fastest")
+    text = shown(before=results(steady("a", 8, 100), [slow]), after=results(steady("a", 8, 400)))
+    assert text.index("a (in before): This build lacks AVX.") < text.index("after is fastest")
 
 
 def test_each_engine_meets_its_namesake():

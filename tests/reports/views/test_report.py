@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from harness.results.engines import Agreement
-from harness.results.findings import Finding, Severity, Verdict
-from harness.results.run import Capacity, Cell, Command, Probe
+from harness.results.findings import Diagnosis, Finding, Severity, Verdict
+from harness.results.run import Addition, Capacity, Cell, Command, Probe
 from harness.results.telemetry import Telemetry
 from reports.charts.chart import Lines
 from reports.document import charts_in
@@ -23,6 +23,7 @@ from tests.reports.samples import (
     profile,
     repeats,
     results,
+    steady,
     tenant,
 )
 
@@ -33,25 +34,27 @@ def shown(run):
     return "\n".join(" ".join(line.split()) for line in lines)
 
 
+def sweep(speeds):
+    """A run of steady repeats, from the speeds of engines a, b and c at each concurrency."""
+    sides = ((e, n, s) for n, each in speeds.items() for e, s in zip("abc", each, strict=False))
+    return results([c for side in sides for c in steady(*side)], environment={"alternated": True})
+
+
 def test_the_answer_names_the_fastest_and_its_margin():
-    run = results([cell("a", 1, 100), cell("b", 1, 50), cell("a", 8, 600), cell("b", 8, 200)])
+    run = sweep({1: (100, 50), 8: (600, 200)})
     assert "a is fastest at every load: 600 output tok/s at 8 streams, 3.00× b." in shown(run)
 
 
 def test_a_tie_between_others_is_not_told_as_the_winners_own():
     speeds = {1: (50, 100, 101), 4: (200, 201, 100), 8: (600, 300, 200)}
-    run = results(
-        [cell(e, n, s) for n, three in speeds.items() for e, s in zip("abc", three, strict=True)]
-    )
-    assert "a leads at 8 streams; b and c tie at 1 stream; it is a tie at 4 streams." in shown(run)
+    run = sweep(speeds)
+    assert "a leads at 8 streams; b and c tie at 1 stream; it is a tie within 5% at 4" in shown(run)
 
 
 def test_the_answer_says_where_each_engine_leads():
     speeds = {1: (100, 50), 4: (200, 201), 8: (300, 600), 16: (300, 900)}
-    run = results(
-        [cell(e, n, s) for n, pair in speeds.items() for e, s in zip("ab", pair, strict=True)]
-    )
-    assert "a leads at 1 stream; b leads at 8 and 16 streams; it is a tie at 4 streams." in shown(
+    run = sweep(speeds)
+    assert "a leads at 1 stream; b leads at 8 and 16 streams; it is a tie within 5% at 4" in shown(
         run
     )
 
@@ -62,7 +65,7 @@ def test_one_engine_is_set_against_its_own_lightest_load():
 
 
 def test_under_a_fixed_rate_the_answer_is_the_wait():
-    run = results([cell("slow", None, 100, rate=2.0), cell("quick", None, 400, rate=2.0)])
+    run = results(steady("slow", None, 100, rate=2.0) + steady("quick", None, 400, rate=2.0))
     assert "at 2 req/s, with a median TTFT of 180 ms, against 720 ms for slow." in shown(run)
 
 
@@ -71,18 +74,29 @@ def test_an_interval_is_students():
     assert "8 100 ± 25 150" in shown(results(repeats("a", 8, [90, 100, 110])))
 
 
-def test_a_difference_within_noise_is_a_tie():
-    noisy = results(repeats("a", 8, [90, 110, 130]) + repeats("b", 8, [80, 100, 120]))
-    steady = results(repeats("a", 8, [109, 110, 111]) + repeats("b", 8, [99, 100, 101]))
-    assert "A tie for the lead" in shown(noisy)
-    assert ") tie" in shown(noisy)
-    assert "a is fastest: 110 output tok/s at 8 streams, 1.10× b." in shown(steady)
+@pytest.mark.parametrize(
+    ("ours", "theirs", "sentence", "word"),
+    [
+        ((109, 110, 111), (99, 100, 101), "a is fastest: 110 output tok/s", None),
+        ((103.0, 103.1, 103.2), (100.0, 100.1, 100.2), "A tie within 5%: a gives", "tie"),
+        ((90, 110, 130), (80, 100, 120), "Undecided: a gives 110", "undecided"),
+        ((1040, 848), (480, 526), "Undecided: a gives 944", "undecided"),
+        ((900,), (100,), "One repeat decides nothing. Run with --repeats 3.", "undecided"),
+    ],
+)
+def test_the_sentence_and_the_table_tell_a_lead_from_a_tie_and_from_too_little_evidence(
+    ours, theirs, sentence, word
+):
+    text = shown(results(repeats("a", 8, ours) + repeats("b", 8, theirs)))
+    assert sentence in text
+    (row,) = [line for line in text.splitlines() if line.startswith("b ")][:1]
+    assert [each for each in ("tie", "undecided") if each in row] == ([word] if word else [])
 
 
 def test_repeats_that_ran_back_to_back_are_paired_so_drift_cancels():
-    cells = repeats("a", 8, [110, 221, 329]) + repeats("b", 8, [100, 200, 300])
+    cells = repeats("a", 8, [120, 241, 359]) + repeats("b", 8, [100, 200, 300])
     assert "a is fastest" in shown(results(cells, environment={"alternated": True}))
-    assert "A tie for the lead" in shown(results(cells))
+    assert "Undecided: a gives" in shown(results(cells))
 
 
 def test_an_invalid_cell_is_marked_and_enters_no_ratio_answer_or_chart():
@@ -90,7 +104,7 @@ def test_an_invalid_cell_is_marked_and_enters_no_ratio_answer_or_chart():
     text = shown(results(cells))
     assert "8 300 9,000 ✗ –" in text
     assert "b ✗" in text
-    assert "a is fastest: 100 output tok/s at 1 stream" in text
+    assert "a gives 100 output tok/s at 1 stream, 2.00× b" in text
     assert "✗ b at 8 streams is invalid. The server delivered 50%" in text
     panels = [p for chart in charts_in(run_document(results(cells)).blocks) for p in chart.panels]
     drawn = [y for p in panels if isinstance(p, Lines) for line in p.lines for y in line.y]
@@ -211,7 +225,7 @@ def test_a_run_with_no_cells_says_so():
 
 
 def test_a_handicapped_build_is_named_before_it_is_called_slower():
-    cells = [cell("ref", 8, 900), cell("llamacpp", 8, 100)]
+    cells = steady("ref", 8, 900) + steady("llamacpp", 8, 100)
     engines = [engine("ref"), engine("llamacpp", handicaps=("This build lacks AVX.",))]
     text = shown(results(cells, engines))
     assert text.index("llamacpp: This build lacks AVX.") < text.index("ref is fastest")
@@ -226,19 +240,54 @@ def test_a_run_with_no_figures_has_no_table_of_dashes():
     assert "ref exited with code 3." in text and "ref: ref" not in text
 
 
+def test_a_lead_must_be_over_every_rival_and_not_only_the_runner_up():
+    cells = [*steady("a", 8, 1000), *steady("b", 8, 800), *repeats("c", 8, (400, 1100, 700))]
+    text = shown(results(cells))
+    assert "Undecided: a gives 1,000 output tok/s at 8 streams, 1.25× b and 1.48× c (und" in text
+    assert "The repeats vary too much to decide. Run with --repeats" in text
+
+
 @pytest.mark.parametrize(
-    ("speeds", "doubted"), [((700, 1500, 900), True), ((990, 1010, 999), False)]
+    ("bound", "message", "advice", "held"),
+    [
+        ("batch_limit", "Bound.", "Raise --max-num-seqs.", True),
+        ("kv_capacity", "Bound.", "Raise --max-total-tokens.", True),
+        ("front_end", "Bound.", "Try 'sglang --tokenizer-worker-num 4'.", True),
+        ("host", "Bound.", "Give it CUDA graphs with --cuda-graph-max-bs-decode.", True),
+        ("front_end", "Its front end has little to spare.", "Try --api-server-count 4.", False),
+        ("compute", "Bound.", "Try --quantization fp8.", False),
+    ],
 )
-def test_a_tie_that_only_noise_made_says_so(speeds, doubted):
-    text = shown(results([*repeats("a", 8, speeds), *repeats("b", 8, (1000, 1001, 999))]))
-    assert "A tie for the lead" in text
-    assert ("undecided: the repeats vary too much" in text) == doubted
+@pytest.mark.parametrize("fields", [{}, {"goodput_per_s": 1.0}])
+def test_a_win_over_a_rival_that_a_setting_held_back_is_no_plain_win(
+    bound, message, advice, held, fields
+):
+    limit = Diagnosis(bound=bound, message=message, advice=advice)
+    ours = steady("a", 8, 300, **{key: 3 * value for key, value in fields.items()})
+    run = results(ours + steady("b", 8, 100, diagnosis=(limit,), **fields))
+    headline = run_document(run).summary.answer[0].text
+    assert (advice in headline) == ("a setting held a rival back" in headline) == held
+    assert ("fastest" in headline or "has the most" in headline) != held
 
 
-def test_a_noisy_tie_says_so_behind_a_close_runner_up():
-    close = [*repeats("a", 8, (1000, 1001, 999)), *repeats("b", 8, (999, 1001, 998))]
-    text = " ".join(shown(results([*close, *repeats("c", 8, (500, 1100, 700))])).split())
-    assert "× c (within noise)" in text and "undecided: the repeats vary too much" in text
+@pytest.mark.parametrize("recurs", [False, True])
+def test_a_retake_stands_in_for_a_stalled_repeat_unless_it_stalls_too(recurs):
+    stall = Finding(code="server_paused", severity=Severity.SUSPECT, message="It fell silent.")
+    stalled = {"verdict": Verdict.SUSPECT, "findings": (stall,)}
+    again = cell(
+        "a", 8, 70 if recurs else 100, 2, added_for=Addition.STALL, **stalled if recurs else {}
+    )
+    text = shown(results([cell("a", 8, 70, **stalled), cell("a", 8, 100, 1), again]))
+    assert (
+        f"a gives {'80.0' if recurs else '100'} output tok/s" in text and "It fell silent." in text
+    )
+    assert ("The stall recurred" in text) == recurs
+    assert ("stalled in repeat 1, and not when it was measured again" in text) != recurs
+
+
+def test_the_subtitle_has_the_precision_that_the_engines_ran_in():
+    run = results([cell("a", 8, 100)], [engine("a", settings={"dtype": "fp8"})])
+    assert run_document(run).subtitle.startswith("fp8 · ")
 
 
 @pytest.mark.parametrize(

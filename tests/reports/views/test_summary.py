@@ -25,7 +25,7 @@ from reports.render.screen import LINES, one_screen
 from reports.views.compare import comparison_document
 from reports.views.gate import gate_document
 from reports.views.report import run_document
-from tests.reports.samples import INVALID, cell, engine, full_run, profile, repeats, results
+from tests.reports.samples import INVALID, cell, engine, full_run, profile, repeats, results, steady
 
 PUBLISHED = sorted((Path(__file__).parents[3] / "docs/results").iterdir())
 BUSY = Finding(code="busy", severity=Severity.SUSPECT, message="The CPU was busy.")
@@ -38,10 +38,6 @@ def screen(document, width=100):
 
 def brief(run):
     return " ".join(screen(run_document(run)).split())
-
-
-def steady(label, load, speed, **fields):
-    return repeats(label, load, [speed * 0.99, speed, speed * 1.01], **fields)
 
 
 def crowd():
@@ -116,7 +112,7 @@ def test_with_an_slo_the_engine_with_most_goodput_wins_at_its_own_best_load():
 def test_a_repeat_with_no_goodput_counts():
     cells = [cell("a", 8, 100, n, goodput_per_s=good) for n, good in enumerate([0, 0, 9])]
     text = brief(results([*cells, *steady("b", 8, 100, goodput_per_s=6.0)]))
-    assert "b serves 6.00 req/s within the SLO at 8 streams, 2.00× a (within noise)" in text
+    assert "b serves 6.00 req/s within the SLO at 8 streams, 2.00× a (undecided)" in text
 
 
 def test_where_nothing_met_the_slo_that_comes_first():
@@ -129,7 +125,12 @@ def test_fidelity_and_memory_stand_beside_speed():
     cells = [*steady("q4", 8, 200, telemetry=Telemetry(processes=(process,))), *steady("f", 8, 100)]
     kl, same = Estimate(0.079), Estimate(0.87)
     found = Fidelity(engine="q4", reference="f", kl=kl, top1_share=same, tokens=9)
-    assert "q4 200 ± 5 0.079 87% 1.50 GB" in brief(results(cells, fidelity=(found,)))
+    unlike = [engine("q4", settings={"dtype": "Q4_0"}), engine("f")]
+    assert "q4 200 ± 5 0.079 87% 1.50 GB" in brief(results(cells, unlike, fidelity=(found,)))
+    alike = results(cells, fidelity=(found,))
+    assert "q4 200 ± 5 1.50 GB" in brief(alike)
+    whole = markdown.render(run_document(alike))
+    assert whole.index("## Throughput") < whole.index("## Speed, memory and fidelity")
 
 
 def test_suspect_figures_name_no_winner():
@@ -141,10 +142,22 @@ def test_suspect_figures_name_no_winner():
     assert "b leads at 8 streams; the figures are suspect (!) at 1 stream." in text
 
 
-def test_a_lead_on_one_repeat_says_so_first():
-    assert "Based on one repeat, a is fastest" in brief(
-        results([cell("a", 8, 200), cell("b", 8, 100)])
-    )
+def test_every_workload_has_its_answer_and_a_row_on_the_screen_and_in_the_digest():
+    run = full_run([f"engine-{n}" for n in range(5)], (1, 8, 64), ["w1", "w2", "w3", "w4"])
+    document = run_document(run)
+    (table,) = [b for b in one_screen(document).blocks if isinstance(b, Table)]
+    assert [row[0] for row in table.rows if row[0]] == ["w1", "w2", "w3", "w4"]
+    digest = json.loads(formats.run_exports(document, run, summary=True)["json"]())
+    assert [text[:2] for text in digest["answer"][:4]] == ["w1", "w2", "w3", "w4"]
+    assert all(text in brief(run) for text in digest["answer"])
+    assert [row["standing"] for row in digest["rows"][:2]] == ["lead", "behind"]
+
+
+@pytest.mark.parametrize("name", ["results.json", "copy.json"])
+def test_next_suggests_making_the_page_only_where_there_is_none(name, tmp_path):
+    (tmp_path / name).touch()
+    command = run_document(full_run(), tmp_path / name).summary.next_step.command
+    assert ("--output report.html" in command) == (name == "copy.json")
 
 
 def test_each_kind_of_engine_is_quoted_at_its_best():
