@@ -28,11 +28,14 @@ def run_and_exit(
     choose: Chooser[None],
     options: RunOptions,
     succeeded: Callable[[Results], bool],
+    confirmed: Callable[[Results], bool] = lambda results: True,
 ) -> NoReturn:
     """Measure, show the report, and exit with the code that the results call for."""
     results, _ = run_watched(made_by, schedule, choose, options)
     _show_run(options)
-    raise typer.Exit(ExitCode.GOOD if succeeded(results) else ExitCode.INVALID)
+    if not succeeded(results):
+        raise typer.Exit(ExitCode.INVALID)
+    raise typer.Exit(ExitCode.GOOD if confirmed(results) else ExitCode.INCONCLUSIVE)
 
 
 def run_watched(
