@@ -4,21 +4,35 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from msgspec.structs import replace
+from itertools import takewhile
 
 from harness.load.encoder import Encoder
 from harness.load.recorder import Recorder
 from harness.load.records import WorkerHealth
-from harness.load.worker_commands import Batch, Collect, Conversation, Feed, Prepare, Start, Totals
+from harness.load.worker_commands import (
+    Batch,
+    Collect,
+    Conversation,
+    Feed,
+    LaterTurn,
+    Prepare,
+    Start,
+    Totals,
+    Turn,
+    needed_soon,
+    stages_of,
+)
 from harness.load.worker_process import ClockReading, WorkerHandle, WorkerLost
 from harness.protocols.outcome import Outcome
+from workloads.workload import Workload
 
 # How far encoding runs ahead of sending. Most cells are encoded whole before they start.
 BACKLOG_BYTES = 8 << 20
 BACKLOG_CONVERSATIONS = 2_048  # Over all workers.
 MIN_BACKLOG_CONVERSATIONS = 256  # For each worker.
 ENCODING_SLICE_S = 0.1
+# A session's turns past this size are encoded as they come up, since each repeats its history.
+SESSION_BYTES = 128 << 10
 
 
 class Dispatcher:
@@ -31,15 +45,18 @@ class Dispatcher:
         workers: int,
         share: Iterator[list[int]],
         encoder: Encoder,
+        workload: Workload,
     ) -> None:
         self.handle = handle
         self.number = number
         self.totals = Totals()
         self._share = share
         self._encoder = encoder
+        self._workload = workload
         self._backlog = max(BACKLOG_CONVERSATIONS // workers, MIN_BACKLOG_CONVERSATIONS)
         self._streams = 0
         self._exhausted = False
+        self._large_sessions = False  # Whether the last one had later turns.
         self._pending: set[int] = set()  # Requests that the worker has given no result for.
         self._clock = ClockReading("", 0, 0)
         self._decode_cpu_s = 0.0
@@ -47,10 +64,11 @@ class Dispatcher:
 
     async def prepare(self, job: Prepare) -> None:
         self._streams = len(job.stream_offsets_ns)
-        first = self._encode(float("inf"))
-        job = replace(job, conversations=first, last=self._exhausted)
         with self._noting_loss():
             self.totals = await self.handle.ask(job, Totals)
+            # In slices, because each message is copied several times on its way.
+            while (more := self._more(starting=True)).conversations or more.last:
+                self.totals = await self.handle.ask(more, Totals)
 
     async def read_clock(self) -> ClockReading:
         if not self._lost:
@@ -64,10 +82,9 @@ class Dispatcher:
         with self._noting_loss():
             await self.handle.ask(Start(start_ns + self._clock.offset_ns), Totals)
             while not self.totals.done:
-                was_exhausted = self._exhausted
-                more = self._encode(time.monotonic() + ENCODING_SLICE_S)
-                last = self._exhausted and not was_exhausted
-                self.totals = await self.handle.ask(Feed(more, last, until.is_set()), Totals)
+                more = self._more(starting=False)
+                more.stop = until.is_set()
+                self.totals = await self.handle.ask(more, Totals)
 
     async def collect(self, recorder: Recorder, endless: bool) -> None:
         with self._noting_loss():
@@ -104,19 +121,45 @@ class Dispatcher:
         except WorkerLost as error:
             self._lost = str(error)
 
-    def _encode(self, until_s: float) -> list[Conversation]:
-        """Encode requests until the backlog is full. Each stream always has two waiting."""
+    def _more(self, starting: bool) -> Feed:
+        """Encode for a short while: the turns that the worker asked for, and then its backlog."""
+        until_s = time.monotonic() + ENCODING_SLICE_S
+        in_time = takewhile(lambda _: time.monotonic() < until_s, self.totals.wanted)
+        more = Feed([], last=False, turns=[self._encoder.turn(index) for index in in_time])
         count, size = self.totals.backlog, self.totals.backlog_bytes
-        least = max(2 * self._streams, 16)
-        conversations: list[Conversation] = []
-        while not self._exhausted and time.monotonic() < until_s:
-            if count >= least and (count >= self._backlog or size >= BACKLOG_BYTES):
+        while not self._exhausted and not self._is_full(count, size, starting):
+            if more.conversations and time.monotonic() >= until_s:
                 break
-            indexes = next(self._share, None)
-            self._exhausted = indexes is None
-            if indexes is not None:
-                conversations.append([self._encoder.turn(index) for index in indexes])
-                self._pending.update(indexes)
-                count += 1
-                size += sum(len(turn.body) for turn in conversations[-1])
-        return conversations
+            if (indexes := next(self._share, None)) is None:
+                self._exhausted = more.last = True
+                break
+            self._pending.update(indexes)
+            conversation, encoded_bytes = self._opening(indexes)
+            more.conversations.append(conversation)
+            count, size = count + 1, size + encoded_bytes
+        return more
+
+    def _is_full(self, count: int, size: int, starting: bool) -> bool:
+        """Say whether enough is waiting: two per stream, or fewer of sessions that last long."""
+        least = 2 * self._streams
+        if self._large_sessions:
+            least = self._streams * starting + self._streams // 8
+        return count >= max(least, 16) and (count >= self._backlog or size >= BACKLOG_BYTES)
+
+    def _opening(self, indexes: list[int]) -> tuple[Conversation, int]:
+        """Encode a small session whole, or the first turns of a large one, and give the size."""
+        if len(indexes) == 1:
+            return [only := self._encoder.turn(indexes[0])], len(only.body)
+        later: Conversation = [
+            LaterTurn(index, self._workload.at(index).agent) for index in indexes
+        ]
+        first, second, *_ = (*stages_of(later), [])
+        at_once = {turn.index for own in first for turn in needed_soon(own, second)}
+        turns: dict[int, Turn] = {}
+        size = 0
+        for index in indexes:
+            if size < SESSION_BYTES or index in at_once:
+                turns[index] = self._encoder.turn(index)
+                size += len(turns[index].body)
+        self._large_sessions = len(turns) < len(indexes)
+        return [turns.get(turn.index, turn) for turn in later], size

@@ -104,7 +104,7 @@ async def _assign(
     count = min(load.workers or site.workers_for(schedule.wanted_workers), schedule.most_workers)
     pairs = zip(await pool.take(count, load.ray), schedule.split(count), strict=True)
     return [
-        Dispatcher(handle, number, count, share, encoder)
+        Dispatcher(handle, number, count, share, encoder, schedule.workload)
         for number, (handle, share) in enumerate(pairs)
     ]
 
@@ -131,8 +131,6 @@ def _job(
         stop_offset_ns=int(load.duration_s * 1e9) if load.duration_s and schedule.endless else None,
         # The system's temporary folder may be in memory.
         spool_folder=str(folder.resolve()) if dispatcher.handle.local else None,
-        conversations=[],
-        last=False,
     )
 
 

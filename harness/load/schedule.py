@@ -25,7 +25,7 @@ STREAM_CHUNKS_PER_S = 500
 
 class Schedule:
     def __init__(self, workload: Workload, load: Load) -> None:
-        self._workload = workload
+        self.workload = workload
         self._load = load
         self._offsets_ns = None if load.concurrency else _offsets_ns(workload, load)
         self.endless = bool(load.concurrency and load.duration_s)
@@ -46,11 +46,19 @@ class Schedule:
     def wanted_workers(self) -> int:
         """Estimate the workers that the fastest server would need, as too few spoil a cell."""
         if self._offsets_ns is None:
-            chunks_per_s = float(self.most_workers * STREAM_CHUNKS_PER_S)
+            chunks_per_s = self.most_workers * STREAM_CHUNKS_PER_S * self._busy_share()
         else:
-            mean_tokens = self._workload.output_tokens / len(self._workload.requests)
+            mean_tokens = self.workload.output_tokens / len(self.workload.requests)
             chunks_per_s = self.count * mean_tokens / max(self._offsets_ns[-1] / 1e9, 1.0)
         return math.ceil(chunks_per_s / WORKER_CHUNKS_PER_S)
+
+    def _busy_share(self) -> float:
+        """Estimate the share of its time in which a fast stream is answered, and not thinking."""
+        think_s = sum(request.think_ms for request in self.workload.requests) / 1e3
+        if not think_s:
+            return 1.0
+        busy_s = max(self.workload.output_tokens, 1) / STREAM_CHUNKS_PER_S
+        return min(self.workload.side_by_side * busy_s / (busy_s + think_s), 1.0)
 
     def offset_ns(self, index: int) -> int:
         return 0 if self._offsets_ns is None else int(self._offsets_ns[index])
@@ -60,7 +68,7 @@ class Schedule:
         if not self._load.cancel_share:
             return None
         chance = random.Random(f"{self._load.seed}/{index}")
-        tokens = self._workload.at(index).output_tokens
+        tokens = self.workload.at(index).output_tokens
         if tokens < 2 or chance.random() >= self._load.cancel_share:
             return None
         return chance.randint(max(tokens // 4, 1), 3 * tokens // 4)
@@ -85,7 +93,7 @@ class Schedule:
         for conversation in self.conversations:
             tokens, stream = streams[0]
             shares[stream % workers].append(conversation)
-            tokens += sum(self._workload.at(index).output_tokens for index in conversation)
+            tokens += sum(self.workload.at(index).output_tokens for index in conversation)
             heapq.heapreplace(streams, (tokens, stream))
         return [iter(share) for share in shares]
 

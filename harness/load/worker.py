@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby, zip_longest
+from itertools import zip_longest
 
 import msgspec
 import uvloop
@@ -30,11 +30,14 @@ from harness.load.worker_commands import (
     Command,
     Conversation,
     Feed,
+    LaterTurn,
     Prepare,
     Start,
     Time,
     Totals,
     Turn,
+    needed_soon,
+    stages_of,
 )
 from harness.protocols.outcome import Outcome
 from tokendyno_errors import WRITE_FAILURES
@@ -62,24 +65,26 @@ class Driver:
         self._timeouts_in_a_row = 0
         self._start_ns = 0
         self._stopping = asyncio.Event()
-        self.feed(job.conversations, job.last)
-        job.conversations = []
+        self._later: dict[int, asyncio.Future[Turn]] = {}  # Asked for, and not yet sent.
+        self.has_news = asyncio.Event()  # It needs a turn, or it has finished.
 
-    def feed(self, conversations: list[Conversation], last: bool) -> None:
-        for conversation in conversations:
+    def feed(self, more: Feed) -> None:
+        for turn in more.turns:
+            if awaited := self._later.get(turn.index):
+                awaited.set_result(turn)
+        for conversation in more.conversations:
             self._backlog.put_nowait(conversation)
-            self._totals.backlog_bytes += sum(len(turn.body) for turn in conversation)
-        if last:
+            self._totals.backlog_bytes += _size(conversation)
+        if more.stop:
+            self._stopping.set()
+        if more.last or more.stop:
             self._backlog.put_nowait(None)
-
-    def stop(self) -> None:
-        self._stopping.set()
-        self._backlog.put_nowait(None)
 
     def totals(self) -> Totals:
         arriving = sum(len(raw.marks) for raw in self._in_flight.values()) // MARK.size
-        totals = self._totals
-        return replace(totals, backlog=self._backlog.qsize(), reads=totals.reads + arriving)
+        wanted = [index for index, turn in self._later.items() if not turn.done()]
+        totals, backlog = self._totals, self._backlog.qsize()
+        return replace(totals, backlog=backlog, reads=totals.reads + arriving, wanted=wanted)
 
     async def run(self, start_ns: int) -> None:
         self._start_ns = start_ns
@@ -90,8 +95,9 @@ class Driver:
                 tasks.create_task(self._stream(start_ns + offset_ns, slot))
             if not self._job.stream_offsets_ns:
                 while not self._stopped() and (conversation := await self._next()):
+                    assert isinstance(conversation[0], Turn)
                     await _sleep_until(start_ns + conversation[0].offset_ns)
-                    tasks.create_task(self._converse(conversation, start_ns))
+                    tasks.create_task(self._converse(conversation, start_ns, None))
         watch.stop()
         totals = self._totals
         totals.cpu_s = time.process_time() - cpu_s
@@ -103,24 +109,38 @@ class Driver:
     async def _stream(self, free_ns: int, slot: int | None) -> None:
         """Run one stream of a closed loop, in which each request is due when the last one ends."""
         while not self._stopped() and (conversation := await self._next()):
-            if slot is not None:
-                for turn in conversation:
-                    turn.body = b'{"id_slot":%d,%b' % (slot, turn.body[1:])
-            free_ns = await self._converse(conversation, free_ns)
+            free_ns = await self._converse(conversation, free_ns, slot)
 
-    async def _converse(self, conversation: Conversation, free_ns: int) -> int:
+    async def _converse(self, conversation: Conversation, free_ns: int, slot: int | None) -> int:
         """Run one session. Neighbouring sub-agents run side by side, and the main agent waits."""
-        for delegated, turns in groupby(conversation, key=lambda turn: turn.agent > 0):
-            if delegated:
-                agents = [list(own) for _, own in groupby(turns, key=lambda turn: turn.agent)]
-                ends_ns = await asyncio.gather(*(self._take_turns(own, free_ns) for own in agents))
-                free_ns = max(ends_ns)
+        stages = stages_of(conversation)
+        conversation.clear()  # Each body is freed once it is sent.
+        for agents, following in zip(stages, [*stages[1:], []], strict=True):
+            if len(agents) == 1:
+                free_ns = await self._take_turns(agents[0], following, free_ns, slot)
             else:
-                free_ns = await self._take_turns(list(turns), free_ns)
+                each = (self._take_turns(own, following, free_ns, slot) for own in agents)
+                free_ns = max(await asyncio.gather(*each))
         return free_ns
 
-    async def _take_turns(self, turns: list[Turn], free_ns: int) -> int:
-        for turn in turns:
+    async def _next_turn(self, own: Conversation, following: list[Conversation]) -> Turn:
+        """Take an agent's next turn, and ask the harness for those that come soon after it."""
+        for soon in needed_soon(own, following):
+            if isinstance(soon, LaterTurn) and soon.index not in self._later:
+                self._later[soon.index] = asyncio.get_running_loop().create_future()
+                self.has_news.set()
+        if isinstance(turn := own.pop(0), LaterTurn):
+            turn = await self._later[turn.index]
+            del self._later[turn.index]
+        return turn
+
+    async def _take_turns(
+        self, own: Conversation, following: list[Conversation], free_ns: int, slot: int | None
+    ) -> int:
+        while own and not self._stopped():
+            turn = await self._next_turn(own, following)
+            if slot is not None:
+                turn.body = b'{"id_slot":%d,%b' % (slot, turn.body[1:])
             due_ns = max(free_ns + turn.think_ns, self._start_ns + turn.offset_ns)
             await (self._think_until(due_ns) if turn.think_ns else _sleep_until(due_ns))
             if self._stopped():
@@ -151,7 +171,7 @@ class Driver:
         if conversation is None:
             self._backlog.put_nowait(None)  # For the other streams.
         else:
-            self._totals.backlog_bytes -= sum(len(turn.body) for turn in conversation)
+            self._totals.backlog_bytes -= _size(conversation)
         return conversation
 
     def _stopped(self) -> bool:
@@ -182,7 +202,7 @@ class Worker:
     """Answers the harness's commands, with a new Driver for each load."""
 
     _driver: Driver
-    _running: asyncio.Task[None]
+    _running: asyncio.Task[None] | None
     _replies: Iterator[RawReply]
 
     def __init__(self) -> None:
@@ -200,21 +220,28 @@ class Worker:
             case Clock():
                 return Time(time.monotonic_ns(), socket.gethostname(), __version__)
             case Prepare():
-                self._driver = Driver(command)
+                self._driver, self._running = Driver(command), None
                 self._replies = self._driver.spool.replay()
                 gc.collect()
             case Start():
                 self._running = asyncio.create_task(self._driver.run(command.at_ns))
+                self._running.add_done_callback(lambda _: self._driver.has_news.set())
             case Feed():
-                self._driver.feed(command.conversations, command.last)
-                if command.stop:
-                    self._driver.stop()
-                await asyncio.wait([self._running], timeout=REPORT_S)
-                if self._running.done():
-                    self._running.result()
+                self._driver.feed(command)
+                await self._wait_for_news()
             case Collect():
                 return self._decode_batch()
         return self._driver.totals()
+
+    async def _wait_for_news(self) -> None:
+        if self._running is None:
+            return
+        if not self._driver.totals().wanted:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._driver.has_news.wait(), REPORT_S)
+        self._driver.has_news.clear()
+        if self._running.done():
+            self._running.result()
 
     def _decode_batch(self) -> Batch:
         cpu_s, size, results = time.process_time(), 0, []
@@ -256,6 +283,10 @@ class LagWatch:
         self._waited_s2 += elapsed_s * lag_s / 2
         self._watched_s += elapsed_s
         self.max_ms = max(self.max_ms, 1e3 * lag_s)
+
+
+def _size(conversation: Conversation) -> int:
+    return sum(len(turn.body) for turn in conversation if isinstance(turn, Turn))
 
 
 async def _sleep_until(due_ns: int) -> None:

@@ -1,8 +1,12 @@
 """Defines the commands that the harness sends to a worker, and the answers, in MessagePack."""
 
+from itertools import groupby
+
 from msgspec import Struct
 
 from harness.protocols.stream import DecodedStream
+
+TURNS_AHEAD = 2
 
 
 class Expected(Struct, array_like=True, frozen=True, gc=False):
@@ -14,7 +18,7 @@ class Expected(Struct, array_like=True, frozen=True, gc=False):
     structured: bool  # The request had tools or a schema, so the reply is graded.
 
 
-class Turn(Struct, array_like=True, gc=False):
+class Turn(Struct, array_like=True, tag=True, gc=False):
     """One request, ready to send."""
 
     index: int
@@ -28,8 +32,29 @@ class Turn(Struct, array_like=True, gc=False):
     agent: int  # 0 is the main agent.
 
 
+class LaterTurn(Struct, array_like=True, tag=True, gc=False):
+    """A turn of a large session, which is encoded only when the worker asks for it."""
+
+    index: int
+    agent: int
+
+
 # A session's turns, sent one after another except for sub-agents'. Most sessions have one turn.
-Conversation = list[Turn]
+Conversation = list[Turn | LaterTurn]
+
+
+def stages_of(conversation: Conversation) -> list[list[Conversation]]:
+    """Divide a session into stages. In each, one agent or several sub-agents take their turns."""
+    return [
+        [list(own) for _, own in groupby(turns, key=lambda turn: turn.agent)]
+        for _, turns in groupby(conversation, key=lambda turn: turn.agent > 0)
+    ]
+
+
+def needed_soon(own: Conversation, next_stage: list[Conversation]) -> Conversation:
+    """List the turns to have ready while an agent takes the first of its remaining turns."""
+    beyond = max(1 + TURNS_AHEAD - len(own), 0)
+    return own[: 1 + TURNS_AHEAD] + [turn for turns in next_stage for turn in turns[:beyond]]
 
 
 class Result(Struct, array_like=True, gc=False):
@@ -54,7 +79,7 @@ class Time(Struct):
 
 
 class Prepare(Struct, tag=True, kw_only=True):
-    """Sets up a load, with its first conversations."""
+    """Sets up a load."""
 
     headers: dict[str, str]
     proxy: str | None = None
@@ -64,8 +89,6 @@ class Prepare(Struct, tag=True, kw_only=True):
     stream_slots: list[int]  # The server's slot for each, if they are pinned.
     stop_offset_ns: int | None
     spool_folder: str | None
-    conversations: list[Conversation]
-    last: bool
 
 
 class Start(Struct, tag=True):
@@ -78,6 +101,7 @@ class Feed(Struct, tag=True):
     conversations: list[Conversation]
     last: bool
     stop: bool = False  # Send no more; what is in flight runs to its end.
+    turns: list[Turn] = []  # Those that the worker asked for.
 
 
 class Totals(Struct, kw_only=True):
@@ -87,6 +111,7 @@ class Totals(Struct, kw_only=True):
     gave_up: bool = False
     backlog: int = 0
     backlog_bytes: int = 0
+    wanted: list[int] = []  # The later turns that it will soon need, the most urgent first.
     ended: int = 0
     errors: int = 0
     reads: int = 0

@@ -9,8 +9,10 @@ import pytest
 from aiohttp import web
 
 from harness.load import dispatcher
+from harness.load.encoder import Encoder
 from harness.load.records import read_records
 from harness.load.run import run_load
+from harness.load.schedule import Schedule
 from harness.load.selftest import client_capacity
 from harness.load.spec import Load
 from harness.load.target import Target
@@ -19,7 +21,9 @@ from harness.mock.server import Mock
 from harness.models.resolve import resolve
 from harness.protocols.outcome import Outcome
 from tests.harness.load.loadgen import fixed
+from workloads.build import build
 from workloads.request import Request
+from workloads.spec import WorkloadSpec
 from workloads.workload import Workload
 
 
@@ -110,6 +114,25 @@ def test_a_load_longer_than_the_backlog_is_fed_as_it_runs(loadgen, monkeypatch):
     monkeypatch.setattr(dispatcher, "BACKLOG_BYTES", 1)
     cell = loadgen.run(Load(concurrency=2, requests=50))
     assert cell.records.ok["request"].tolist() == list(range(50))
+
+
+@pytest.mark.parametrize("how", [Load(concurrency=2), Load(rate=1e4)])
+def test_turns_that_are_encoded_as_they_come_up_arrive_the_same(loadgen, monkeypatch, how):
+    agents = build(WorkloadSpec(name="agent", scale=0.002, output_cap=1, think_cap=0, sessions=1))
+    whole = loadgen.run(how, agents)
+    monkeypatch.setattr(dispatcher, "SESSION_BYTES", 0)
+    later = loadgen.run(how, agents)
+    assert later.records.ok["request"].tolist() == list(range(48))
+    assert sorted(prompts(later)) == sorted(prompts(whole))
+
+
+def test_a_large_session_is_not_encoded_ahead():
+    agents, how = build(WorkloadSpec(name="agent")), Load(concurrency=1)
+    schedule = Schedule(agents, how)
+    encoder = Encoder(Target(url="http://127.0.0.1", model="m"), agents, schedule, "nonce")
+    feeder = dispatcher.Dispatcher(None, 0, 1, iter([]), encoder, agents)
+    turns, size = feeder._opening(schedule.conversations[0])
+    assert len(turns) == 48 and size < 600_000
 
 
 def test_until_ends_a_load_early_and_lets_requests_finish(loadgen):
