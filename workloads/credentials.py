@@ -29,7 +29,8 @@ _PUBLIC_KEY = re.compile(r"(?:cache|idempotency|partition|routing|sort|public|gp
 _PUBLIC_HEADER = re.compile(r"(id|organization|project|model|version|traceparent)$", re.IGNORECASE)
 _COMMIT = re.compile(r"(?<![0-9a-z])[0-9a-f]{40}(?![0-9a-z])")
 _WORD = re.compile(
-    r"(?:[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[a-z]{0,9}(?:[A-Z][a-z]{2,12}){1,5})\d{0,4}|\d{8}|x+|X+"
+    r"(?:[A-Za-z][a-z]{0,14}|[A-Z]{1,15})\d{0,4}|\d{8}|x+|X+"
+    r"|[a-z]{0,9}(?:[A-Z][a-z]{2,12}(?:[A-Z]?\d{1,4})?){1,12}"  # As code writes a name.
 )
 RANDOM_RUN = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}")
 _RANDOM = re.compile(rf"{RANDOM_RUN.pattern}|[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}")

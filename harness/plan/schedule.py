@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 from msgspec.structs import replace
 
@@ -121,13 +120,10 @@ def make_schedule(plan: Plan) -> Schedule:
 
 def step_maker(plan: Plan) -> LoadStepMaker:
     models = list(_models(plan))
-    named = (
-        resolve(e.tokenizer, weights=False) for e in plan.engines if e.tokenizer and not e.node
-    )
     return LoadStepMaker(
         plan,
         context=min((model.context for model in models if model.context), default=None),
-        tokenizer=next((each.tokenizer for each in chain(models, named) if each.tokenizer), None),
+        tokenizer=next((model.tokenizer for model in models if model.tokenizer), None),
     )
 
 

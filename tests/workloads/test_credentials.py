@@ -43,6 +43,7 @@ def test_what_only_resembles_a_key_is_unchanged_so_the_hash_is_kept(tmp_path, mo
         f"Commit {commit} sets api_key = os.environ['OPENAI_API_KEY'], calls hf_hub_download_file "
         "and hf_model_gpt2xl_loadWeights for sk-learn-compatible-models, and sends "
         "Bearer YOUR_ACCESS_TOKEN_HERE or "
+        "auth: AsyncX509WorkloadIdentityAuth or "
         "sk-xxxxxxxxxxxxxxxxxxxxxxxx to postgres://user:password@host."
     )
     schema = {"type": "object", "properties": {"password": {"type": "string", "title": "Password"}}}

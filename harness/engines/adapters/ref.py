@@ -21,6 +21,7 @@ from harness.engines.search_space import Dimension, either, numbers
 from harness.models.loaded import LoadedModel, as_loaded
 from harness.results.doctor import Check, State
 from harness.verdict.diagnosis import Advice
+from tokendyno_errors import install_command
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 ASK_TORCH = "import torch; print(torch.__version__, torch.cuda.is_available())"
@@ -29,7 +30,7 @@ ASK_TORCH = "import torch; print(torch.__version__, torch.cuda.is_available())"
 class Ref(Adapter):
     # -P keeps the working directory off the path, so that a plan's PYTHONPATH picks the checkout.
     program = (sys.executable, "-P", "-m", "tokendyno")
-    how_to_install = "It needs torch: pip install 'tokendyno[engine]'."
+    how_to_install = f"It needs torch: {install_command('engine')}"
     position = 0
     api_key_env = "TOKENDYNO_SERVE_API_KEY"
     overhead_bytes = 3 * GIB

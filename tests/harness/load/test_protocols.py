@@ -78,7 +78,7 @@ def test_loopback_gets_anthropics_key_and_never_openais(monkeypatch, tmp_path):
 
 def test_another_host_gets_the_key_only_when_its_variable_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
-    monkeypatch.setattr("harness.protocols.messages._is_loopback", lambda url: False)
+    monkeypatch.setattr("harness.protocols.base.is_loopback", lambda url: False)
     with pytest.raises(StartError, match="--api-key-env"):
         load_behind_a_key(tmp_path, seen := [])
     assert seen and KEY not in str(seen)
