@@ -36,7 +36,7 @@ def fit(
         )
     if policy == "drop" and over < len(requests):
         kept = keep(pair for pair in enumerate(requests) if pair[1].total_tokens <= context)
-        return _from_zero(kept), f"Dropped {count} that exceed {limit}."
+        return from_zero(kept), f"Dropped {count} that exceed {limit}."
     policies = ["clip", "scale"] if not any(map(_is_fixed, requests)) else []
     policies += ["drop"] if over < len(requests) else []
     advice = " or ".join(f"overflow={each}" for each in policies)
@@ -73,7 +73,7 @@ def keep(numbered: Iterable[tuple[int | None, Request]]) -> list[Request]:
     return kept
 
 
-def _from_zero(requests: list[Request]) -> list[Request]:
+def from_zero(requests: list[Request]) -> list[Request]:
     """Shift arrivals to start at 0, so that a replay does not wait for dropped requests."""
     if not (first_s := requests[0].arrival_s):
         return requests

@@ -10,6 +10,7 @@ from harness.results.run import Addition, Results
 from harness.run import extra_cells
 from harness.run.ray.placement import run_on_nodes
 from harness.run.runner import Runner
+from harness.run.served_by_all import served_by_all
 
 PROFILE_REPEAT = -1  # Its warm-up must share no prompt with a timed cell's.
 
@@ -42,6 +43,21 @@ async def enumerate_cells(runner: Runner, timed: bool = True) -> None:
             await _retake_stalled(runner, group)
         for cell in profiles:
             await runner.profile(cell)
+    await _compare_on_what_all_served(runner, repeats)
+
+
+async def _compare_on_what_all_served(runner: Runner, repeats: range) -> None:
+    """Measure each load again without the requests that some engine refused."""
+    schedule, journal = runner.schedule, runner.journal
+    steps = []
+    for step in schedule.steps:
+        if sum(map(step.takes, schedule.engines)) > 1 and repeats:
+            steps += filter(None, [served_by_all(step, journal.results.cells)])
+    narrowed = replace(schedule, steps=tuple(steps))
+    for group in schedule.groups if steps else ():
+        journal.expect(narrowed.cells(group, repeats))
+        for cell in narrowed.cells(group, repeats):
+            await runner.measure(cell)
 
 
 async def _retake_stalled(runner: Runner, group: Sequence[PlannedEngine]) -> None:

@@ -61,6 +61,22 @@ def test_refused_features_are_told_before_the_load_and_group_the_failures(cli, m
     )
 
 
+def test_engines_are_also_compared_on_the_requests_that_all_of_them_served(cli, mock, tmp_path):
+    mock.behave(Behaviour(ttft_ms=1, itl_ms=0, refuse=("tools",)))
+    log = write_log(tmp_path, [TOOLS, PLAIN, IMAGE, TOOLS])
+    with mock_server(Behaviour(ttft_ms=1, itl_ms=0)) as other:
+        engines = "--engine", f"strict={mock.url}", "--engine", f"full={other.url}"
+        ended = cli("bench", *engines, "--workload", log, *ONCE)
+        cli("bench", *engines, "--workload", log, *ONCE, "--resume")
+    cells = load_results(Path("run")).cells
+    assert [(cell.workload, cell.requests_ok, cell.requests_failed) for cell in cells] == [
+        ("log.jsonl", 2, 2),
+        ("log.jsonl", 4, 0),
+        *[("log.jsonl (served by all)", 2, 0)] * 2,
+    ]
+    assert "leaves out 2 of 4 requests, because strict refuses tools." in words(ended.out)
+
+
 def test_a_server_that_drops_the_tools_from_its_prompt_is_found_out(tmp_path):
     async def ask(protocol, fields, timeout_s):
         return Response(200, 'data: {"usage": {"prompt_tokens": 9}}')

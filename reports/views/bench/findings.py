@@ -9,6 +9,7 @@ from harness.results.engines import EngineRecord
 from harness.results.findings import Finding, Severity, Verdict
 from harness.results.metrics import Estimate
 from harness.results.run import STALL_CODES, Addition, Command, Results
+from harness.run.served_by_all import SERVED_BY_ALL
 from reports.document import Block, Code, Note, Paragraph, Tone, advising_once, note_list
 from reports.grouping import collected, grouped
 from reports.numbers import counted, listed
@@ -64,6 +65,8 @@ def caveat(results: Results) -> list[Block]:
     doubts = [f"{share} suspect (!): see the findings."] if suspect else []
     if invalid := _fewest_valid_replies(results):
         doubts.append(f"The share of valid tool calls and JSON was as low as {listed(invalid)}.")
+    narrowed = (each for each in results.workloads if each.name.endswith(SERVED_BY_ALL))
+    doubts += [note for workload in narrowed for note in workload.notes]
     return [Paragraph(" ".join(doubts), Tone.WARN)] if doubts else []
 
 
