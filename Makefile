@@ -9,8 +9,9 @@ INSTALLED := .venv/installed
 VLLM := .tools/vllm
 SGLANG := .tools/sglang
 WHEEL := .tools/wheel
+LOWEST := .tools/lowest
 
-.PHONY: install bench test lint profile gate study soak test-vllm test-sglang wheel test-wheel
+.PHONY: install bench test lint profile gate study soak test-vllm test-sglang wheel test-wheel test-lowest
 
 install: $(INSTALLED)
 
@@ -79,3 +80,13 @@ wheel: install
 
 test-wheel: wheel
 	cd $(WHEEL) && bin/tokendyno bench --model synthetic:tiny --concurrency 1 --requests 1 --repeats 2
+
+# The oldest version of each dependency that pyproject.toml allows. pip cannot pick those.
+test-lowest:
+	rm -rf $(LOWEST) && $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv pytest pytest-timeout hypothesis
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --editable .
+	cd $(LOWEST) && bin/tokendyno bench --model synthetic:tiny --concurrency 1 --requests 2 --repeats 2 \
+		--output-len 8 --engine 'mock=openai bin/python -m harness.mock --port {port}'
+	$(LOWEST)/bin/pytest -q -W ignore tests/harness/models/test_loaded.py tests/harness/models/test_stored.py \
+		tests/harness/plan/test_reading.py tests/harness/telemetry/test_gpu.py tests/reports/test_formats.py

@@ -118,6 +118,8 @@ def conditions_of(results: Results, label: str) -> Conditions:
     precision, kv_quantisation = _precision(record)
     settings = {"kind": record.kind, "version": record.version or UNKNOWN} | record.settings
     settings |= {"body": record.body} if record.body else {}
+    if record.speculates:
+        settings["accepted length"] = f"{record.accept_length or 'not pinned'}"
     model = record.model or environment.model or UNKNOWN
     return Conditions(
         model=model,

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from harness import __version__
-from harness.devices.host import usable_cores
+from harness.devices.cgroup import core_count
 from harness.devices.nvidia import driver_version, gpus
 from harness.keys import argument_without_keys
 from harness.paths import private
@@ -26,7 +26,7 @@ def describe(command: Sequence[str], model: str | None, dtype: str | None) -> En
         model=model and private(model),
         dtype=dtype,
         cpu=_cpu_name(),
-        cpu_count=len(usable_cores()),
+        cpu_count=core_count(),
         gpus=tuple(gpu.name for gpu in gpus()),
         versions=_versions(),
     )

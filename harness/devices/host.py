@@ -1,14 +1,24 @@
 """Reports the host's cores and memory, and sets up the harness's child processes."""
 
 import os
+import platform
 import re
 import resource
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 MIB, GIB = 1 << 20, 1 << 30
 WANTED_FILES = 1 << 18
+# The files under /dev through which other makers' accelerators are reached.
+ACCELERATORS = {
+    "kfd": "an AMD GPU",
+    "accel*": "a TPU, a Gaudi or an NPU",
+    "neuron[0-9]*": "an AWS Neuron device",
+    "davinci[0-9]*": "an Ascend NPU",
+}
+INTEL_GPU_DRIVERS = ("xe", "i915")
 _ROOT = Path(__file__).parents[2]
 
 
@@ -17,6 +27,19 @@ def usable_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+def other_accelerator(root: Path = Path("/")) -> str | None:
+    """Name an accelerator that is not NVIDIA's, which an engine may use and we cannot measure."""
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return "an Apple GPU"
+    for node in root.glob("dev/dri/renderD*"):
+        driver = root / "sys/class/drm" / node.name / "device/driver"
+        if driver.resolve().name in INTEL_GPU_DRIVERS and shutil.which("sycl-ls"):
+            return "an Intel GPU"  # Most laptops have one, but only oneAPI computes on it.
+    return next(
+        (name for file, name in ACCELERATORS.items() if any(root.glob(f"dev/{file}"))), None
+    )
 
 
 def cpu_has_avx() -> bool:

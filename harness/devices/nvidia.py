@@ -19,7 +19,12 @@ class Gpu(Struct, frozen=True, kw_only=True):
     uuid: str
     total_bytes: int | None  # None: NVML will not say.
     free_bytes: int | None
+    capability: tuple[int, int] | None = None  # CUDA's compute capability.
     instances: "tuple[Gpu, ...]" = ()  # Of a card that MIG has divided.
+
+    @property
+    def lacks_bfloat16(self) -> bool:
+        return self.capability is not None and self.capability < (8, 0)
 
 
 def gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
@@ -119,8 +124,17 @@ def _describe(handle: Any, index: int, instances: tuple[Gpu, ...] = ()) -> Gpu:
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         total_bytes=total_bytes,
         free_bytes=free_bytes,
+        capability=_capability(handle),
         instances=instances,
     )
+
+
+def _capability(handle: Any) -> tuple[int, int] | None:
+    try:
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    except pynvml.NVMLError:
+        return None
+    return major, minor
 
 
 def _memory_bytes(handle: Any) -> tuple[int | None, int | None]:

@@ -58,9 +58,12 @@ class Adapter:
     position = 2  # Its place in lists of kinds. Ties are sorted by name.
     api_key_env: str | None = None  # The variable from which the server reads its API key.
     overhead_bytes = 4 * GIB  # Beside weights and KV: the runtime, activations and graphs.
+    uses_other_devices = True  # Some builds run on accelerators that are not NVIDIA's.
+    fills_memory = True  # Without a KV budget, it takes most of the device's memory.
     aliases: tuple[tuple[str, ...], ...] = ()
     memory_flags: tuple[str, ...] = ()  # With any of these, the user has sized the KV cache.
     speculation_flags: tuple[str, ...] = ()  # With any of these, it decodes speculatively.
+    pins_acceptance = False  # `launch` applies `accept_length`.
     context_flag = ""  # What to raise if a request is too long.
     # For --quant: the values that its --quantization takes, and the flags for each KV format.
     weight_formats: tuple[str, ...] = ()
@@ -142,6 +145,7 @@ class Adapter:
     def __init__(self, spec: SpecFields, limits: Limits, model: Model, on_gpu: bool) -> None:
         self.spec = spec
         self.limits = settle(limits, model, on_gpu)
+        self._leaves_dtype = limits.other_device and limits.dtype.lower() == "auto"
         self.command = spec.command or self.program
         self.model = model
         self.on_gpu = on_gpu
@@ -183,10 +187,14 @@ class Adapter:
         flags.offer("--host", HOST)
         flags.offer("--port", port)
         flags.offer("--served-model-name", self.model.name)
-        flags.offer("--dtype", self.limits.dtype)
+        self.offer_dtype(flags)
         flags.offer("--max-model-len", self.limits.context)
         flags.offer("--max-num-seqs", self.slots)
         return flags
+
+    def offer_dtype(self, flags: Flags) -> None:
+        if not self.picks_dtype:
+            flags.offer("--dtype", self.limits.dtype)
 
     def offer_checkpoint_kv(self, flags: Flags) -> None:
         """Pass on the KV format that the checkpoint asks for, which not every engine reads."""
@@ -237,13 +245,31 @@ class Adapter:
 
     @property
     def speculates(self) -> bool:
-        return any(
-            self.flags().value(flag) not in (None, "none") for flag in self.speculation_flags
-        )
+        values = (self.flags().value(flag) for flag in self.speculation_flags)
+        return any(value is not None and value.lower() not in ("none", "off") for value in values)
+
+    @property
+    def accept_length(self) -> float | None:
+        """The tokens per step that its speculation is pinned to. Its own settings win."""
+        return (self.own_accept_length or self.limits.accept_length) if self.speculates else None
+
+    @property
+    def own_accept_length(self) -> float | None:
+        return None
+
+    @property
+    def most_step_tokens(self) -> int | None:
+        """The drafts that one step can accept, plus the model's own token, if that is known."""
+        return None
 
     @property
     def sizes_itself(self) -> bool:
         return any(map(self.flags().given, self.memory_flags))
+
+    @property
+    def picks_dtype(self) -> bool:
+        """True if the dtype is left to the engine, since we do not know its device."""
+        return self._leaves_dtype and not self.flags().given("--dtype")
 
     @property
     def dtype(self) -> str:

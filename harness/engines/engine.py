@@ -154,8 +154,11 @@ async def _launch(engine: Engine, log_path: Path, extra_env: Mapping[str, str]) 
     spec = engine.spec
     adapter, weights, launch = await _in_background(lambda: _prepare(spec, engine.limits))
     engine.model, engine.weights = adapter.model, adapter.weights_name
-    engine.loaded = loaded = None if spec.own_command else adapter.loaded()
-    engine.speculates, engine.random_weights = adapter.speculates, adapter.random_weights
+    knows_precision = not (spec.own_command or adapter.picks_dtype)
+    loaded = adapter.loaded() if knows_precision else None
+    engine.loaded = None if adapter.limits.other_device else loaded  # Its ceiling is unknown.
+    engine.random_weights = adapter.random_weights
+    own_dtype = adapter.picks_dtype and not adapter.quantisation and "dtype" in launch.settings
     engine.asked_name = launch.served_name or engine.asked_name
     engine.client = replace(engine.client, url=f"http://{HOST}:{launch.port}")
     engine.record = replace(
@@ -164,8 +167,10 @@ async def _launch(engine: Engine, log_path: Path, extra_env: Mapping[str, str]) 
         url=engine.url,
         model=adapter.model.name or None,
         revision=adapter.model.revision,
-        settings=launch.settings,
-        precision=None if spec.own_command else adapter.precision,
+        settings=launch.settings | ({"dtype": "its own choice"} if own_dtype else {}),
+        speculates=adapter.speculates,
+        accept_length=adapter.accept_length,
+        precision=adapter.precision if knows_precision else None,
         weight_bytes=loaded.weights.size_bytes if loaded else None,
         kv_bytes_per_token=adapter.kv_bytes_per_token if loaded else None,
     )

@@ -64,6 +64,13 @@ class Flags:
         return found
 
 
+def as_float(value: object) -> float | None:
+    try:
+        return float(str(value))
+    except ValueError:
+        return None
+
+
 def _negation(name: str) -> str:
     if name.startswith("--no-"):
         return "--" + name.removeprefix("--no-")

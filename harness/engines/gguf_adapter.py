@@ -26,6 +26,7 @@ GPU_BATCH_TOKENS = 2048
 
 class GgufAdapter(Adapter):
     overhead_bytes = 3 * GIB
+    fills_memory = picks_dtype = False  # The slots size its cache, and the file has the dtype.
     weight_formats = tuple(GGML_BITS)
     tuned_schemes = ("Q8_0", "Q4_K_M", "Q4_0", "kv-q8_0", "kv-q4_0")
 

@@ -29,6 +29,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     own_text: bool = False  # No nonce varies the prompts, so each cell needs an empty cache.
     ignore_eos: bool = False  # Every workload wants its answers at their full length.
     uneven: bool = False  # Answers of different lengths run side by side.
+    accept_length: float | None = None  # The tokens per step to pin speculative decoding to.
+    other_device: bool = False  # The engine may use an accelerator that is not NVIDIA's.
     profile_dir: Path | None = None
 
 
@@ -37,7 +39,7 @@ def settle(limits: Limits, model: Model, on_gpu: bool) -> Limits:
     context = round_up(limits.context + (CHAT_TEMPLATE_TOKENS if limits.chat else 0), CONTEXT_STEP)
     return replace(
         limits,
-        dtype=choose_dtype(limits.dtype, model.dtype, on_gpu),
+        dtype=choose_dtype(limits.dtype, model.dtype, on_gpu or limits.other_device),
         context=min(context, model.context or context),
         chat=False,
     )

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.devices.cgroup import host_memory
-from harness.devices.host import binary_size
+from harness.devices.host import binary_size, other_accelerator
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter
 from harness.engines.limits import Limits
@@ -43,12 +43,38 @@ def share_device(specs: Sequence[EngineSpec], limits: Limits) -> Sharing:
     else:
         free_bytes = devices[0].free_bytes * USABLE_GPU_SHARE
     footprints = [_footprint(spec, limits) for spec in specs]
-    return divide(footprints, limits, int(free_bytes))
+    started = [
+        (each, adapter_for(each.spec, limits)) for each in footprints if each.fixed_bytes != 0
+    ]
+    if not any(adapter.limits.other_device for _, adapter in started):
+        return divide(footprints, limits, int(free_bytes))
+    left = ["the dtype"] if any(adapter.picks_dtype for _, adapter in started) else []
+    if not limits.kv_bytes:
+        left.append("the KV memory")
+        alone = [each for each, adapter in started if adapter.fills_memory]
+        footprints = [
+            Footprint(spec=each.spec, fixed_bytes=None) if each in alone else each
+            for each in footprints
+        ]
+    groups = _pack(footprints, limits.kv_bytes or _largest_need(footprints), int(free_bytes))
+    note = (
+        f"This machine has {other_accelerator()}, whose memory and formats tokendyno cannot read, "
+        f"so it leaves {' and '.join(left)} to the engines. --dtype and --kv-cache-gb set those."
+    )
+    return Sharing(
+        limits=limits,
+        groups=tuple(tuple(each.spec for each in group) for group in groups),
+        notes=(*([note] if left else []), *_note_on_turns(groups)),
+    )
+
+
+def _largest_need(footprints: Sequence[Footprint]) -> int:
+    return max((each.kv_bytes for each in footprints), default=0)
 
 
 def divide(footprints: Sequence[Footprint], limits: Limits, free_bytes: int) -> Sharing:
     """Set the budget to the largest need of any engine, limited by the memory that is free."""
-    wanted = max((each.kv_bytes for each in footprints), default=0)
+    wanted = _largest_need(footprints)
     sharing = max((each.kv_bytes - each.shared_bytes for each in footprints), default=0)
     sizes = [each.fixed_bytes or free_bytes // 2 for each in footprints if each.kv_bytes]
     room = free_bytes - max(sizes, default=0)

@@ -43,7 +43,7 @@ class RunningServer:
             endpoint=limits.endpoints[0],
         )
         self.process: ServerProcess | None = None
-        self.speculates = self.random_weights = False  # As far as its flags tell.
+        self.random_weights = False  # As far as its flags tell.
 
     @property
     def url(self) -> str:

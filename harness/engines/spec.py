@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import force_setattr, replace
 
+from harness.devices.host import other_accelerator
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter
 from harness.engines.limits import Limits
@@ -105,7 +106,12 @@ def adapter_for(spec: EngineSpec, limits: Limits) -> Adapter:
                 "name such as synthetic:qwen3-0.6b."
             )
         model = Model(name="", folder=Path())
-    return adapter_of(spec.kind)(spec, limits, model, bool(gpus(os.environ | expand(spec.env))))
+    adapter, devices = adapter_of(spec.kind), gpus(os.environ | expand(spec.env))
+    if limits.dtype.lower() == "auto" and any(gpu.lacks_bfloat16 for gpu in devices):
+        limits = replace(limits, dtype="float16")
+    if not devices and adapter.uses_other_devices and other_accelerator():
+        limits = replace(limits, other_device=True)
+    return adapter(spec, limits, model, bool(devices))
 
 
 def model_of(spec: EngineSpec, limits: Limits) -> Model | None:
@@ -135,6 +141,7 @@ def _as_conversion(file: Model, original: Model) -> Model:
 
 def check_specs(specs: Sequence[EngineSpec], limits: Limits, installed: bool = True) -> None:
     """Raise a SpecError for engines that cannot start. A dry run passes `installed=False`."""
+    _check_pinning(specs, limits)
     refusals: list[str | None] = []
     for spec in specs:
         expand(spec.headers)
@@ -150,6 +157,30 @@ def check_specs(specs: Sequence[EngineSpec], limits: Limits, installed: bool = T
     # A model that one engine cannot run is still measured on the others.
     if len(refusals) == len(specs) and refusals and all(refusals):
         raise SpecError(refusals[0])
+
+
+def _check_pinning(specs: Sequence[EngineSpec], limits: Limits) -> None:
+    """Refuse an accepted length that some engine of the run would not be held to."""
+    if (length := limits.accept_length) is None:
+        return
+    able = ", ".join(kind for kind, adapter in adapters().items() if adapter.pins_acceptance)
+    for spec in specs:
+        if spec.url or spec.own_command or spec.kind in broken_plugins():
+            raise SpecError(
+                f"tokendyno cannot tell whether {spec.label} speculates, or pin its accepted "
+                f"length. --accept-length is for engines that it starts by their kind: {able}."
+            )
+        adapter = adapter_for(spec, limits)
+        if adapter.speculates and not adapter.pins_acceptance:
+            raise SpecError(
+                f"{spec.label} speculates, but {spec.kind} cannot pin the accepted length. "
+                f"These can: {able}. Leave out that engine, or --accept-length."
+            )
+        if (most := adapter.most_step_tokens) and (adapter.accept_length or 0) > most:
+            raise SpecError(
+                f"A step of {spec.label} gives at most {most} tokens, its drafts and one more. "
+                f"That is less than the accepted length of {length:g}."
+            )
 
 
 def _check_program(spec: EngineSpec) -> None:

@@ -9,7 +9,7 @@ from harness.load.worker_commands import Expected, Turn
 from harness.protocols import embeddings
 from harness.protocols.base import ApiProtocol
 from harness.protocols.registry import PROTOCOLS, protocol_of, protocols_of
-from workloads.body import Body, Json, is_structured, limit_key
+from workloads.body import LIMIT_KEYS, Body, Json, is_structured, limit_key
 from workloads.generate.prompts import Prompts
 from workloads.request import Request
 from workloads.workload import Workload
@@ -108,6 +108,8 @@ class Payloads:
             elif key == "cache_salt":  # Requests that shared a cache in the log still do.
                 fields[key] = f"{own}/{value}"
         if not body.unlimited:
+            if self._target.renames_limit:
+                fields = {key: value for key, value in fields.items() if key not in LIMIT_KEYS}
             fields[limit_key(fields) or self._target.limit_field(protocol)] = request.output_tokens
         return fields
 

@@ -26,6 +26,7 @@ class Target(Struct, frozen=True, kw_only=True):
     defaults: dict[str, Any] = field(default_factory=dict)  # What this kind of server needs.
     body: dict[str, Any] = field(default_factory=dict)  # Laid over each body. None drops a field.
     length_field: str = "max_tokens"
+    renames_limit: bool = False  # It ignores a log's limit under any other name than that.
     usage: bool = True  # Ask for usage in the stream, where the protocol has to.
     cache_salt: bool = False  # Salt the user's own prompts, which no nonce can vary.
     salt_in_prompt: bool = False  # It has no field for the salt, so a few words open each prompt.

@@ -14,13 +14,12 @@ from harness.engines.continuations import CONTEXT as FIDELITY_CONTEXT
 from harness.engines.limits import Limits
 from harness.engines.memory_budget import Sharing, share_device
 from harness.engines.registry import adapters, broken_plugins
-from harness.engines.spec import adapter_for, check_specs, model_of
+from harness.engines.spec import adapter_for, check_specs
 from harness.models.resolve import Model, resolve
 from harness.plan.defaults import loads_plans_model
 from harness.plan.quant_variants import missing_variants
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep, LoadStepMaker
-from harness.precision import choose_dtype
 from harness.protocols.registry import DEFAULT_ENDPOINT
 from harness.results.run import Addition, Point
 from tokendyno_errors import UsageError
@@ -80,9 +79,8 @@ class Schedule:
         if self.plan.placed:
             return None  # Each node settles it.
         started = (engine for engine in self.engines if not engine.url and not engine.own_command)
-        if model := next((model_of(engine, self.limits) for engine in started), None):
-            return choose_dtype(self.plan.dtype, model.dtype, bool(gpus()))
-        return None
+        first = next((adapter_for(e, self.limits) for e in started if e.kind in adapters()), None)
+        return first.limits.dtype if first and not first.picks_dtype else None
 
     def limits_of(self, engine: PlannedEngine) -> Limits:
         """Return an engine's limits, with no slots for loads above its max_concurrency."""
@@ -150,8 +148,23 @@ def arrange(maker: LoadStepMaker, steps: Sequence[LoadStep], context: int = 0) -
     # An engine of such a kind says so itself, when it fails to start.
     started = {engine.kind for engine in engines.values() if not engine.url}
     broken = [why for kind, why in broken_plugins().items() if kind not in started]
+    idle += _note_on_pinning(plan, list(engines.values()), limits)
     notes = (*why_missing, *sharing.notes, *idle, *broken)
     return Schedule(plan, tuple(steps), sharing.limits, groups, notes, fidelity)
+
+
+def _note_on_pinning(plan: Plan, engines: Sequence[PlannedEngine], limits: Limits) -> list[str]:
+    if not plan.accept_length or plan.placed:
+        return []
+    if pinned := [each.label for each in engines if adapter_for(each, limits).speculates]:
+        return [
+            f"The accepted length is pinned on {', '.join(pinned)}. That output is not the "
+            "model's, so it is left out of the checks of agreement and fidelity."
+        ]
+    return [
+        "No engine speculates, so the accepted length changes nothing. Give one its own flags "
+        "for that, as in 'ngram=ref --speculative ngram'."
+    ]
 
 
 def _needs_fidelity(plan: Plan, engines: Sequence[PlannedEngine], limits: Limits) -> bool:
@@ -161,7 +174,11 @@ def _needs_fidelity(plan: Plan, engines: Sequence[PlannedEngine], limits: Limits
     if plan.placed:
         return bool(plan.quant)  # Only the nodes know their models.
     started = (adapter_for(e, limits) for e in engines if not e.url and e.kind in adapters())
-    comparable = (each for each in started if not each.random_weights and not each.refusal())
+    comparable = (
+        each
+        for each in started
+        if not (each.random_weights or each.accept_length or each.refusal())
+    )
     return not limits.embeddings and differ(each.precision for each in comparable)
 
 
@@ -221,6 +238,7 @@ def _limits(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
         cache_tokens=max(_distinct_tokens(step.workload) for step in steps),
         own_text=any(step.workload.has_own_text for step in steps),
         ignore_eos=all(_runs_to_its_limits(step.workload) for step in steps),
+        accept_length=plan.accept_length,
         uneven=any(map(_is_uneven, steps)),
     )
 

@@ -96,6 +96,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     slots: Count | None = None  # None: the highest concurrency.
     kv_cache_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None  # For each engine.
     prefix_cache: bool = True
+    accept_length: Annotated[float, Meta(ge=1, le=64)] | None = None  # Pins speculation.
     quant: tuple[str, ...] = ()  # Schemes. Their variants are among `engines`.
     agreement: bool = True
     fidelity: bool | None = None  # None: if the engines differ in precision.

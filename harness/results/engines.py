@@ -50,6 +50,8 @@ class EngineRecord(Struct, frozen=True, kw_only=True):
     precision: Precision | None = None  # Of an engine that we started, as are the next two.
     weight_bytes: int | None = None
     kv_bytes_per_token: int | None = None
+    speculates: bool = False  # As far as the flags of an engine that we started tell.
+    accept_length: float | None = None  # Pinned tokens per step. Its output is not the model's.
     ready_s: float | None = None
     first_token_s: float | None = None  # From the start of the process.
     notes: tuple[str, ...] = ()

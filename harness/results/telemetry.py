@@ -48,6 +48,7 @@ class ServerUse(Struct, frozen=True, kw_only=True):
     cache_hit_share: float | None = None
     acceptance_rate: float | None = None  # Of drafted tokens, in speculative decoding.
     tokens_per_step: float | None = None
+    accepted_tokens: int | None = None
     # The reference engine's other series: a counter's increase, or a gauge's mean.
     counters: dict[str, float] = field(default_factory=dict)
 

@@ -20,12 +20,13 @@ from harness.results.metrics import Metrics
 from harness.results.run import Cell
 from harness.results.telemetry import DeviceRates, Telemetry
 from harness.telemetry.rows import Samples
+from harness.telemetry.screening import screen
 from harness.telemetry.summary import cost_per_million_tokens, summarise, timeline
 from harness.verdict.diagnosis import Advice, diagnose
 from harness.verdict.judge import judge, verdict_of
 from harness.verdict.rules.client import FELL_BEHIND
 from harness.verdict.rules.machine import machine_findings
-from harness.verdict.rules.replies import speculation_on_random
+from harness.verdict.rules.replies import pinned_acceptance, speculation_on_random
 from harness.verdict.rules.work import uncleared_cache
 
 Part = TypeVar("Part")
@@ -116,12 +117,14 @@ def assess(
             return None
 
     metrics = measure(records, known.slo)
-    telemetry = chart = None
-    if samples:
-        telemetry = optional("Telemetry", lambda: summarise(samples, metrics.output_tokens))
-        chart = optional("The timeline", lambda: timeline(samples))
+    telemetry = chart = doubt = None
+    attached = not (known.engine and known.engine.command)
+    if samples and (screened := optional("Telemetry", lambda: screen(samples, records, attached))):
+        trusted, doubt = screened
+        telemetry = optional("Telemetry", lambda: summarise(trusted, metrics.output_tokens))
+        chart = optional("The timeline", lambda: timeline(trusted))
     metrics = _with_server_speculation(metrics, telemetry)
-    findings = _findings(records, metrics, telemetry, known)
+    findings = _findings(records, metrics, telemetry, known) + ((doubt,) if doubt else ())
     model, rates, best = known.model, known.device_rates, None
     if model and rates:
         best = optional("The ceiling", lambda: ceiling(model, records, rates, telemetry))
@@ -156,11 +159,15 @@ def _with_server_speculation(metrics: Metrics, telemetry: Telemetry | None) -> M
 def _findings(
     records: Records, metrics: Metrics, telemetry: Telemetry | None, known: Circumstances
 ) -> tuple[Finding, ...]:
-    speculated = known.speculates or metrics.acceptance_rate is not None
+    speculation = None
+    if known.speculates and known.engine and (length := known.engine.accept_length):
+        speculation = pinned_acceptance(length, metrics, telemetry.server if telemetry else None)
+    elif known.speculates or metrics.acceptance_rate is not None:
+        speculation = speculation_on_random(known.random_prompts, known.random_weights)
     found = [
         *judge(records, metrics),
         None if known.cache_was_cold else uncleared_cache(metrics, known.sent_before),
         *machine_findings(telemetry),
-        speculation_on_random(known.random_prompts, known.random_weights) if speculated else None,
+        speculation,
     ]
     return tuple(finding for finding in found if finding)

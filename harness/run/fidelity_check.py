@@ -84,6 +84,8 @@ class FidelityCheck:
         label = server.spec.label
         if label in self._asked or server.down or not server.targets:
             return
+        if server.up.record.accept_length:
+            return  # Its output is not the model's.
         self._journal.tell(Progress(stage=f"{label} · continuing real text, for fidelity"))
         path = self._journal.engine_file(label, SUFFIX)
         path.unlink(missing_ok=True)
@@ -108,7 +110,9 @@ class FidelityCheck:
             return
         self._judged = True
         journal, engines = self._journal, {each.label: each for each in self._schedule.engines}
-        failed = {record.label for record in self._records() if record.error}
+        failed = {
+            record.label for record in self._records() if record.error or record.accept_length
+        }
         done = {*self._asked, *failed, *stored_continuations(journal.folder)}
         for label, engine in engines.items():
             if load and label not in done:  # A resumed run may have begun without fidelity.

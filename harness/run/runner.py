@@ -170,7 +170,7 @@ class Runner:
             device_rates=self._rates_for(server),
             cache_was_cold=cold,
             sent_before=self._sent_before(planned),
-            speculates=engine.speculates and not workload.embeds,
+            speculates=engine.record.speculates and not workload.embeds,
             random_prompts=not workload.has_own_text,
             random_weights=synthetic,
         )

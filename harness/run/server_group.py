@@ -129,7 +129,7 @@ class Servers:
         for warning in server.warnings:
             journal.tell(Progress(stage=f"checking {spec.label}", note=f"{spec.label}: {warning}"))
         generates = any(target.protocol.generates for target in server.targets.values())
-        if plan.agreement and generates:
+        if plan.agreement and generates and not server.up.record.accept_length:
             with journal.aside("The agreement check"):
                 answers = await sample_answers(server.up)
                 store_answers(journal.engine_file(spec.label, SUFFIX), answers)

@@ -83,6 +83,7 @@ class HostSample(_Row, frozen=True, kw_only=True, tag="host"):
 class ServerSample(_Row, frozen=True, kw_only=True, tag="server"):
     time_ns: int
     series: dict[str, float]
+    started_s: float | None = None  # When the process that answered was started, if it tells.
 
 
 class Profiler(_Row, frozen=True, kw_only=True, tag="profiler"):

@@ -23,6 +23,7 @@ SHORTEST_PERIOD_S = 0.25
 # The server pays for every line that it renders, on the thread that streams tokens. At this
 # rate vLLM's page of some 55 kB is read about every three seconds.
 PAGE_BYTES_PER_S = 20_000
+START_TIME = re.compile(r"^process_start_time_seconds\b.*", re.MULTILINE)
 SERIES_NAME = re.compile(r"[\w:]+")
 
 
@@ -52,12 +53,13 @@ class ServerSource:
         page = self._fetch()
         time_ns = time.monotonic_ns()
         self.period_s = max(SHORTEST_PERIOD_S, len(page) / PAGE_BYTES_PER_S)
-        series = read_series(page.decode(errors="replace"), self._dialects)
+        text = page.decode(errors="replace")
+        series = read_series(text, self._dialects)
         if not series:
             raise UnavailableError(
                 "/metrics has no series that we know. vLLM has none with --disable-log-stats."
             )
-        return ServerSample(time_ns=time_ns, series=series)
+        return ServerSample(time_ns=time_ns, series=series, started_s=_start_time(text))
 
     def _fetch(self) -> bytes:
         try:
@@ -82,6 +84,11 @@ def read_series(page: str, dialects: Sequence[Dialect]) -> dict[str, float]:
             owners[name] = dialect
             samples[name] += (each for each in _parse(line) if dialect.counts(each.labels))
     return {name: _combine(name, parts, owners[name]) for name, parts in samples.items() if parts}
+
+
+def _start_time(page: str) -> float | None:
+    samples = (each for line in START_TIME.findall(page) for each in _parse(line))
+    return max((float(each.value) for each in samples), default=None)
 
 
 def _parse(line: str) -> Iterator[Sample]:

@@ -96,6 +96,7 @@ class ServerSeries:
         dialect, running, kv_usage = self._dialect, self.running(), self._kv_usage()
         preemptions = self._counter(dialect.preemptions).increase()
         acceptance_rate, tokens_per_step = self._speculation()
+        accepted = self._named(dialect.accepted_tokens).increase()
         return ServerUse(
             batch=_first_known(self._counted_batch(), running.mean()),
             peak_batch=running.peak(),
@@ -110,6 +111,7 @@ class ServerSeries:
             ),
             acceptance_rate=acceptance_rate,
             tokens_per_step=tokens_per_step,
+            accepted_tokens=None if accepted is None else round(accepted),
             counters=self._own_counters(),
         )
 

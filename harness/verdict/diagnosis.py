@@ -276,9 +276,10 @@ def _device_shares(cell: Cell, telemetry: Telemetry) -> tuple[float, float, str]
 def _cpu(cell: Cell, telemetry: Telemetry) -> Diagnosis | None:
     """Blame the CPU if there is no GPU and the cores were busy, even if only with spinning."""
     used, host = sum(process.cpu_cores for process in telemetry.processes), telemetry.host
-    if telemetry.gpu != GpuUse() or host is None or used < FULL * host.cores:
+    cores = min(host.cores, host.quota_cores or host.cores) if host else None
+    if telemetry.gpu != GpuUse() or cores is None or used < FULL * cores:
         return None
-    message = f"Bound by the CPU: it kept {used:.1f} of {host.cores:,} cores busy"
+    message = f"Bound by the CPU: it kept {used:.1f} of {cores:,g} cores busy"
     if cell.ceiling:
         message += f", at {cell.ceiling.share:.0%} of their estimated ceiling"
     return Diagnosis(bound="cpu", message=f"{message}.", advice=PROFILE)

@@ -28,6 +28,7 @@ from reports.views.bench import (
     profiles,
     ranking,
     setup,
+    speculation,
 )
 from reports.views.bench.grid import Grid, grid_of
 
@@ -75,6 +76,7 @@ def _blocks(results: Results, grid: Grid, opening: Sequence[Block]) -> list[Bloc
         *findings.warnings(results),
         *opening,
         *early,
+        *section("Speculative decoding", speculation.blocks(results, grid)),
         *section("Capacity", capacity.blocks(results.capacity)),
         *measurements.blocks(grid),
         *section("Where the time goes", profiles.blocks(results.profiles, bool(grid.points))),
@@ -107,7 +109,7 @@ def _bench_summary(results: Results, grid: Grid) -> Summary:
         tables=ranking.tables(results, grid, results.unranked),
         fewest_rows=ranking.fewest_rows(grid),
         spare_columns=ranking.SPARE,
-        limits=[*bottlenecks.in_brief(grid), *profiled],
+        limits=[*speculation.in_brief(results, grid), *bottlenecks.in_brief(grid), *profiled],
         rest=["the other tables", *(["the profiles"] if results.profiles else [])],
     )
 

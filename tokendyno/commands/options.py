@@ -127,6 +127,15 @@ class RunOptions:
         bool | None,
         _engines("--prefix-cache/--no-prefix-cache", None, "Reuse cached prefixes. Default: on."),
     ] = None
+    accept_length: Annotated[
+        float | None,
+        _engines(
+            "--accept-length",
+            "L",
+            "Make engines that speculate give L tokens per step, whatever they draft. "
+            "Their output is then not the model's.",
+        ),
+    ] = None
     tokenizer: Annotated[
         Text, _engines("--tokenizer", "M", "The model whose tokenizer a running server uses.")
     ] = None

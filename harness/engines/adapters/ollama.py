@@ -101,7 +101,7 @@ class Ollama(GgufAdapter):
                 "It ignores ignore_eos, so its answers may end early. A cell in which they do is "
                 "marked; ignore_eos=false in the workload lets every engine stop alike."
             )
-        return replace(target, defaults={"ignore_eos": None})
+        return replace(target, defaults={"ignore_eos": None}, renames_limit=True)
 
     @classmethod
     async def reset_cache(cls, engine: RunningServer) -> bool:

@@ -14,6 +14,7 @@ from harness.devices.host import GIB
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter, Launch, settings
 from harness.engines.client import Client, Identity, Json, as_count, as_text
+from harness.engines.flags import as_float
 from harness.engines.logprobs import PromptLogprobs
 from harness.engines.process import output_of
 from harness.engines.prometheus_names import Dialect
@@ -24,6 +25,7 @@ from harness.verdict.diagnosis import Advice
 from tokendyno_errors import install_command
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+MAX_DRAFTS = 7
 ASK_TORCH = "import torch; print(torch.__version__, torch.cuda.is_available())"
 
 
@@ -34,8 +36,10 @@ class Ref(Adapter):
     position = 0
     api_key_env = "TOKENDYNO_SERVE_API_KEY"
     overhead_bytes = 3 * GIB
+    uses_other_devices = False
     memory_flags = ("--kv-cache-bytes", "--gpu-memory-utilization")
     speculation_flags = ("--speculative",)
+    pins_acceptance = True
     context_flag = "--max-model-len"
     weight_formats = ("fp8",)
     kv_flags: ClassVar = {"fp8": ("--kv-cache-dtype", "fp8")}
@@ -111,6 +115,14 @@ class Ref(Adapter):
         return self.flags().given("--random-weights")
 
     @property
+    def own_accept_length(self) -> float | None:
+        return as_float(self.flags().value("--accept-length"))
+
+    @property
+    def most_step_tokens(self) -> int:
+        return MAX_DRAFTS + 1  # It drafts as many as a pinned length needs.
+
+    @property
     def kv_tokens(self) -> int:
         if self.flags().value("--kv") == "contiguous-context":
             return max(super().kv_tokens, self.slots * self.limits.context)
@@ -143,6 +155,8 @@ class Ref(Adapter):
             flags.offer("--kv-cache-bytes", limits.kv_bytes)
         if not limits.prefix_cache:
             flags.offer("--no-prefix-cache")
+        if self.accept_length:
+            flags.offer("--accept-length", self.accept_length)
         if limits.profile_dir:
             flags.offer("--profile-dir", limits.profile_dir.absolute())
         return Launch(

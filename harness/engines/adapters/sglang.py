@@ -1,12 +1,14 @@
 """Starts and recognises SGLang's server, checked against the source of 0.5.17 and 0.5.23."""
 
 import math
+import os
 from pathlib import Path
 from typing import ClassVar
 
 from harness.answers.fidelity import Prediction
 from harness.engines.adapter import Adapter, Launch, settings
 from harness.engines.client import Client, Identity, Json, as_count, as_object, as_text
+from harness.engines.flags import as_float
 from harness.engines.logprobs import (
     TOP_TOKENS,
     Predictor,
@@ -20,6 +22,7 @@ from harness.engines.logprobs import (
 from harness.engines.process import HOST, unless_set
 from harness.engines.prometheus_names import Dialect
 from harness.engines.search_space import Dimension, either
+from harness.engines.spec_fields import expand
 from harness.verdict.diagnosis import Advice
 
 RESERVED_TOKENS = 8  # It cuts short a request that comes within a few tokens of its context.
@@ -31,6 +34,7 @@ DEFAULT_ENV = {
     # Otherwise it kills a tokenizer worker that takes over 10 s to import.
     "SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300",
 }
+ACCEPT_LENGTH = "SGLANG_SIMULATE_ACC_LEN"
 DECODE_GRAPH_FLAGS = "^--cuda-graph-(config|(max-)?bs(-decode)?)(=|$)"
 SINGLE_TOKENIZER_FLAGS = "^--(grpc|elastic-ep|skip-tokenizer-init)"  # These allow only one worker.
 
@@ -81,6 +85,7 @@ class Sglang(Adapter):
     )
     memory_flags = ("--max-total-tokens", "--mem-fraction-static")
     speculation_flags = ("--speculative-algorithm",)
+    pins_acceptance = True
     context_flag = "--context-length"
     weight_formats = ("fp8",)
     kv_flags: ClassVar = {"fp8": ("--kv-cache-dtype", "fp8_e4m3")}
@@ -134,6 +139,20 @@ class Sglang(Adapter):
     def api_processes(self) -> int:
         return 1 if self.flags().mention(SINGLE_TOKENIZER_FLAGS) else super().api_processes
 
+    @property
+    def own_accept_length(self) -> float | None:
+        length = as_float((os.environ | expand(self.spec.env)).get(ACCEPT_LENGTH))
+        return length if length and length > 0 else None
+
+    @property
+    def most_step_tokens(self) -> int | None:
+        """The depth of its tree of drafts, to which it would cut a pinned length in silence."""
+        flags = self.flags()
+        if (flags.value("--speculative-algorithm") or "").upper() == "NGRAM":
+            return flags.number("--speculative-num-draft-tokens")
+        steps = flags.number("--speculative-num-steps")
+        return steps and steps + 1
+
     def space(self) -> list[Dimension]:
         found = [
             self.batch_limit("--max-running-requests"),
@@ -152,7 +171,7 @@ class Sglang(Adapter):
         flags.offer("--host", HOST)
         flags.offer("--port", port)
         flags.offer("--served-model-name", self.served_name)
-        flags.offer("--dtype", limits.dtype)
+        self.offer_dtype(flags)
         flags.offer("--context-length", min(context, self.model.context or context))
         flags.offer("--max-running-requests", self.slots)
         flags.offer("--sampling-defaults", "openai")  # Not the model's own top-k and top-p.
@@ -173,11 +192,14 @@ class Sglang(Adapter):
             flags.offer("--is-embedding")
         if limits.kv_bytes and per_token and not self.sizes_itself:
             flags.offer("--max-total-tokens", limits.kv_bytes // per_token)
+        pinned = {ACCEPT_LENGTH: str(self.accept_length)} if self.accept_length else {}
+        if pinned:
+            pinned["SGLANG_SIMULATE_ACC_METHOD"] = "match-expected"
         verb = ("serve",) if Path(self.command[-1]).name == "sglang" else ()
         return Launch(
             command=(*self.command, *verb, *flags.words),
             port=flags.number("--port") or port,
-            env=unless_set(DEFAULT_ENV),
+            env=unless_set(DEFAULT_ENV) | pinned,
             settings=settings(
                 dtype=self.quantisation or self.dtype,
                 context=flags.value("--context-length"),

@@ -68,8 +68,9 @@ class Transformers(Adapter):
         flags.offer("--host", HOST)
         flags.offer("--port", port)
         flags.offer("--continuous-batching")
-        flags.offer("--device", "cuda:0" if self.on_gpu else "cpu")
-        flags.offer("--dtype", self.limits.dtype)
+        if not self.limits.other_device:
+            flags.offer("--device", "cuda:0" if self.on_gpu else "cpu")
+        self.offer_dtype(flags)
         flags.offer("--max-model-len", self.limits.context)
         block_bytes = self.block_tokens * (self.kv_bytes_per_token or 0)
         if self.limits.kv_bytes and block_bytes and not self.sizes_itself:

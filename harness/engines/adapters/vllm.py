@@ -2,21 +2,29 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from harness.engines.adapter import Adapter, Launch, settings
-from harness.engines.client import Client, Identity, Json, as_count, as_text
+from harness.engines.client import Client, Identity, Json, as_count, as_object, as_text
+from harness.engines.flags import Flags, as_float
 from harness.engines.logprobs import PromptLogprobs
 from harness.engines.process import HOST, output_of, unless_set
 from harness.engines.prometheus_names import Dialect
+from harness.engines.running import RunningServer
 from harness.engines.search_space import Dimension, either, numbers
+from harness.load.target import Target
 from harness.paths import cache_dir
 from harness.results.doctor import Check, State
 from harness.verdict.diagnosis import Advice
+from workloads.workload import Workload
 
 # With a KV size in bytes vLLM skips its memory profiling, which a neighbour that loads at the same
 # moment would upset. This share is then only what it wants to see free before it starts.
@@ -37,6 +45,9 @@ DECODE_GRAPH_SIZES = (*range(8, 256, 8), *range(256, 513, 16))  # Its own, finer
 GRAPH_FLAGS = "cudagraph|compilation|eager|^-cc|^--performance-mode"
 # With these, vLLM chooses the number of API servers itself, or allows only one.
 API_SERVER_FLAGS = "^--data-parallel|^-dp|^--headless|^--grpc"
+SPECULATIVE_CONFIG = "--speculative-config"
+SPECULATIVE_KEY = re.compile(r"(?:--speculative[-_]config|-sc)\.([\w-]+)(?:=(.*))?", re.DOTALL)
+REPEATED_TOKEN = 64  # One printable ASCII character in the usual vocabularies.
 
 DEFAULT_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -66,6 +77,7 @@ class Vllm(Adapter):
         "--num-gpu-blocks-override",
     )
     speculation_flags = ("--speculative-config", "--spec-method", "--spec-model")
+    pins_acceptance = True
     context_flag = "--max-model-len"
     weight_formats = ("fp8",)
     kv_flags: ClassVar = {"fp8": ("--kv-cache-dtype", "fp8")}
@@ -108,6 +120,17 @@ class Vllm(Adapter):
         )
 
     @classmethod
+    def adapt(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
+        """Make pinned n-gram speculation draft in every step, as ref's and SGLang's do.
+
+        vLLM drafts only where the last tokens came before, so we let it write only one token.
+        """
+        if not engine.record.accept_length or "ngram" not in " ".join(engine.spec.flags):
+            return target
+        engine.note("It may write only one token, so that it finds an n-gram draft in every step.")
+        return replace(target, defaults={"allowed_token_ids": [REPEATED_TOKEN]})
+
+    @classmethod
     def examine(cls, kind: str) -> Check:
         if found := super().examine(kind):
             return found
@@ -119,6 +142,38 @@ class Vllm(Adapter):
     @property
     def random_weights(self) -> bool:
         return self.flags().value("--load-format") == "dummy"
+
+    @property
+    def own_accept_length(self) -> float | None:
+        config = self._speculative_config
+        if isinstance(rates := config.get("synthetic_acceptance_rates"), list):
+            return 1 + sum(as_float(rate) or 0.0 for rate in rates)
+        return as_float(config.get("synthetic_acceptance_length"))
+
+    @property
+    def most_step_tokens(self) -> int | None:
+        stated = as_count(self._speculative_config.get("num_speculative_tokens"))
+        drafts = stated or self.flags().number("--spec-tokens")
+        return drafts and drafts + 1
+
+    @property
+    def _speculative_config(self) -> Json:
+        """The user's --speculative-config. In vLLM, keys given one by one replace the JSON."""
+        words, config = self.spec.flags, {}
+        for word, following in zip(words, [*words[1:], ""], strict=False):
+            if found := SPECULATIVE_KEY.fullmatch(word):
+                config[found[1]] = _json_or_text(following if found[2] is None else found[2])
+        config = config or as_object(_json_or_text(self.flags().value(SPECULATIVE_CONFIG) or ""))
+        return {key.replace("-", "_"): value for key, value in config.items()}
+
+    def _pin_acceptance(self, flags: Flags) -> None:
+        if self.accept_length and not self.own_accept_length:
+            config = self._speculative_config | {
+                "rejection_sample_method": "synthetic",
+                "synthetic_acceptance_length": self.accept_length,
+            }
+            flags.take(SPECULATIVE_CONFIG)
+            flags.offer(SPECULATIVE_CONFIG, json.dumps(config))
 
     @property
     def block_tokens(self) -> int:
@@ -156,6 +211,7 @@ class Vllm(Adapter):
     def launch(self, weights: Path, port: int) -> Launch:
         limits, flags = self.limits, self.vllm_style_flags(port)
         self.offer_checkpoint_kv(flags)
+        self._pin_acceptance(flags)
         flags.offer(f"--{'' if limits.prefix_cache else 'no-'}enable-prefix-caching")
         flags.offer("--enable-prompt-tokens-details")
         flags.offer("--generation-config", "vllm")  # Not the model's own top-k and top-p.
@@ -188,6 +244,12 @@ class Vllm(Adapter):
         # Two that start together would write the same files of compiled code.
         own_cache = cache_dir() / "vllm" / f"{zlib.crc32(self.spec.label.encode()):08x}"
         return unless_set(DEFAULT_ENV | {"VLLM_CACHE_ROOT": str(own_cache)})
+
+
+def _json_or_text(text: str) -> object:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
 
 
 def _up_to_model(program: tuple[str, ...]) -> tuple[str, ...]:

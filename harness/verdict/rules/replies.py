@@ -4,6 +4,9 @@ from harness.answers.structured_output import Grade
 from harness.load.records import Records
 from harness.results.findings import Finding, Severity
 from harness.results.metrics import Metrics
+from harness.results.telemetry import ServerUse
+
+PINNED_TOLERANCE = 0.1
 
 FAULTS = {
     Grade.OFF_SCHEMA: "did not fit the schema",
@@ -62,6 +65,40 @@ def speculation_on_random(random_words: bool, random_weights: bool) -> Finding |
         "are accepted there, and so the speed, says nothing about real traffic.",
         advice="Use a trained model, with --workload natural or a log of your own requests.",
     )
+
+
+def pinned_acceptance(length: float, metrics: Metrics, server: ServerUse | None) -> Finding:
+    """Say that the output is not the model's, and flag steps that missed the pinned length."""
+    message = (
+        f"The accepted length was pinned at {length:g} tokens per step, so the output is not the "
+        "model's."
+    )
+    if (reached := _missed_length(length, metrics, server)) is None:
+        return Finding(
+            code="pinned_acceptance",
+            severity=Severity.NOTE,
+            message=message,
+            advice="Measure the length that your traffic reaches on a trained model, and pin that.",
+        )
+    return Finding(
+        code="accept_length_missed",
+        severity=Severity.SUSPECT,
+        message=f"{message} The steps gave {reached:.2f}, so the engines' work may differ.",
+        advice="An engine skips drafts that it cannot find, or that do not pay at this load.",
+    )
+
+
+def _missed_length(length: float, metrics: Metrics, server: ServerUse | None) -> float | None:
+    """Return the tokens per decode step, if they are known to be far from the pinned length."""
+    requests = metrics.requests_ok
+    decoded = (metrics.output_tokens or 0) - requests  # Prefill gives the first.
+    if server and server.accepted_tokens is not None and decoded > 0:
+        # The engine's own mean leaves out the steps that had no draft.
+        steps = max(decoded - server.accepted_tokens, 1)
+        slack = PINNED_TOLERANCE * decoded / length + requests  # A reply ends inside a step.
+        return decoded / steps if abs(steps - decoded / length) > slack else None
+    reached = metrics.tokens_per_step
+    return reached if reached and abs(reached / length - 1) > PINNED_TOLERANCE else None
 
 
 def _count(metrics: Metrics, grade: Grade) -> int:

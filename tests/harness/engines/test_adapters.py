@@ -18,6 +18,7 @@ from harness.engines.engine import command_line
 from harness.engines.flags import Flags
 from harness.engines.limits import Limits
 from harness.engines.memory_budget import share_device
+from harness.engines.registry import adapter_of
 from harness.engines.spec import EngineSpec, adapter_for, parse_spec
 from harness.models.quantisation import named_scheme
 from harness.models.resolve import resolve
@@ -412,3 +413,28 @@ def test_a_models_own_code_is_fetched_only_for_an_engine_that_trusts_it(monkeypa
     assert "*.py" not in asked
     adapter_for(parse_spec(f"{text} --trust-remote-code"), limits).weights()
     assert "*.py" in asked
+
+
+def test_a_card_without_bfloat16_gets_float16_unless_a_dtype_is_named(monkeypatch):
+    t4 = Gpu(index=0, name="T4", uuid="", total_bytes=GIB, free_bytes=GIB, capability=(7, 5))
+    monkeypatch.setattr(spec_module, "gpus", lambda *_: [t4])
+    for kind in ("ref", "vllm", "sglang"):
+        assert Flags(launch(kind).command).value("--dtype") == "float16"
+    assert launch("vllm", replace(LIMITS, dtype="bfloat16")).settings["dtype"] == "bfloat16"
+
+
+def test_on_another_makers_accelerator_the_engine_picks_its_dtype_and_memory(monkeypatch):
+    for module in (spec_module, memory_budget):
+        monkeypatch.setattr(module, "gpus", lambda *_: [])
+        monkeypatch.setattr(module, "other_accelerator", lambda: "an AMD GPU")
+    limits = Limits(model="synthetic:tiny")
+    shared = share_device([parse_spec("vllm"), parse_spec("sglang")], limits)
+    assert labels(shared) == [["vllm"], ["sglang"]]
+    assert "an AMD GPU" in shared.notes[0] and "the dtype and the KV memory" in shared.notes[0]
+    for kind in ("vllm", "sglang", "transformers"):
+        flags = Flags(launch(kind, shared.limits).command)
+        assert not any(map(flags.has, ("--dtype", "--device", *adapter_of(kind).memory_flags)))
+    assert launch("llamacpp", shared.limits).settings["dtype"] == "bfloat16"
+    told = Flags(launch("vllm", replace(limits, dtype="float16", kv_bytes=GIB)).command)
+    assert (told.value("--dtype"), told.number("--kv-cache-memory-bytes")) == ("float16", GIB)
+    assert share_device([parse_spec("ref")], limits).limits.kv_bytes  # It runs on the CPU there.

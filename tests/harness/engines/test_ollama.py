@@ -1,6 +1,7 @@
 """The real Ollama."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
@@ -17,7 +18,9 @@ from harness.load.spec import Load
 from harness.models.resolve import resolve
 from tests.harness.engines.fakes import eager_to_end, running, workload
 from tokendyno_errors import PreflightError
+from workloads.build import build
 from workloads.generate.vocabulary import load_tokenizer
+from workloads.spec import parse_spec
 
 pytestmark = pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on PATH")
 
@@ -38,6 +41,10 @@ def eager(tmp_path_factory):
 
 
 def test_it_does_the_work_that_is_asked_of_a_model_that_would_rather_end(eager, tmp_path):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": 4}
+    (tmp_path / "log.jsonl").write_text(json.dumps(body))
+    log = build(parse_spec(str(tmp_path / "log.jsonl")), 1)
+
     async def use(engine):
         assert engine.record.version and engine.identity.context == 256
         assert not engine.record.handicaps  # It has both its slots.
@@ -48,6 +55,8 @@ def test_it_does_the_work_that_is_asked_of_a_model_that_would_rather_end(eager, 
             load = Load(concurrency=2, requests=4)
             records = await run_load(target, workload().take(4), load, "nonce", folder)
             assert records.ok[["input_tokens", "output_tokens"]].tolist() == [(32, 8)] * 4
+        logged = await run_load(target, log, Load(concurrency=1, requests=1), "nonce", tmp_path)
+        assert logged.ok["output_tokens"].tolist() == [4]
         assert await engine.reset_cache()
         # To the agreement check, its end token is still one.
         assert (await sample_answers(engine)).answers[0].steps[0].token == UNSPELLED
