@@ -87,6 +87,10 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return any(request.body for request in self.requests)
 
     @cached_property
+    def is_verbatim(self) -> bool:
+        return any(request.body and request.body.verbatim for request in self.requests)
+
+    @cached_property
     def embeds(self) -> bool:
         return all(request.inputs for request in self.requests)
 

@@ -26,7 +26,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     kv_bytes: int | None = None  # None: each engine sizes its own KV cache.
     prefix_cache: bool = True
     cache_tokens: int = 0  # The distinct tokens of a workload that reuses earlier prompts.
-    own_text: bool = False  # No nonce varies the prompts, so each cell needs an empty cache.
+    verbatim: bool = False  # Nothing may vary the prompts, so each cell needs an empty cache.
     ignore_eos: bool = False  # Every workload wants its answers at their full length.
     uneven: bool = False  # Answers of different lengths run side by side.
     accept_length: float | None = None  # The tokens per step to pin speculative decoding to.

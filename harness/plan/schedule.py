@@ -236,7 +236,7 @@ def _limits(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
         kv_bytes=round(plan.kv_cache_gb * 1e9) if plan.kv_cache_gb else None,
         prefix_cache=plan.prefix_cache,
         cache_tokens=max(_distinct_tokens(step.workload) for step in steps),
-        own_text=any(step.workload.has_own_text for step in steps),
+        verbatim=any(step.workload.is_verbatim for step in steps),
         ignore_eos=all(_runs_to_its_limits(step.workload) for step in steps),
         accept_length=plan.accept_length,
         uneven=any(map(_is_uneven, steps)),

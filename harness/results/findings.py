@@ -4,6 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+# It ends the name of a workload from which the requests that some engine refused were left out.
+SERVED_BY_ALL = " (served by all)"
+
 
 class Verdict(StrEnum):
     VALID = "valid"

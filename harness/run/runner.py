@@ -21,7 +21,7 @@ from harness.precision import BYTES_PER_VALUE
 from harness.profiling.capture import capture, refuse_running_servers
 from harness.progress import Progress
 from harness.protocols.outcome import Outcome
-from harness.results.findings import Verdict
+from harness.results.findings import SERVED_BY_ALL, Verdict
 from harness.results.folder import writing_to
 from harness.results.run import Cell, Results
 from harness.results.telemetry import DeviceRates
@@ -204,10 +204,11 @@ class Runner:
     def _sent_before(self, planned: PlannedCell) -> bool:
         """Return whether this run has already sent the workload to that server, by any label."""
         engine, workload = planned.engine, planned.step.workload.name
+        names = (workload, workload.removesuffix(SERVED_BY_ALL))
         twins = [other.label for other in self.schedule.engines if other.url == engine.url]
         labels = twins if engine.url else [engine.label]
         earlier = self.journal.results.cells
-        return any(cell.engine in labels and cell.workload == workload for cell in earlier)
+        return any(cell.engine in labels and cell.workload in names for cell in earlier)
 
     def _nonce(self, planned: PlannedCell, occasion: str) -> str:
         """Return the text that makes a cell's prompts unique.

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from harness.load.encoder import Payloads
 from harness.load.target import Target
 from harness.plan.steps import LoadStep
+from harness.results.findings import SERVED_BY_ALL
 from harness.results.run import Cell
 from workloads.fitting import from_zero, keep
-
-SERVED_BY_ALL = " (served by all)"
 
 
 def served_by_all(step: LoadStep, cells: Sequence[Cell]) -> LoadStep | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workloads.body import PROMPT_KEYS, Json, dig, objects
-from workloads.readers.columns import Row, RowError, key_of
+from workloads.readers.columns import Row, RowError, key_of, quote
 
 NO_CALL = "Records left out for not being calls that generate or embed: {:,}."
 FAILED = "Calls left out because they failed: {:,}."
@@ -64,7 +64,11 @@ class Call:
 def record_of(row: Row) -> Json:
     """Give a record's own fields by their keys, whether it is a JSON object or a table's row."""
     named = row.record or {row.names[key]: value for key, value in row.items()}
-    return {key_of(name): value for name, value in named.items() if value not in (None, "")}
+    record = {key_of(name): value for name, value in named.items() if value not in (None, "")}
+    for key in ("modelparameters", "usagedetails"):
+        if not isinstance(decoded(value := record.get(key)), dict | None):
+            raise RowError(f"its {row.names[key]} is {quote(value)}, which is not a JSON object.")
+    return record
 
 
 def decoded(value: object) -> Any:

@@ -90,7 +90,10 @@ def find_rows(path: Path, spec: WorkloadSpec) -> Rows:
     def has_prompts(keys: list[str]) -> bool:
         return bool(choose(columns.PROSE + columns.INPUT, spec.input_column, keys))
 
-    header = _find_header(lines, has_lengths)
+    def has_calls(keys: list[str]) -> bool:
+        return "starttime" in keys and ("calltype" in keys or {"type", "input"} <= set(keys))
+
+    header = _find_header(lines, has_lengths) or _find_header(lines, has_calls)
     if header is None and suffix in (".csv", ".tsv"):
         header = (
             _find_header(lines, has_prompts) or _likely_header(lines) or _find_header(lines, any)

@@ -167,7 +167,15 @@ class Llamacpp(GgufAdapter):
         # A pass takes only consecutive slots, and its own choice scatters the streams. But that
         # choice is also how it finds a cached prefix, and how it serves other users.
         pinned = 0 if engine.process is None or reuses else engine.identity.slots or 0
+        # Its host cache cannot be emptied, so each cell's prompts must differ from earlier ones.
+        if cls._has_host_cache(engine) and workload.has_own_text and reuses:
+            salted = not workload.is_verbatim
+            target = replace(target, cache_salt=salted, salt_in_prompt=salted)
         return replace(target, defaults=fields, keep_alive=False, pinned_slots=pinned)
+
+    @classmethod
+    def _has_host_cache(cls, engine: RunningServer) -> bool:
+        return Flags(engine.record.command, cls.aliases).value("--cache-ram") not in (None, "0")
 
     @classmethod
     async def work_around(cls, engine: RunningServer, workload: Workload, target: Target) -> Target:
@@ -190,8 +198,7 @@ class Llamacpp(GgufAdapter):
         """Overwrite each slot's cached prompt with a short one. The host cache stays."""
         slots = range(engine.identity.slots or 0)
         replaced = all([await engine.complete_one(id_slot=slot) for slot in slots])
-        host_cache = Flags(engine.record.command, cls.aliases).value("--cache-ram")
-        return replaced and host_cache in (None, "0")
+        return replaced and not cls._has_host_cache(engine)
 
     @classmethod
     def model_in_flags(cls, spec: SpecFields) -> Model | None:
@@ -345,10 +352,10 @@ class Llamacpp(GgufAdapter):
         )
 
     def _host_cache_notes(self) -> tuple[str, ...]:
-        if self.cache_tokens and self.limits.own_text and not self.flags().given("--cache-ram"):
+        if self.cache_tokens and self.limits.verbatim and not self.flags().given("--cache-ram"):
             return (
                 "It reuses only each slot's last prompt: its larger cache (--cache-ram) is off, "
-                "because it cannot be emptied between cells.",
+                "because it cannot be emptied between cells, and verbatim bodies cannot be varied.",
             )
         return ()
 
@@ -368,7 +375,7 @@ class Llamacpp(GgufAdapter):
 
         Filling that cache stalls the server, and it cannot be emptied between cells.
         """
-        if not self.cache_tokens or self.limits.own_text:
+        if not self.cache_tokens or self.limits.verbatim:
             return 0
         # It stores each prompt whole, shared prefix and all, so it may outgrow the others' pools.
         return min(HOST_CACHE_BYTES, host_memory().free_bytes // 4) // MIB

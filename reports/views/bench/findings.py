@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from harness.metrics import statistics
 from harness.metrics.standing import MARGIN
 from harness.results.engines import EngineRecord
-from harness.results.findings import Finding, Severity, Verdict
+from harness.results.findings import SERVED_BY_ALL, Finding, Severity, Verdict
 from harness.results.metrics import Estimate
 from harness.results.run import STALL_CODES, Addition, Command, Results
-from harness.run.served_by_all import SERVED_BY_ALL
 from reports.document import Block, Code, Note, Paragraph, Tone, advising_once, note_list
 from reports.grouping import collected, grouped
 from reports.numbers import counted, listed

@@ -235,7 +235,7 @@ def test_llamacpp_has_its_host_cache_only_where_that_pays():
         return Flags(launch("llamacpp", replace(LIMITS, **limits)).command).number("--cache-ram")
 
     assert host_cache(cache_tokens=1000) > 0
-    assert host_cache() == host_cache(cache_tokens=1000, own_text=True) == 0
+    assert host_cache() == host_cache(cache_tokens=1000, verbatim=True) == 0
 
 
 def graph_sizes(text="vllm", **limits):

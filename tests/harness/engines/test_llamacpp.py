@@ -20,6 +20,8 @@ from harness.models.gguf import export
 from harness.models.resolve import resolve
 from harness.models.synthetic import LLAMA3_ROPE, SHAPES, write_checkpoint
 from tests.harness.engines.fakes import running, transformers_greedy, workload
+from tests.workloads.logs import write_log
+from tests.workloads.samples import load
 
 pytestmark = pytest.mark.llamacpp
 
@@ -128,6 +130,20 @@ def test_its_cache_can_be_reset(tmp_path):
         return await cached(), await cached() > 50, await engine.reset_cache(), await cached()
 
     assert using(use, "synthetic:tiny", tmp_path) == (0, True, True, 0)
+
+
+def test_a_log_reuses_prefixes_from_the_host_cache_and_none_from_an_earlier_cell(tmp_path):
+    texts = [f"{topic} " * 30 + str(turn) for turn in range(2) for topic in ("cat", "dog")]
+    log = load(write_log(tmp_path, [{"prompt": text, "output_tokens": 1} for text in texts]))
+
+    async def run():
+        limits = Limits(model="synthetic:tiny", context=256, slots=1, cache_tokens=1000)
+        async with running(LLAMACPP, limits, tmp_path) as engine:
+            target = await preflight(engine, log, "completions")
+            cells = [await run_load(target, log, Load(concurrency=1), n, tmp_path) for n in "ab"]
+            return [(cell.ok["cached_tokens"] >= 30).tolist() for cell in cells]
+
+    assert asyncio.run(run()) == [[False, False, True, True]] * 2
 
 
 def test_few_streams_keep_to_consecutive_slots(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.workloads.logs import AGENT, CALL, CITY, TOOLS, WEATHER
 from tests.workloads.samples import arrivals, lengths, load, save, save_lines
+from tokendyno_errors import WorkloadError
 
 QUESTION = [{"role": "user", "content": "Is it raining in Oslo, and in Rome?"}]
 EXCHANGE = [
@@ -157,10 +158,15 @@ def test_a_table_reads_like_the_json_that_it_was_made_from(tmp_path, make):
     records = [make(0), make(2)]
     with (tmp_path / "log.csv").open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(records[0])
+        writer.writerows([["Exported on Monday"], records[0]])
         for record in records:
             writer.writerow(json.dumps(v) if isinstance(v, dict) else v for v in record.values())
     assert load(tmp_path / "log.csv").hash == load(save_lines(tmp_path, records)).hash
+
+
+def test_settings_that_cannot_be_read_are_refused(tmp_path):
+    with pytest.raises(WorkloadError, match=r"line 1: its model_parameters is .* not a JSON object"):
+        load(save_lines(tmp_path, [langfuse(0, model_parameters='{"max_tok')]))
 
 
 def test_litellms_other_routes_get_their_own_form_back(tmp_path):
