@@ -63,15 +63,16 @@ def suggest(word: str, known: Collection[str]) -> str:
 def install_command(extra: str) -> str:
     """Return a command that adds an extra to this Python, however tokendyno was installed.
 
-    It names the extra's own packages, because tokendyno itself is not on PyPI.
+    tokendyno is not on PyPI, so the command names the clone, or else the extra's own packages.
     """
-    try:
-        required = metadata.requires("tokendyno") or []
-    except metadata.PackageNotFoundError:
-        required = []
-    wanted = (line for line in required if re.search(rf"extra == .{extra}.$", line))
-    packages = [line.partition(";")[0].strip() for line in wanted]
     pip = [sys.executable, "-m", "pip", "install"]
     if util.find_spec("pip") is None:  # uv makes environments without it.
         pip = ["uv", "pip", "install", "--python", sys.executable]
-    return shlex.join([*pip, *(packages or [f"{Path(__file__).parent}[{extra}]"])])
+    home = Path(__file__).parent
+    if (home / "pyproject.toml").exists() and not home.name.endswith("-packages"):
+        return shlex.join([*pip, "-e", f"{home}[{extra}]"])
+    required = (
+        line for each in metadata.distributions(name="tokendyno") for line in each.requires or ()
+    )
+    wanted = (line for line in required if re.search(rf"extra == .{extra}.$", line))
+    return shlex.join([*pip, *dict.fromkeys(line.partition(";")[0].strip() for line in wanted)])

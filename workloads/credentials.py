@@ -81,7 +81,7 @@ def is_readable(value: str) -> bool:
 
 def is_random(value: str) -> bool:
     """Say whether a value holds a UUID, or a long mixture of letters and digits or of cases."""
-    mixed = len(value) >= 20 and len(re.findall("[a-z][A-Z]", value)) >= 3
+    mixed = len(value) >= 20 and len(re.findall("[a-z][A-Z]", value)) >= 2
     return (mixed or bool(_RANDOM.search(value))) and not is_readable(value)
 
 

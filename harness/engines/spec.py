@@ -93,7 +93,8 @@ def _host(url: str) -> str:
     except ValueError:
         usable = False
     if not usable:
-        raise SpecError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000.")
+        shown = "/".join(url.partition("?")[0].split("/")[:3])  # The rest may hold a key.
+        raise SpecError(f"{shown!r} is not a server's URL, such as http://127.0.0.1:8000.")
     return parts.netloc
 
 

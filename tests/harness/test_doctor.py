@@ -22,5 +22,5 @@ def test_it_says_what_is_found_and_how_to_get_the_rest(tmp_path, monkeypatch):
     shown = " ".join(render(doctor_document(found), 200).split())
     for words in ("9.8.7", "Put llama-server on PATH", "tok/s", "bench --engine ref --engine vllm"):
         assert words in shown
-    for advice in ("Put ollama on PATH", "pip install sglang", "transformers>="):
+    for advice in ("Put ollama on PATH", "pip install sglang", "[transformers]"):
         assert advice in shown
