@@ -157,8 +157,6 @@ def test_a_proxy_that_opens_a_tunnel_is_not_shown_the_key(closed_port):
                 stream_slots=[],
                 stop_offset_ns=None,
                 spool_folder=None,
-                conversations=[],
-                last=True,
             )
             client, expected = Client(job), Expected("chat", True, 0, False)
             turn = Turn(0, f"https://127.0.0.1:{closed_port}", b"{}", expected, 0, 99, None, 0, 0)

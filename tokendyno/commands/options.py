@@ -140,7 +140,7 @@ class RunOptions:
         Text, _engines("--tokenizer", "M", "The model whose tokenizer a running server uses.")
     ] = None
     api_key_env: Annotated[
-        Text, _engines("--api-key-env", "VAR", "Where the API key is. Default: OPENAI_API_KEY.")
+        Text, _engines("--api-key-env", "VAR", "The variable that holds the API key.")
     ] = None
     headers: Annotated[
         Texts, _engines("--header", "NAME:VALUE", "An HTTP header. Write a secret as ${VAR}.")
