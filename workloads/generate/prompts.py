@@ -16,6 +16,7 @@ from workloads.request import Request
 
 LAP_MARK_WORDS = 3
 BLOCKS_KEPT = 2048
+KEPT_BLOCK_TOKENS = 512  # Longer blocks would fill the memory, and a prompt has few of them.
 INPUT_STRIDE = 2053  # A prime above the largest batch, so that first tokens still differ.
 
 
@@ -95,8 +96,11 @@ class Prompts:
 
     def _draw(self, request: Request, index: int) -> NDArray[np.int64]:
         """Draw a random number per token: first for the shared blocks, then for the rest."""
-        blocks = request.sized_blocks()
-        parts = [self._block(f"block/{request.lap}", block, size) for block, size in blocks]
+        family = f"block/{request.lap}"
+        parts = [
+            (self._block if size <= KEPT_BLOCK_TOKENS else self._stream)(family, block, size)
+            for block, size in request.sized_blocks()
+        ]
         parts.append(self._stream("own", index, request.input_tokens - sum(request.block_tokens)))
         return np.concatenate(parts)
 

@@ -5,6 +5,7 @@ These logs keep a request in pieces among their own bookkeeping. A reader puts t
 
 import json
 import math
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,15 +17,15 @@ NO_CALL = "Records left out for not being calls that generate or embed: {:,}."
 FAILED = "Calls left out because they failed: {:,}."
 FROM_CACHE = "Calls left out because the gateway answered them from its own cache: {:,}."
 
-# LiteLLM's kinds of call, without the "a" of the asynchronous ones.
+# The keys of LiteLLM's kinds of call, without the "a" of the asynchronous ones.
 _LITELLM_ROUTES = {
     "completion": "chat/completions",
-    "text_completion": "completions",
+    "textcompletion": "completions",
     "embedding": "embeddings",
     "responses": "responses",
-    "anthropic_messages": "v1/messages",
-    "generate_content": "",
-    "generate_content_stream": "",
+    "anthropicmessages": "v1/messages",
+    "generatecontent": "",
+    "generatecontentstream": "",
 }
 # These steer LiteLLM or its client, and so do names that start with "litellm".
 _LITELLM_OWN = {
@@ -86,14 +87,14 @@ def is_litellm(row: Row) -> bool:
 
 def read_litellm(record: Json) -> Call | str:
     """Read a standard logging payload or a row of the spend log, or say why it is left out."""
-    kind = str(record.get("calltype"))
+    kind = _word(record.get("calltype"))
     route = _LITELLM_ROUTES.get(kind, _LITELLM_ROUTES.get(kind.removeprefix("a")))
     metadata = _object(record.get("metadata"))
-    if "failure" in (record.get("status"), metadata.get("status")):
+    if "failure" in (_word(record.get("status")), _word(metadata.get("status"))):
         return FAILED
     if route is None:
         return NO_CALL
-    if str(record.get("cachehit")).lower() == "true":
+    if _word(record.get("cachehit")) == "true":
         return FROM_CACHE
     request = _object(record.get("proxyserverrequest"))
     request = _object(request.get("body")) or request
@@ -126,10 +127,10 @@ def is_langfuse(row: Row) -> bool:
 
 def read_langfuse(record: Json) -> Call | str:
     """Read an observation from an export or from the API, or say why it is left out."""
-    kind = str(record.get("type")).upper()
+    kind = _word(record.get("type")).upper()
     if kind not in ("GENERATION", "EMBEDDING"):
         return NO_CALL
-    if str(record.get("level")).upper() == "ERROR":
+    if _word(record.get("level")) == "error":
         return FAILED
     # Langfuse derives the later ones from the first.
     holders = ("usagedetails", "providedusagedetails", "usage")
@@ -238,6 +239,10 @@ def _prompt(given: object, route: str) -> Json:
     if items and any(dig(item, "type") == "function_call_output" for item in items):
         return {"input": items}  # Only the Responses API has such items.
     return {"messages": [{"role": "user", "content": _text(given)}]}
+
+
+def _word(value: object) -> str:
+    return key_of(unicodedata.normalize("NFKC", str(value)))
 
 
 def _object(value: object) -> Json:

@@ -1,4 +1,5 @@
 import string
+import tracemalloc
 from itertools import combinations, takewhile
 from operator import eq
 
@@ -144,3 +145,14 @@ def test_the_users_own_text_is_sent_as_it_is(smollm2):
     assert prompts.text(request, 0) == "List three rivers."
     assert prompts.ids(request, 0) == oracle.encode("List three rivers.").ids
     assert request.input_tokens == len(prompts.ids(request, 0))
+
+
+def test_memory_does_not_grow_with_the_prompts_of_agents():
+    prompts, requests = Prompts(None, "nonce"), load("agent").requests[:48]
+    tracemalloc.start()
+    try:
+        for index, request in enumerate(requests):
+            prompts.text(request, index)
+        assert tracemalloc.get_traced_memory()[0] < 1e6
+    finally:
+        tracemalloc.stop()
