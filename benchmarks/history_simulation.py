@@ -53,11 +53,15 @@ def share(
 
 
 def raises_alarm(history: History) -> bool:
-    return bool(history.changes or history.drifts)
+    return bool(history.changes or history.suspects or history.drifts)
 
 
-def names_the_eighth(history: History) -> bool:
-    return [change.run for change in history.changes] == ["8"]
+def suspects_the_newest(history: History) -> bool:
+    return [each.run for each in history.suspects] == [history.runs[-1].run]
+
+
+def names(*runs: str) -> Callable[[History], bool]:
+    return lambda history: tuple(change.run for change in history.changes) == runs
 
 
 def only_drifts(history: History) -> bool:
@@ -66,16 +70,22 @@ def only_drifts(history: History) -> bool:
 
 STEP = [1.0] * 7 + [0.85] * 5
 SLIDE = [0.98**count for count in range(11)]
+NEWEST = [1.0] * 11 + [0.8]
+TWO_STEPS = [1.0] * 6 + [0.7] * 2 + [0.4] * 2
+OLD_OUTLIER = [1.0] * 5 + [0.2] + [1.0] * 5 + [0.85] * 8
 CASES = [
     *(
         (f"{count} runs, no change: any alarm", [1.0] * count, 0.05, raises_alarm)
         for count in (12, 50, 200)
     ),
     *(
-        ("12 runs, the last 5 15% slower: names the eighth alone", STEP, s, names_the_eighth)
+        ("12 runs, the last 5 15% slower: names the eighth alone", STEP, s, names("8"))
         for s in (0.02, 0.03, 0.05)
     ),
     ("10 runs that each lose 2%: drift, and no change", SLIDE, 0.01, only_drifts),
+    ("12 runs, the newest 20% slower: suspects it", NEWEST, 0.02, suspects_the_newest),
+    ("6 runs, then 2 at 70% and 2 at 40%: names both", TWO_STEPS, 0.02, names("7", "9")),
+    ("An old outlier, then a 15% step: names the step alone", OLD_OUTLIER, 0.02, names("12")),
 ]
 
 

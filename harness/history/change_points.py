@@ -1,10 +1,12 @@
 """Finds where a series of logarithms changed its level, and whether it drifts.
 
-changeforest proposes places. Each must then pass a t test between the levels on its two sides,
-corrected for the number of places where it could have been.
+Binary segmentation proposes places. Each must then pass a t test between the levels on its two
+sides, corrected for the number of places where it could have been. Lone outliers are set aside
+first, and the newest run is tested by itself.
 """
 
 import math
+from functools import cache, partial
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -15,7 +17,15 @@ from harness.metrics.statistics import LogRatio
 
 Floats = NDArray[np.float64]
 
+# The chances of any false alarm in a whole folder, if runs are independent.
+SHIFT_ALPHA = 0.004
+DRIFT_ALPHA = 0.0003
+SUSPECT_ALPHA = 0.001
+FALLS_SHARE = 0.75  # Of those chances. A slowdown matters more than a gain.
 MIN_RUNS = 5
+NOISE_RUNS = 12
+SUSPECT_DEGREES = 8  # At most, since one run has heavier tails than a mean of many.
+OUTLIER_NOISES = 8.0  # In standard deviations.
 MIN_LEVEL_RUNS = 2  # A single outlier is not a change.
 MIN_CHANGE = 0.02
 PROPOSAL_GAIN = 3.0  # In log likelihood. It is low, since the t tests decide afterwards.
@@ -23,6 +33,8 @@ RAMP_GAIN = 8.0  # How much better than a shift a gradual change must fit, in va
 RAMP_REACHES = (1, 2, 3, 5, 8, 13, 21, 34)
 DRIFT_KNOTS = 13
 MAX_AUTOCORRELATION = 0.9
+USUAL_CORRELATION = 0.1
+USUAL_RUNS = 30  # The usual correlation weighs as much as this many runs.
 NOISE_FLOOR = 1e-6
 
 
@@ -36,28 +48,93 @@ class _Fit(Struct, frozen=True):
     squares: float  # The sum of squared residuals.
 
 
+class Movements(Struct, frozen=True):
+    shifts: list[LevelShift]
+    drift: LogRatio | None
+    suspect: LevelShift | None  # A shift at the newest runs that is not confirmed yet.
+
+
+def find_movements(logs: Floats, share: float) -> Movements:
+    """Find how a series, in which lower is worse, moved. `share` is its part of the alphas."""
+    if len(logs) < MIN_RUNS:
+        return Movements([], None, None)
+    kept = _without_outliers(logs)
+    shifts = find_shifts(logs[kept], SHIFT_ALPHA * share)
+    drift = find_drift(logs[kept], shifts, DRIFT_ALPHA * share)
+    shifts = [LevelShift(int(kept[shift.index]), shift.size) for shift in shifts]
+    explained = drift and kept[-1] == len(logs) - 1
+    suspect = None if explained else _find_suspect(logs, kept, shifts, SUSPECT_ALPHA * share)
+    return Movements(shifts, drift, suspect)
+
+
+def _without_outliers(logs: Floats) -> NDArray[np.intp]:
+    """Return the places of all runs but those far from both neighbours, or at an end from one."""
+    far, gaps = OUTLIER_NOISES * _noise(logs), np.diff(logs)
+    spike = (gaps[:-1] * gaps[1:] < 0) & (np.minimum(abs(gaps[:-1]), abs(gaps[1:])) > far)
+    kept = np.flatnonzero(~np.r_[False, spike, False])
+    for end, neighbour in ((0, 1), (-1, -2), (-1, -2)):
+        if len(kept) > MIN_LEVEL_RUNS and abs(logs[kept[end]] - logs[kept[neighbour]]) > far:
+            kept = np.delete(kept, end)
+    return kept
+
+
+def _find_suspect(
+    logs: Floats, kept: NDArray[np.intp], shifts: list[LevelShift], alpha: float
+) -> LevelShift | None:
+    """Test the newest run against the level before it, alone and with the run before it."""
+    level_start, found = shifts[-1].index if shifts else 0, []
+    for first in (len(logs) - 1, len(logs) - 2):
+        earlier = kept[kept < first]
+        if not (earlier >= level_start).any() or len(earlier) - len(shifts) < MIN_RUNS - 2:
+            continue
+        places = np.searchsorted(earlier, [shift.index for shift in shifts]).tolist()
+        values = np.r_[logs[earlier], logs[first:]]
+        size = _shift_fit(values, len(earlier), places).size
+        size = LogRatio(size.mean, size.error, min(size.degrees, SUSPECT_DEGREES))
+        # Each of the runs must have moved, or else one outlier could make the shift.
+        moved = (logs[first:] - logs[first:].mean() + size.mean) * np.sign(size.mean)
+        if moved.min() >= max(MIN_CHANGE, abs(size.mean) / 2) and _tail_chance(size) < alpha / 2:
+            found.append(LevelShift(first, size))
+    return min(found, key=lambda each: _tail_chance(each.size), default=None)
+
+
 def find_shifts(logs: Floats, alpha: float) -> list[LevelShift]:
     """Find sudden changes of level. `alpha` bounds the chance of a false one."""
     if len(logs) < MIN_RUNS:
         return []
-    edges = [0, *_proposals(logs), len(logs)]
+    edges = [0, *_proposals(logs, 0, len(logs), _noise(logs)), len(logs)]
     for at in range(len(edges) - 2):
         edges[at + 1] = _best_place(logs, edges[at], edges[at + 2])
-    p_values = [_p_value(logs, *edges[at : at + 3]) for at in range(len(edges) - 2)]
-    # Each place is tested in both directions.
-    threshold = alpha / 2 / (len(logs) - 2 * MIN_LEVEL_RUNS + 1)
-    while p_values and max(p_values) > threshold:
+    threshold = alpha / (len(logs) - 2 * MIN_LEVEL_RUNS + 1)
+    p_value = cache(partial(_p_value, logs))
+    while p_values := [p_value(*_around(edges, at)) for at in range(1, len(edges) - 1)]:
+        if max(p_values) <= threshold:
+            break
         weakest = p_values.index(max(p_values))
-        del edges[weakest + 1], p_values[weakest]
-        for at in range(max(weakest - 1, 0), min(weakest + 1, len(p_values))):
+        del edges[weakest + 1]
+        for at in range(max(weakest - 1, 0), min(weakest + 1, len(edges) - 2)):
             edges[at + 1] = _best_place(logs, edges[at], edges[at + 2])
-        for at in range(max(weakest - 2, 0), min(weakest + 2, len(p_values))):
-            p_values[at] = _p_value(logs, *edges[at : at + 3])
     return [
-        LevelShift(place, _shift_fit(logs[start:end], place - start).size)
-        for start, place, end in zip(edges, edges[1:], edges[2:], strict=False)
-        if not _is_gradual(logs[start:end], place - start)
+        LevelShift(edges[at], _size(logs, *_around(edges, at)))
+        for at in range(1, len(edges) - 1)
+        if not _is_gradual(logs[edges[at - 1] : edges[at + 1]], edges[at] - edges[at - 1])
     ]
+
+
+def _around(edges: list[int], at: int) -> tuple[tuple[int, ...], int]:
+    """Return the edges of the levels around a shift, and its place.
+
+    Short levels say little about the noise, so their neighbours are taken in too.
+    """
+    low, high = at - 1, at + 1
+    while edges[high] - edges[low] < min(NOISE_RUNS, edges[-1]):
+        low, high = max(low - 1, 0), min(high + 1, len(edges) - 1)
+    return tuple(edges[low : high + 1]), edges[at]
+
+
+def _size(logs: Floats, edges: tuple[int, ...], place: int) -> LogRatio:
+    others = [edge - edges[0] for edge in edges[1:-1] if edge != place]
+    return _shift_fit(logs[edges[0] : edges[-1]], place - edges[0], others).size
 
 
 def find_drift(logs: Floats, shifts: list[LevelShift], alpha: float) -> LogRatio | None:
@@ -66,7 +143,7 @@ def find_drift(logs: Floats, shifts: list[LevelShift], alpha: float) -> LogRatio
     if count < MIN_RUNS + len(places):
         return None
     trend = _fit(logs, _ramp(count, 0, count - 1), places).size
-    if _tail_chance(trend) > alpha / 2:
+    if _tail_chance(trend) > alpha:
         return None
     # A drift may begin late or end early, and then a line through all the runs overstates it.
     knots = np.unique(np.linspace(0, count - 1, DRIFT_KNOTS).round().astype(int)).tolist()
@@ -75,17 +152,20 @@ def find_drift(logs: Floats, shifts: list[LevelShift], alpha: float) -> LogRatio
     return drift if abs(drift.mean) >= MIN_CHANGE else None
 
 
-def _proposals(logs: Floats) -> list[int]:
-    from changeforest import Control, changeforest  # It loads matplotlib.
-
+def _noise(logs: Floats) -> float:
     # Shifts hardly affect the median difference between neighbours, which is 0.954 at sd 1.
-    noise = max(float(np.median(np.abs(np.diff(logs)))) / 0.954, NOISE_FLOOR)
-    control = Control(
-        minimal_relative_segment_length=(MIN_LEVEL_RUNS - 0.5) / len(logs),
-        minimal_gain_to_split=PROPOSAL_GAIN,
-    )
-    scaled = ((logs - logs.mean()) / noise).reshape(-1, 1)
-    return sorted(changeforest(scaled, "change_in_mean", "bs", control).split_points())
+    return max(float(np.median(np.abs(np.diff(logs)))) / 0.954, NOISE_FLOOR)
+
+
+def _proposals(logs: Floats, start: int, end: int, noise: float) -> list[int]:
+    """Split a span at its best place, and then each part, while that gains enough."""
+    if end - start < 2 * MIN_LEVEL_RUNS:
+        return []
+    place = _best_place(logs, start, end)
+    gap = (logs[start:place].mean() - logs[place:end].mean()) / noise
+    if gap**2 * (place - start) * (end - place) / (end - start) / 2 < PROPOSAL_GAIN:
+        return []
+    return [*_proposals(logs, start, place, noise), place, *_proposals(logs, place, end, noise)]
 
 
 def _best_place(logs: Floats, start: int, end: int) -> int:
@@ -95,19 +175,18 @@ def _best_place(logs: Floats, start: int, end: int) -> int:
     return start + int(before[gains.argmax()])
 
 
-def _p_value(logs: Floats, start: int, place: int, end: int) -> float:
+def _p_value(logs: Floats, edges: tuple[int, ...], place: int) -> float:
     """Return a shift's p-value. If one outlier could explain it, test without that run too."""
-    part, split = logs[start:end], place - start
-    size = _shift_fit(part, split).size
+    size, at = _size(logs, edges, place), edges.index(place)
     if abs(size.mean) < MIN_CHANGE:
         return 1.0
-    short = np.arange(split) if split < len(part) - split else np.arange(split, len(part))
-    gaps = np.abs(part[short] - np.delete(part, short).mean())
+    long, short = sorted((np.arange(*edges[n : n + 2]) for n in (at, at - 1)), key=len)[::-1]
+    gaps = np.abs(logs[short] - logs[long].mean())
     if len(short) > MIN_LEVEL_RUNS and gaps.max() < 2 * np.median(gaps):
         return _tail_chance(size)
     odd = int(short[gaps.argmax()])
-    without = _shift_fit(np.delete(part, odd), split - (odd < split)).size
-    return max(_tail_chance(size), _tail_chance(without))
+    moved = tuple(edge - (odd < edge) for edge in edges)
+    return max(_tail_chance(size), _tail_chance(_size(np.delete(logs, odd), moved, moved[at])))
 
 
 def _is_gradual(part: Floats, split: int) -> bool:
@@ -125,7 +204,9 @@ def _is_gradual(part: Floats, split: int) -> bool:
 
 
 def _tail_chance(size: LogRatio) -> float:
-    return LogRatio(abs(size.mean), size.error, size.degrees).p_value()
+    """Return the two-sided p-value, weighted so that a fall needs less evidence than a rise."""
+    one_sided = LogRatio(abs(size.mean), size.error, size.degrees).p_value()
+    return one_sided / (FALLS_SHARE if size.mean < 0 else 1 - FALLS_SHARE)
 
 
 def _ramp(count: int, start: int, end: int) -> Floats:
@@ -133,8 +214,8 @@ def _ramp(count: int, start: int, end: int) -> Floats:
     return np.clip((np.arange(count) - start) / (end - start), 0.0, 1.0)
 
 
-def _shift_fit(part: Floats, split: int) -> _Fit:
-    return _fit(part, _ramp(len(part), split - 1, split))
+def _shift_fit(part: Floats, split: int, places: list[int] | None = None) -> _Fit:
+    return _fit(part, _ramp(len(part), split - 1, split), places)
 
 
 def _fit(logs: Floats, shape: Floats, places: list[int] | None = None) -> _Fit:
@@ -152,6 +233,8 @@ def _fit(logs: Floats, shape: Floats, places: list[int] | None = None) -> _Fit:
     # Neighbouring runs are correlated, so they count as fewer independent ones. Fitting
     # removes some of that correlation from the residuals, and the second term restores it.
     lag_one = float(residuals[1:] @ residuals[:-1]) / squares + 2 / len(logs) if squares else 0.0
+    # A short series estimates it badly, so the estimate is pulled towards a usual value.
+    lag_one += (USUAL_CORRELATION - lag_one) * USUAL_RUNS / (USUAL_RUNS + len(logs))
     correlation = min(max(lag_one, 0.0), MAX_AUTOCORRELATION)
     variance = squares / degrees / spread * (1 + correlation) / (1 - correlation)
     return _Fit(LogRatio(slope, math.sqrt(variance), degrees), squares)

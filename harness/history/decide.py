@@ -1,7 +1,7 @@
 """Builds a series for each engine, load and metric, and finds its changes and breaks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from harness.conditions import Aspect, Difference, conditions_of, differences
-from harness.history.change_points import find_drift, find_shifts
+from harness.history.change_points import LevelShift, find_movements
 from harness.history.timeline import Break, Change, Drift, History, PastRun, Series, Skipped
 from harness.metrics.catalog import GOODPUT, find_metric, metrics_for, spoiled_by
 from harness.metrics.statistics import LogRatio
@@ -20,9 +20,7 @@ from harness.results.metrics import CONFIDENCE, Estimate
 from harness.results.run import Cell, Point, Results
 
 METRICS = ("output_tokens_per_s", "ttft_ms.p50", "tpot_ms.p50")
-# The chances of any false alarm in a whole folder. Its series share them.
-SHIFT_ALPHA = 0.007
-DRIFT_ALPHA = 0.003
+SAME_SHIFT_RUNS = 2  # One more run may move a shift's place by this much.
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,14 @@ class Digest:
     run: PastRun
     readings: list[Reading]
     notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Examined:
+    series: Series
+    changes: list[Change]
+    suspect: Change | None
+    drift: Drift | None
 
 
 @dataclass
@@ -104,17 +110,18 @@ def trace_history(digests: Sequence[Digest], skipped: Sequence[Skipped] = ()) ->
         for track in tracks
         for metric in dict.fromkeys(name for _, each in track.readings for name in each.figures)
     ]
-    found = [item for each in followed for item in _examine(*each, share=1 / len(followed))]
+    found = [_examine(*each, 1 / len(followed), digests[-1].run) for each in followed]
     order = {each.run.run: place for place, each in enumerate(digests)}
-    changes = [item for item in found if isinstance(item, Change)]
+    changes = [change for each in found for change in each.changes]
     return History(
         changes=tuple(sorted(changes, key=lambda change: order[change.run])),
-        drifts=tuple(item for item in found if isinstance(item, Drift)),
+        suspects=tuple(each.suspect for each in found if each.suspect),
+        drifts=tuple(each.drift for each in found if each.drift),
         breaks=breaks,
         skipped=tuple(skipped),
         notes=tuple(note for each in digests for note in each.notes),
         runs=tuple(each.run for each in digests),
-        series=tuple(item for item in found if isinstance(item, Series)),
+        series=tuple(each.series for each in found),
     )
 
 
@@ -141,36 +148,55 @@ def _tracks(digests: Sequence[Digest]) -> tuple[list[_Track], tuple[Break, ...]]
 
 
 def _examine(
-    metric: str, readings: list[tuple[PastRun, Reading]], share: float
-) -> Iterator[Series | Change | Drift]:
+    metric: str, readings: list[tuple[PastRun, Reading]], share: float, newest: PastRun
+) -> _Examined:
     runs = [run for run, _ in readings]
     values = tuple(reading.figures[metric] for _, reading in readings)
     first = readings[0][1]
     key: dict[str, Any] = {"metric": metric, "engine": first.engine, **asdict(first.point)}
-    yield Series(**key, runs=tuple(run.run for run in runs), values=values)
-    logs = np.log(values)
-    shifts = find_shifts(logs, SHIFT_ALPHA * share)
-    for shift in shifts:
+    logs, is_current = _direction(metric) * np.log(values), runs[-1] == newest
+    now = find_movements(logs, share)
+    known = find_movements(logs[:-1], share) if is_current and (now.shifts or now.drift) else now
+
+    def change_at(shift: LevelShift, new: bool) -> Change:
         (previous, before), (run, after) = readings[shift.index - 1 : shift.index + 1]
         found = differences(*(Conditions(settings=each.settings) for each in (before, after)))
-        yield Change(
+        return Change(
             **key,
             **_change_fields(shift.size, metric),
             run=run.run,
             tags=run.tags,
             previous_run=previous.run,
+            new=new,
             settings=tuple(_in_words(each) for each in found if each.certain),
         )
-    if drift := find_drift(logs, shifts, DRIFT_ALPHA * share):
-        yield Drift(
-            **key, **_change_fields(drift, metric), first_run=runs[0].run, last_run=runs[-1].run
-        )
+
+    new = list(now.shifts)
+    for old in known.shifts:
+        nearest = min(new, key=lambda shift: abs(shift.index - old.index), default=None)
+        if nearest and abs(nearest.index - old.index) <= SAME_SHIFT_RUNS:
+            new.remove(nearest)
+    drift = None
+    if now.drift:
+        span: dict[str, Any] = {"first_run": runs[0].run, "last_run": runs[-1].run}
+        drift = Drift(**key, **_change_fields(now.drift, metric), **span, new=not known.drift)
+    return _Examined(
+        Series(**key, runs=tuple(run.run for run in runs), values=values),
+        [change_at(shift, shift in new) for shift in now.shifts],
+        change_at(now.suspect, is_current) if now.suspect else None,
+        drift,
+    )
 
 
 def _change_fields(size: LogRatio, metric: str) -> dict[str, Any]:
     reach = size.reach((1 - CONFIDENCE) / 2)
-    change = Estimate(*(math.expm1(size.mean + step) for step in (0, -reach, reach)))
-    return {"change": change, "worse": (size.mean < 0) == find_metric(metric).higher_is_better}
+    centre = _direction(metric) * size.mean
+    change = Estimate(*(math.expm1(centre + step) for step in (0, -reach, reach)))
+    return {"change": change, "worse": size.mean < 0}
+
+
+def _direction(metric: str) -> int:
+    return 1 if find_metric(metric).higher_is_better else -1
 
 
 def _in_words(found: Difference) -> str:

@@ -39,6 +39,7 @@ class Change(SeriesKey, frozen=True, kw_only=True):
     previous_run: str
     change: Estimate  # A share of the level before: -0.15 is 15% less.
     worse: bool
+    new: bool = False  # Whether it took the folder's newest run to find it.
     settings: tuple[str, ...] = ()  # The engine settings that differ between the two runs.
 
 
@@ -49,6 +50,7 @@ class Drift(SeriesKey, frozen=True, kw_only=True):
     last_run: str
     change: Estimate
     worse: bool
+    new: bool = False
 
 
 class Break(Struct, frozen=True, kw_only=True):
@@ -67,6 +69,7 @@ class Skipped(Struct, frozen=True, kw_only=True):
 
 class History(Struct, frozen=True, kw_only=True):
     changes: tuple[Change, ...]
+    suspects: tuple[Change, ...]  # Changes at a series' newest runs that are not confirmed yet.
     drifts: tuple[Drift, ...]
     breaks: tuple[Break, ...]
     skipped: tuple[Skipped, ...]

@@ -39,11 +39,14 @@ SPARK_WIDTH = 24
 SPARK_LEAST_RANGE = 0.2  # As a share of the highest figure. It keeps small noise looking flat.
 MOST_PANELS = 3
 MOST_NAMED = 3
+CONFIRMED = "Each change compares the runs before and after it, up to the next change."
+SUSPECTED = "A suspected change is at the newest runs, and may be noise. Another run will tell."
 
 
 def history_document(history: History, folder: Path) -> Document:
     blocks = [
         _answer(history),
+        *section("Suspected changes", _changes(history.suspects, SUSPECTED)),
         *section("Changes", _changes(history.changes)),
         *section("Drift", _drifts(history.drifts)),
         *section("Changed conditions", _breaks(history)),
@@ -58,8 +61,9 @@ def history_document(history: History, folder: Path) -> Document:
 
 def _summary(history: History, folder: Path) -> Summary:
     """Summarise the changes, latest slowdown first. Without changes, show drift or the series."""
-    changes = sorted(history.changes, key=lambda change: change.worse)[::-1]
-    blocks = _changes(changes) or _drifts(history.drifts) or [_series(history.series)]
+    changes = sorted((*history.changes, *history.suspects), key=lambda change: change.worse)[::-1]
+    blocks = _changes(changes, SUSPECTED if history.suspects else CONFIRMED, history.suspects)
+    blocks = blocks or _drifts(history.drifts) or [_series(history.series)]
     drifts = [
         Note(f"{each.engine} · {each.point}: {each.metric} drifted by {each.change.value:+.1%}.")
         for each in history.drifts
@@ -87,7 +91,7 @@ def _unused(history: History) -> list[Note]:
 
 
 def history_exports(history: History, document: Document, summary: bool) -> Exports:
-    found = {"changes": history.changes, "drifts": history.drifts}
+    found = {"changes": history.changes, "suspects": history.suspects, "drifts": history.drifts}
     return {
         "csv": lambda: _csv(history, summary),
         "json": lambda: render_json(
@@ -100,19 +104,21 @@ def _csv(history: History, summary: bool) -> str:
     """Write a row per run and series. A summary has only the changes and the latest run."""
     runs = {each.run: each for each in history.runs}
     changes = {(*_key(each), each.run): each.change for each in history.changes}
+    suspects = {(*_key(each), each.run): each.change for each in history.suspects}
     rows = []
     for series in history.series:
         key = {name: getattr(series, name) for name in SeriesKey.__struct_fields__}
         for name, value in zip(series.runs, series.values, strict=True):
             change = changes.get((*_key(series), name))
-            if summary and not change and name != series.runs[-1]:
+            suspect = suspects.get((*_key(series), name))
+            if summary and not (change or suspect) and name != series.runs[-1]:
                 continue
             sized = (
                 {f"change.{key}": part for key, part in asdict(change).items()} if change else {}
             )
             tags = {f"tag.{key}": text for key, text in runs[name].tags.items()}
             row = {"run": name, "started": runs[name].started, **key, "value": value}
-            rows.append(row | sized | tags)
+            rows.append(row | sized | ({"suspected": suspect.value} if suspect else {}) | tags)
     leading = ("run", "started", *SeriesKey.__struct_fields__, "value")
     return spreadsheet.render_rows(rows, (*leading, "change.value", "change.low", "change.high"))
 
@@ -133,6 +139,10 @@ def _answer(history: History) -> Paragraph:
         if len(names) > MOST_NAMED:
             names = [f"{len(names)} runs, the latest being {names[-1]}"]
         sentences += [f"Figures {verb} at {listed(names)}."] if names else []
+        names = list({_named(c.run, c.tags): 0 for c in history.suspects if c.worse is worse})
+        if names:
+            suspicion = f"Suspected: figures {verb} at {listed(names, MOST_NAMED)}."
+            sentences.append(f"{suspicion} Measure again to confirm it.")
     if history.drifts:
         sentences.append(f"{len(history.drifts)} of {len(history.series)} series drifted.")
     short = sum(len(series.runs) < MIN_RUNS for series in history.series)
@@ -145,14 +155,18 @@ def _answer(history: History) -> Paragraph:
         )
     if history.skipped:
         sentences.append(f"{counted(len(history.skipped), 'run')} could not be used.")
+    if history.notes:
+        sentences.append("Some runs have invalid or missing cells, which were not judged.")
     worse = any(c.worse for c in history.changes) or any(drift.worse for drift in history.drifts)
-    tone = Tone.BAD if worse else Tone.WARN if short or history.skipped else Tone.GOOD
+    doubt = short or history.skipped or history.suspects or history.notes
+    tone = Tone.BAD if worse else Tone.WARN if doubt else Tone.GOOD
     return Paragraph(" ".join(sentences), tone)
 
 
-def _change_entries(found: Change | Drift) -> list[Entry]:
+def _change_entries(found: Change | Drift, suspected: bool = False) -> list[Entry]:
     size = found.change
     verdict = f"{size.value:+.1%} {'worse' if found.worse else 'better'}"
+    verdict += ", suspected" if suspected else ""
     return [
         f"{found.engine} · {found.point}",
         found.metric,
@@ -161,12 +175,15 @@ def _change_entries(found: Change | Drift) -> list[Entry]:
     ]
 
 
-def _changes(changes: Sequence[Change]) -> list[Block]:
+def _changes(
+    changes: Sequence[Change], caption: str = CONFIRMED, suspects: Sequence[Change] = ()
+) -> list[Block]:
     if not changes:
         return []
     columns = ("first changed run", "engine and load", "metric", "change", "95% interval")
-    rows = [[_named(each.run, each.tags), *_change_entries(each)] for each in changes]
-    caption = "Each change compares the runs before and after it, up to the next change."
+    rows = [
+        [_named(each.run, each.tags), *_change_entries(each, each in suspects)] for each in changes
+    ]
     settings = {
         f"At {each.run}, {each.engine} also changed its {listed(each.settings)}.": 0
         for each in changes
@@ -242,6 +259,10 @@ def _panel(all_series: list[Series], history: History, places: dict[str, int]) -
         marks += [Mark(x[0], "break")] if count > 1 else []
         changes = [change for change in own if change.run in series.runs]
         marks += [Mark(places[c.run], next(iter(c.tags.values()), c.run), c.worse) for c in changes]
+        suspects = (each for each in history.suspects if _key(each) == _key(series))
+        marks += [
+            Mark(places[c.run], "suspected", c.worse) for c in suspects if c.run in series.runs
+        ]
         edges = [0, *(series.runs.index(change.run) for change in changes), len(x)]
         for start, end in pairwise(edges):
             level = geometric_mean(series.values[start:end])

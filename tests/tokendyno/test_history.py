@@ -55,6 +55,19 @@ def test_new_conditions_are_a_break_and_no_regression(cli, change, words):
     assert [(each.run, each.differences) for each in found.breaks] == [(names[7], (words,))]
 
 
+def test_the_exit_code_says_what_the_newest_run_showed(cli):
+    for day in range(1, 10):
+        store(day)
+    ended = []
+    for day, scale in enumerate((0.2, 0.2, 0.2, 1), 10):
+        store(day, scale)
+        ended.append(cli("history", "runs"))
+    assert [each.code for each in ended] == [3, 1, 0, 0]
+    assert "Suspected: figures got worse at 05-10" in ended[0].out
+    assert all("Figures got worse at 05-10" in each.out for each in ended[1:])
+    assert "Suspected: figures got better" in " ".join(ended[3].out.split())
+
+
 def test_two_models_that_take_turns_each_have_their_own_series(cli):
     for day in range(1, 13):
         store(day, 1 + day % 2, model=f"m{day % 2}")

@@ -11,6 +11,7 @@ from tokendyno.commands.options import (
     OutputOption,
     SummaryOption,
 )
+from tokendyno.exits import ExitCode
 from tokendyno_errors import UsageError
 
 
@@ -33,6 +34,8 @@ def history(
 ) -> None:
     """Find the run at which an engine got slower or faster, and any drift.
 
+    Exit codes: 1 if the newest run confirms a slowdown, 3 if it only suggests one, else 0.
+
     \b
     Examples:
       tokendyno bench --tag commit=abc123
@@ -50,3 +53,9 @@ def history(
     document = history_document(found, folder)
     exports = history_exports(found, document, bool(summary))
     deliver(document, exports, HistoryFormat.JSON if as_json else form, output, summary)
+    if any(each.new and each.worse for each in found.changes) or any(
+        each.new and each.worse for each in found.drifts
+    ):
+        raise typer.Exit(ExitCode.REGRESSION)
+    if any(each.new and each.worse for each in found.suspects):
+        raise typer.Exit(ExitCode.INCONCLUSIVE)
