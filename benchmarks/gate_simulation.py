@@ -7,16 +7,19 @@ import math
 import random
 import sys
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from harness.gate.decide import ALPHA, Contrast, compare_rounds, rule_on_all
+from msgspec.structs import replace
+
+from harness.gate.decide import ALPHA, MIN_SAMPLES, Contrast, rule_on_all
 from harness.gate.decision import Check, Decision, Outcome
-from harness.gate.slices import Round, turns
+from harness.gate.options import GUARDS
+from harness.gate.slices import PAIRS_IN_ROUND, turns
 from harness.gate.stopping import Effort, Pacer
-from harness.results.findings import Verdict
-from harness.results.run import Cell, Point
+from harness.metrics.catalog import THROUGHPUT
+from harness.metrics.statistics import SequentialLogRatio
+from harness.results.run import Point
 
 MARGIN = 0.05
 PAIRS = 5
@@ -41,10 +44,21 @@ NOISES = {
     "8%, independent": Noise(0.08),
     "3%, independent": Noise(0.03),
 }
+# Each guarded figure has noise of its own, this many times that of the throughput.
+GUARD_NOISE = {"ttft": 4.0, "tpot": 1.5, "late": 2.2}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    slowdowns: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)  # At each load.
+    first_ttft: float = 1.0  # Against the baseline's, at the first load.
+
+
 SCENARIOS = {
-    "unchanged": (0.0, 0.0, 0.0, 0.0),
-    "2% slower in all four": (0.02, 0.02, 0.02, 0.02),
-    "10% slower in one cell": (0.1, 0.0, 0.0, 0.0),
+    "unchanged": Candidate(),
+    "2% slower in all four": Candidate((0.02, 0.02, 0.02, 0.02)),
+    "10% slower in one": Candidate((0.1, 0.0, 0.0, 0.0)),
+    "twice the TTFT in one": Candidate(first_ttft=2.0),
 }
 
 
@@ -56,54 +70,68 @@ class Machine:
         self.spent_s = UNUSABLE_S
 
     def take_slice(self, side: int) -> float:
+        """Return the logarithm of a slice's speed."""
         noise, kept = self._noise, math.exp(-SLICE_S / self._noise.drift_s)
         self._drift = kept * self._drift + math.sqrt(1 - kept**2) * self._rng.gauss()
         self.spent_s += SLICE_S
         shares = noise.drifting_share, 1 - noise.drifting_share
         mixed = math.sqrt(shares[0]) * self._drift + math.sqrt(shares[1]) * self._rng.gauss()
-        return math.exp(noise.total * mixed + self._starts[side])
+        return noise.total * mixed + self._starts[side]
 
 
-def one_gate(slowdowns: Sequence[float], noise: Noise, seed: int) -> tuple[Outcome, float]:
+class Tally:
+    """A tally keeps running sums of one check's rounds, which is faster than reading them again."""
+
+    def __init__(self, blank: Check) -> None:
+        self._blank, self._count, self._sum, self._squares = blank, 0, 0.0, 0.0
+
+    def add(self, log_slowdown: float) -> Check | Contrast:
+        self._count += 1
+        self._sum += log_slowdown
+        self._squares += log_slowdown**2
+        if self._count < MIN_SAMPLES:
+            return self._blank
+        mean, degrees = self._sum / self._count, self._count - 1
+        error = math.sqrt((self._squares / self._count - mean**2) / degrees)
+        return Contrast(self._blank, SequentialLogRatio(mean, error, degrees))
+
+
+def one_gate(candidate: Candidate, noise: Noise, seed: int) -> tuple[Outcome, float]:
     """Simulate one gate, and return its outcome and the seconds that it took."""
-    machine = Machine(noise, random.Random(seed))
-    speeds = {Point("w", 2**index, None): 1 - share for index, share in enumerate(slowdowns)}
+    clock = Machine(noise, random.Random(seed))
+    figures: list[tuple[str, float | None, float, Machine]] = [(THROUGHPUT, None, 1.0, clock)]
+    for name, guard in GUARDS.items():
+        machine = Machine(noise, random.Random(f"{seed}/{name}"))
+        figures.append((guard.metric, guard.margin, GUARD_NOISE[name], machine))
+    speeds = {Point("w", 2**at, None): 1 - share for at, share in enumerate(candidate.slowdowns)}
     pacer = Pacer(PAIRS, {point: Effort() for point in speeds})
-    rounds: dict[Point, list[Round]] = {point: [] for point in speeds}
-    found: dict[Point, Check | Contrast] = {}
+    blank = Check(subject="", outcome=Outcome.INCONCLUSIVE, reason="")
+    tallies = {
+        (point, metric): Tally(replace(blank, subject=metric, point=point, guard_margin=margin))
+        for point in speeds
+        for metric, margin, *_ in figures
+    }
+    found: dict[tuple[Point, str], Check | Contrast] = {}
     decision = None
-    while point := pacer.next_load(decision, machine.spent_s, BUDGET_S - machine.spent_s):
-        sides: tuple[list[Cell], list[Cell]] = [], []
-        for side, repeat in turns(point, len(rounds[point]), seed):
-            speed = machine.take_slice(side) * (speeds[point] if side else 1)
-            sides[side].append(_cell(point, repeat, speed))
-        rounds[point].append(Round(*map(tuple, sides)))
-        pacer.efforts[point] = Effort(len(rounds[point]), len(rounds[point]) * 4 * SLICE_S)
-        blank = Check(subject="output_tokens_per_s", outcome=Outcome.FAIL, reason="", point=point)
-        found[point] = compare_rounds(rounds[point], blank)
+    while point := pacer.next_load(decision, clock.spent_s, BUDGET_S - clock.spent_s):
+        effort = pacer.efforts[point]
+        signs = [-1 if side else 1 for side, _ in turns(point, effort.rounds, seed)]
+        for metric, _, noisier, machine in figures:
+            luck = sum(sign * machine.take_slice(sign < 0) for sign in signs) / PAIRS_IN_ROUND
+            waits = metric == GUARDS["ttft"].metric and point.concurrency == 1
+            slowdown = math.log((candidate.first_ttft if waits else 1) / speeds[point])
+            found[point, metric] = tallies[point, metric].add(slowdown + noisier * luck)
+        effort.rounds += 1
+        effort.seconds += len(signs) * SLICE_S
         checks = rule_on_all(list(found.values()), MARGIN, ALPHA)
         decision = Decision(checks=tuple(checks), margin=MARGIN)
     assert decision is not None
-    return decision.outcome, machine.spent_s
+    return decision.outcome, clock.spent_s
 
 
-def _cell(point: Point, repeat: int, speed: float) -> Cell:
-    return Cell(
-        engine="",
-        workload=point.workload,
-        concurrency=point.concurrency,
-        rate=None,
-        repeat=repeat,
-        verdict=Verdict.VALID,
-        output_tokens_per_s=speed,
-    )
-
-
-def shares(
-    slowdowns: Sequence[float], noise: Noise, trials: int
-) -> tuple[dict[Outcome, float], float]:
+def shares(candidate: Candidate, noise: Noise, trials: int) -> tuple[dict[Outcome, float], float]:
     """Return each outcome's share of the gates, and their median time."""
-    gates = [one_gate(slowdowns, noise, seed) for seed in range(trials)]
+    gates = [one_gate(candidate, noise, seed) for seed in range(trials)]
     counts = Counter(outcome for outcome, _ in gates)
     return {each: counts[each] / trials for each in Outcome}, median(took for _, took in gates)
 
@@ -111,13 +139,13 @@ def shares(
 def main() -> None:
     trials = int(sys.argv[1]) if len(sys.argv) > 1 else 500
     shown = (Outcome.PASS, Outcome.INCONCLUSIVE, Outcome.FAIL)
-    print("| Noise | Candidate | Passes | Inconclusive | Fails | Median time |")
+    print("| Candidate | Noise | Passes | Inconclusive | Fails | Median time |")
     print("|---|---|--:|--:|--:|--:|")
-    for kind, noise in NOISES.items():
-        for name, slowdowns in SCENARIOS.items():
-            found, took_s = shares(slowdowns, noise, trials)
+    for name, candidate in SCENARIOS.items():
+        for kind, noise in NOISES.items():
+            found, took_s = shares(candidate, noise, trials)
             figures = " | ".join(f"{found[outcome]:.1%}" for outcome in shown)
-            print(f"| {kind} | {name} | {figures} | {took_s:.0f} s |", flush=True)
+            print(f"| {name} | {kind} | {figures} | {took_s:.0f} s |", flush=True)
 
 
 if __name__ == "__main__":

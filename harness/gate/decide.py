@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -17,9 +18,17 @@ from harness.conditions import (
 )
 from harness.gate.breakdown import break_down
 from harness.gate.decision import Check, Decision, Outcome, Side
-from harness.gate.options import GateRules
+from harness.gate.guards import (
+    LATENCY,
+    gated_metrics,
+    guard_margins,
+    is_paced,
+    more_failures,
+    should_have,
+)
+from harness.gate.options import GUARDS, GateRules
 from harness.gate.slices import Round, on_time, unspoiled, whole_rounds
-from harness.metrics.catalog import GOODPUT, find_metric, metrics_for, spoiled_by
+from harness.metrics.catalog import GOODPUT, find_metric, spoiled_by
 from harness.metrics.statistics import LogRatio, SequentialLogRatio, holm, log_ratio, mean
 from harness.results.engines import Agreement, Fidelity
 from harness.results.findings import Severity, Verdict
@@ -31,6 +40,7 @@ PAIRS = 5
 LOOKS = 2  # Sides that cannot alternate may double their repeats once, so alpha is halved.
 MIN_SAMPLES = 3
 GROWTHS = [1.2**step for step in range(1, 39)]  # Up to a thousand times the samples.
+MAX_LOG = 700  # The exponential of more would overflow.
 NO_ROUND = "This load has no complete round that can be used."
 NOT_MEASURED = "This metric is zero, or was not measured, in some of the cells."
 
@@ -76,10 +86,22 @@ def decide(
         if not rules.max_kl
     ]
     notes += [note for pair in pairs for note in _caveats(*pair, rules)]
-    return Decision(checks=tuple(checks), margin=rules.margin, notes=tuple(dict.fromkeys(notes)))
+    taken = [cell for _, new in pairs for group in new.cells().values() for cell in group]
+    return Decision(
+        checks=tuple(checks),
+        margin=rules.margin,
+        requests=sum(cell.requests_ok + cell.requests_failed for cell in taken),
+        requests_failed=sum(cell.requests_failed for cell in taken),
+        notes=tuple(dict.fromkeys(notes)),
+    )
 
 
 def _explained(check: Check, baseline: Side, candidate: Side) -> Check:
+    """Add advice to a guard that could not be checked, and a breakdown to a slowdown."""
+    if check.outcome is Outcome.NOT_COMPARABLE and check.guard_margin:
+        name = next(name for name, guard in GUARDS.items() if guard.metric == check.subject)
+        advice = f"To gate without this figure, give --guard {name}=off."
+        return replace(check, reason=f"{check.reason} {advice}")
     if check.outcome is not Outcome.FAIL or not (check.point and check.candidate):
         return check
     return replace(check, breakdown=break_down(baseline, candidate, check.point))
@@ -100,32 +122,42 @@ def _examine(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[Chec
     if servers := [each for each in unlike if each.aspect in OF_THE_SERVER]:
         yield replace(refusal, reason=f"The sides differ in {in_words(servers)}")
         return
-    before, after, sliced = baseline.cells(), candidate.cells(), baseline.sliced_with(candidate)
+    before, after, paired = baseline.cells(), candidate.cells(), baseline.alternated_with(candidate)
     for point in {**before, **after}:
         old, new = before.get(point, []), after.get(point, [])
         blank = replace(refusal, subject="cells", point=point)
+        is_slice = (old or new)[0].is_slice
+        sliced, unbroken = is_slice and paired, baseline.is_sliced and not is_slice
+        failures = more_failures(old, new, blank)  # Rounds that are left out count here too.
         rounds = on_time(list(whole_rounds(old, new).values())) if sliced else []
-        if sliced and not rounds:
+        if sliced and not rounds and not failures:
             yield replace(blank, outcome=Outcome.INCONCLUSIVE, reason=NO_ROUND)
             continue
         if rounds:
             old = [cell for each in rounds for cell in each.baseline]
             new = [cell for each in rounds for cell in each.candidate]
-        if fault := _fault(old, new, blank):
+        if fault := _fault(old, new, failures, blank):
             yield fault
             continue
         if any((each.aspect, each.part) == (Aspect.REQUESTS, str(point)) for each in unlike):
             yield replace(blank, reason="The two sides were sent different requests.")
             continue
         slos = [each for each in unlike if (each.aspect, each.part) == (Aspect.SLO, point.workload)]
-        for metric in metrics_for(old[0], rules.metrics):
-            check = replace(blank, subject=metric)
+        # An unbroken load has too few samples for the margin, so its slices answer for that.
+        gated = [] if unbroken else gated_metrics(old[0], rules)
+        guards = guard_margins(old, new, rules)
+        for metric in dict.fromkeys((*gated, *guards)):
+            margin = None if metric in gated else guards[metric]
+            check = replace(blank, subject=metric, guard_margin=margin)
             if metric == GOODPUT and slos:
                 yield replace(check, reason=f"The sides differ in {in_words(slos)}")
             elif rounds:
                 yield compare_rounds(rounds, check)
             else:
-                yield _compare_cells(old, new, check, baseline.alternated_with(candidate))
+                yield _compare_cells(old, new, check, paired, unbroken)
+        if unbroken:
+            reason = "It was sent whole, and the candidate failed no more requests."
+            yield replace(blank, subject="requests", outcome=Outcome.PASS, reason=reason)
         for metric, floor in rules.floors.items():
             yield _floor(new, floor, replace(blank, subject=metric))
 
@@ -134,18 +166,14 @@ def _differences(baseline: Side, candidate: Side) -> list[Difference]:
     return differences(*(conditions_of(s.results, s.engine) for s in (baseline, candidate)))
 
 
-def _fault(old: list[Cell], new: list[Cell], blank: Check) -> Check | None:
+def _fault(old: list[Cell], new: list[Cell], failures: Check | None, blank: Check) -> Check | None:
     """Return the check that replaces a speed comparison if cells are missing or invalid."""
     if not old or not new:
         return replace(blank, reason=f"The {'candidate' if old else 'baseline'} lacks this cell.")
     if reason := _why_invalid(old):
         return replace(blank, reason=f"The baseline is invalid. {reason}")
-    failed = sum(cell.requests_failed for cell in new)
-    if failed and not any(cell.requests_failed for cell in old):
-        causes = sorted({failure.cause for cell in new for failure in cell.failures})
-        reason = f"{failed} of the candidate's requests failed, and none of the baseline's."
-        cause = f" Causes: {', '.join(causes)}." if causes else ""
-        return replace(blank, subject="requests", outcome=Outcome.FAIL, reason=reason + cause)
+    if failures:
+        return failures
     if reason := _why_invalid(new):
         return replace(blank, reason=f"The candidate is invalid. {reason}")
     return None
@@ -209,8 +237,14 @@ def _caveats(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[str]
         yield f"{whose}Unknown for one side or both, and so not compared: {', '.join(unknown)}."
     if not baseline.alternated_with(candidate):
         yield "The two sides did not run in alternation, so drift of the machine is not cancelled."
-    if baseline.sliced_with(candidate):
+    else:
         yield from _rounds_left_out(baseline, candidate, rules)
+    firsts = [cells[0] for cells in baseline.cells().values()]
+    if any(is_paced(cell) and LATENCY in gated_metrics(cell, rules) for cell in firsts):
+        yield (
+            "At a set rate, in a replay and in sessions, the load sets the throughput. "
+            f"So a pass rests on latency there ({LATENCY})."
+        )
     for name, side in (("baseline", baseline), ("candidate", candidate)):
         cells = [cell for group in side.cells().values() for cell in group]
         codes = {f.code for cell in cells for f in cell.findings if f.severity is Severity.SUSPECT}
@@ -221,11 +255,11 @@ def _caveats(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[str]
 def _rounds_left_out(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[str]:
     after = candidate.cells()
     for point, old in baseline.cells().items():
-        rounds = list(whole_rounds(old, after.get(point, [])).values())
+        new = after.get(point, [])
+        rounds = list(whole_rounds(old, new).values()) if old[0].is_slice else []
         usable = on_time(rounds)
-        kept = min(
-            map(len, (usable, *(unspoiled(usable, m) for m in metrics_for(old[0], rules.metrics))))
-        )
+        metrics = (*gated_metrics(old[0], rules), *guard_margins(old, new, rules))
+        kept = min((len(unspoiled(usable, metric)) for metric in metrics), default=len(usable))
         if kept < len(rounds):
             yield (
                 f"{point}: {len(rounds) - kept} of {len(rounds)} rounds are left out, because the "
@@ -239,7 +273,7 @@ def _samples_of(cells: Sequence[Cell], metric: str) -> list[float] | None:
 
 
 def _compare_cells(
-    old: list[Cell], new: list[Cell], blank: Check, paired: bool
+    old: list[Cell], new: list[Cell], blank: Check, paired: bool, unbroken: bool
 ) -> Check | Contrast:
     if spoiler := spoiled_by(old + new, blank.subject):
         return replace(blank, reason=f"This metric is unreliable. {spoiler.message}")
@@ -247,11 +281,26 @@ def _compare_cells(
     if before is None or after is None:
         return replace(blank, reason=NOT_MEASURED)
     paired = paired and [cell.repeat for cell in old] == [cell.repeat for cell in new]
-    return _compare(before, after, blank, paired, "repeats")
+    found = _compare(before, after, blank, paired, "repeats")
+    if unbroken and isinstance(found, Check) and found.outcome is Outcome.INCONCLUSIVE:
+        return _screen(found, before, after)
+    return found
+
+
+def _screen(check: Check, before: Sequence[float], after: Sequence[float]) -> Check:
+    """Pass a long load on one or two samples if it is within its guard. Otherwise repeat it."""
+    worse, better = _worse_first(before, after, check)
+    value = _slowdown(math.log(geometric_mean(worse) / geometric_mean(better)), check)
+    check = replace(check, slowdown=Estimate(value))
+    if value < (check.guard_margin or 0):
+        return replace(check, outcome=Outcome.PASS, reason=f"{_change(value)}.", growth=None)
+    return replace(check, reason=f"{_change(value)}, which may be noise. {check.reason}")
 
 
 def compare_rounds(rounds: list[Round], blank: Check) -> Check | Contrast:
     """Compare rounds with a sequential interval, since the gate looks after every round."""
+    if blank.guard_margin:
+        rounds = [each for each in rounds if should_have(each.baseline[0], blank.subject)]
     if not (rounds := unspoiled(rounds, blank.subject)):
         return replace(blank, outcome=Outcome.INCONCLUSIVE, reason=NO_ROUND)
     if spoiler := spoiled_by((cell for each in rounds for cell in each.cells), blank.subject):
@@ -272,36 +321,58 @@ def _compare(
     check = replace(blank, baseline=mean(before), candidate=mean(after))
     if min(before) > 0 == max(after) and find_metric(blank.subject).higher_is_better:
         return replace(check, outcome=Outcome.FAIL, reason="It fell to zero in every repeat.")
-    if min(*before, *after) <= 0:
+    worse, better = _worse_first(before, after, blank)
+    if min(*worse, *better) <= 0:
         return replace(blank, reason=NOT_MEASURED)
     if (fewest := min(len(before), len(after))) < MIN_SAMPLES:
         reason = f"The gate needs {MIN_SAMPLES} {unit} or more per side, and one side has {fewest}."
         growth = MIN_SAMPLES / fewest
         return replace(check, outcome=Outcome.INCONCLUSIVE, reason=reason, growth=growth)
-    worse, better = (
-        (before, after) if find_metric(blank.subject).higher_is_better else (after, before)
-    )
     return Contrast(check, log_ratio(worse, better, paired=paired))
 
 
+def _worse_first(
+    before: Sequence[float], after: Sequence[float], check: Check
+) -> tuple[Sequence[float], Sequence[float]]:
+    """Order two sides' figures so that their ratio is over 1 if the candidate is worse."""
+    if check.guard_margin:
+        least = next(guard.least for guard in GUARDS.values() if guard.metric == check.subject)
+        before, after = ([max(value, least) for value in side] for side in (before, after))
+    return (before, after) if find_metric(check.subject).higher_is_better else (after, before)
+
+
+def _slowdown(log: float, check: Check) -> float:
+    """Return the throughput lost, or latency gained, as a share of the baseline's."""
+    log = min(max(log, -MAX_LOG), MAX_LOG) if math.isfinite(log) else log
+    return -math.expm1(-log) if find_metric(check.subject).higher_is_better else math.expm1(log)
+
+
+def _change(slowdown: float) -> str:
+    return f"{abs(slowdown):.1%} {'slower' if slowdown > 0 else 'faster'}"
+
+
 def rule_on_all(found: Sequence[Check | Contrast], margin: float, alpha: float) -> list[Check]:
-    """Decide every check. Holm's correction applies only to fails: a pass needs all to pass."""
-    p_values = [each.worse.p_value() for each in found if isinstance(each, Contrast)]
-    significant = iter(holm(p_values, alpha))
+    """Decide every check. Holm's correction applies only to fails: a pass needs all to pass.
+
+    The guards are corrected apart, so that they take no power from the gated metrics.
+    """
+    contrasts = {at: each for at, each in enumerate(found) if isinstance(each, Contrast)}
+    significant: dict[int, bool] = {}
+    for guards in (False, True):
+        family = [at for at, each in contrasts.items() if bool(each.check.guard_margin) is guards]
+        p_values = [contrasts[at].worse.p_value() for at in family]
+        significant |= zip(family, holm(p_values, alpha), strict=True)
     return [
-        _rule_on(each, next(significant), margin, alpha) if isinstance(each, Contrast) else each
-        for each in found
+        _rule_on(each, significant[at], each.check.guard_margin or margin, alpha)
+        if isinstance(each, Contrast)
+        else each
+        for at, each in enumerate(found)
     ]
 
 
 def _rule_on(contrast: Contrast, significant: bool, margin: float, alpha: float) -> Check:
     def slowdown(log: float) -> float:
-        """Return the throughput lost, or latency gained, as a share of the baseline's."""
-        return (
-            -math.expm1(-log)
-            if find_metric(contrast.check.subject).higher_is_better
-            else math.expm1(log)
-        )
+        return _slowdown(log, contrast.check)
 
     def would_decide(growth: float) -> bool:
         later = contrast.worse.with_more(growth).reach(alpha)
@@ -312,7 +383,7 @@ def _rule_on(contrast: Contrast, significant: bool, margin: float, alpha: float)
     centre, reach = contrast.worse.mean, contrast.worse.reach(alpha)
     value, low, high = (slowdown(centre + step) for step in (0, -reach, reach))
     check = replace(contrast.check, slowdown=Estimate(value, low, high))
-    change = f"{abs(value):.1%} {'slower' if value > 0 else 'faster'}"
+    change = _change(value)
     if value > margin and significant:
         reason = f"{change}, and at least {low:.1%} slower."
         return replace(check, outcome=Outcome.FAIL, reason=reason)

@@ -33,8 +33,10 @@ class Side(Struct, frozen=True):
     def alternated_with(self, other: "Side") -> bool:
         return self.results is other.results and self.results.environment.alternated
 
-    def sliced_with(self, other: "Side") -> bool:
-        return self.alternated_with(other) and all(cell.is_slice for cell in self.results.cells)
+    @property
+    def is_sliced(self) -> bool:
+        """Whether a gate cut this side's loads into slices. Its other cells are unbroken loads."""
+        return any(cell.is_slice for cell in self.results.cells)
 
 
 class Figure(Struct, frozen=True):
@@ -61,12 +63,15 @@ class Check(Struct, frozen=True, kw_only=True):
     candidate: Estimate | None = None
     slowdown: Estimate | None = None  # A share, with its two one-sided bounds. Below 0: faster.
     growth: float | None = None  # If inconclusive, this many times the samples would decide it.
+    guard_margin: float | None = None  # A guard has this in place of the gate's margin.
     breakdown: Breakdown | None = None
 
 
 class Decision(Struct, frozen=True, kw_only=True):
     checks: tuple[Check, ...]
     margin: float
+    requests: int = 0  # How many the candidate was sent,
+    requests_failed: int = 0  # and how many of them failed.
     notes: tuple[str, ...] = ()
     out_of_time: str | None = None  # If the budget ran out, says how long a decision would take.
 

@@ -10,11 +10,20 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from harness.budget import Budget, in_words
-from harness.gate.decide import LOOKS
+from harness.gate.decide import LOOKS, MIN_SAMPLES
 from harness.gate.decision import Decision, Outcome
 from harness.gate.inputs import LiveGate, StoredRun, judge_runs, open_sides, plan_gate
 from harness.gate.options import GateRules
-from harness.gate.slices import PAIRS_IN_ROUND, cut, slice_size, turns, whole_rounds
+from harness.gate.slices import (
+    PAIRS_IN_ROUND,
+    cut,
+    expected_s,
+    is_stated,
+    slice_size,
+    turns,
+    unbroken,
+    whole_rounds,
+)
 from harness.gate.stopping import Effort, Pacer, time_needed, with_loads_not_reached
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.plan.steps import LoadStep
@@ -76,11 +85,25 @@ class Gate:
         self._schedule, self._journal = runner.schedule, runner.journal
         first, last = (self._schedule.steps_of(self._schedule.engines[at]) for at in (0, -1))
         self._steps = {step.point: step for step in first + last}
+        self.alternates = len(self._schedule.groups[0]) == 2 and first == last
+        # Slices give a server rests, so a stated load that is cut up is also sent whole.
+        self._unbroken = {
+            point: unbroken(step)
+            for point, step in self._steps.items()
+            if is_stated(step) and self._is_cut(step)
+        }
         efforts = {point: Effort() for point in self._steps}
+        for whole in self._unbroken.values():
+            efforts[whole.point] = Effort(unbroken=True)
         self._pacer = Pacer(self._schedule.plan.repeats, efforts)
         self._starts = 0
         self._start_s = self._started_at_s = 0.0
-        self.alternates = len(self._schedule.groups[0]) == 2 and first == last
+
+    def _is_cut(self, step: LoadStep) -> bool:
+        if self.alternates:
+            return slice_size(step, self._rules, None) is not None
+        planned = PlannedCell(self._schedule.engines[0], step)
+        return self._like_stored(planned).step.cut_from is not None
 
     @property
     def left_s(self) -> float:
@@ -96,14 +119,29 @@ class Gate:
         if self._journal.results.cells:
             await self._runner.servers.judge_fidelity()
             decision = self._judge()
-        while point := self._pacer.next_load(decision, self._budget.spent_s, self.left_s):
+        wholes = {step.point: step for step in self._unbroken.values()}
+        while point := self._next_load(decision):
             if not self._starts or self._is_time_to_restart(point):
                 await self._start()
             began_s = self._budget.spent_s
-            await self._take_round(self._steps[point])
+            if point in wholes:
+                await self._take_whole(wholes[point], self._pacer.efforts[point].rounds)
+            else:
+                await self._take_round(self._steps[point])
             self._count(point, 1, began_s)
             decision = self._judge()
             self._show(decision, point)
+
+    def _next_load(self, decision: Decision | None) -> Point | None:
+        for point, whole in self._unbroken.items():
+            pair_s = sum(expected_s(whole, taken) for taken in self._cells_at(point))
+            self._pacer.efforts[whole.point].expected_s = pair_s
+        return self._pacer.next_load(decision, self._budget.spent_s, self.left_s)
+
+    async def _take_whole(self, step: LoadStep, repeat: int) -> None:
+        engines = self._schedule.engines
+        for engine in reversed(engines) if repeat % 2 else engines:
+            await self._runner.measure(PlannedCell(engine, step, repeat))
 
     async def _take_round(self, step: LoadStep) -> None:
         old, new = self._cells_at(step.point)
@@ -126,6 +164,8 @@ class Gate:
         """Restart the sides now and then, since one start may be a little faster than the next."""
         if all(engine.url for engine in self._schedule.engines):
             return False
+        if any(map(is_stated, self._steps.values())):
+            return False  # A restart would undo the wear that the stated load is there to show.
         turn_s = max(RESTART_AFTER_S, RESTART_AFTER_STARTS * self._start_s)
         undecided = self._pacer.efforts[point].rounds >= self._pacer.least_rounds
         return undecided and min(self._budget.spent_s - self._started_at_s, self.left_s) > turn_s
@@ -133,7 +173,7 @@ class Gate:
     async def take_cells(self) -> None:
         """Measure whole repeats of sides that cannot alternate, and double them if undecided."""
         schedule, pairs = self._schedule, self._schedule.plan.repeats
-        undecided = set(self._steps)
+        undecided = set(self._pacer.efforts)
         for look in range(LOOKS):
             cells = [
                 self._like_stored(cell)
@@ -141,6 +181,7 @@ class Gate:
                 for cell in schedule.cells(group, range(look * pairs, (look + 1) * pairs))
                 if cell.step.point in undecided
             ]
+            cells = [*self._owed_whole(look, undecided), *cells]
             self._journal.expect(cells)
             for cell in cells:
                 await self._runner.servers.ready_for(cell)
@@ -150,6 +191,15 @@ class Gate:
             await self._runner.servers.judge_fidelity()
             if not (undecided := self._judge().undecided()):
                 break
+
+    def _owed_whole(self, look: int, undecided: set[Point]) -> list[PlannedCell]:
+        """List the unbroken loads for the one live side, where the stored side is a gate's run."""
+        return [
+            PlannedCell(self._schedule.engines[0], step, repeat)
+            for step in self._unbroken.values()
+            if step.point in undecided
+            for repeat in range(look, MIN_SAMPLES if look else 1)
+        ]
 
     def _like_stored(self, planned: PlannedCell) -> PlannedCell:
         """Cut the live side's load into slices too, if the stored side is a gate's run."""
@@ -186,7 +236,7 @@ class Gate:
         return decision
 
     def _coverage_note(self) -> str:
-        rounds = sum(effort.rounds for effort in self._pacer.efforts.values())
+        rounds = sum(self._pacer.efforts[point].rounds for point in self._steps)
         taken = f"{rounds * PAIRS_IN_ROUND} pairs of slices in {in_words(self._budget.spent_s)}"
         starts = "this one start" if self._starts == 1 else f"these {self._starts} starts"
         return (
@@ -197,9 +247,11 @@ class Gate:
     def _count_stored_rounds(self) -> None:
         """Count the rounds that a resumed run has already measured."""
         for point, effort in self._pacer.efforts.items():
-            for each in whole_rounds(*self._cells_at(point)).values():
+            old, new = self._cells_at(point)
+            rounds = [each.cells for each in whole_rounds(old, new).values()]
+            for cells in zip(old, new, strict=False) if effort.unbroken else rounds:
                 effort.rounds += 1
-                effort.seconds += sum(cell.duration_s or 0 for cell in each.cells)
+                effort.seconds += sum(cell.duration_s or 0 for cell in cells)
 
     def _count(self, point: Point, rounds: int, began_s: float) -> None:
         self._pacer.efforts[point].rounds += rounds
@@ -221,8 +273,10 @@ class Gate:
     def _show(self, decision: Decision, latest: Point) -> None:
         gauges = []
         for check in decision.checks:
-            if check.point and (found := check.slowdown):
-                low, high, margin = found.low or 0.0, found.high or 0.0, decision.margin
+            quiet = check.guard_margin and check.outcome is Outcome.PASS
+            if check.point in self._steps and not quiet and (found := check.slowdown):
+                low, high = found.low or 0.0, found.high or 0.0
+                margin = check.guard_margin or decision.margin
                 pairs = self._pacer.efforts[check.point].rounds * PAIRS_IN_ROUND
                 text = (
                     f"{check.point} · {check.subject}: slowdown {found.value:+.1%} ({low:+.1%} to "

@@ -26,6 +26,7 @@ GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 OPEN_LOOP_S = 2.0
 OPEN_LOOP_LATENCIES = 8  # A queue takes a few requests' time to settle.
 PAIRS_IN_ROUND = 2
+WITHOUT_RAMPS = ("steady_output_tokens_per_s", "late_tokens_per_s")
 MAX_LEFT_OUT_SHARE = 0.5  # At most this share of a load's rounds may be left out,
 FEW_ROUNDS = 3  # or this many, if that is more.
 
@@ -68,6 +69,24 @@ def cut(step: LoadStep, size: int | None, number: int) -> LoadStep:
     return LoadStep(step.planned, workload, load, is_slice=True, cut_from=step.hash)
 
 
+def is_stated(step: LoadStep) -> bool:
+    """Return whether the user said how many requests to send, or for how long."""
+    return bool(step.planned.requests or step.planned.duration)
+
+
+def unbroken(step: LoadStep) -> LoadStep:
+    """Return the whole load under a name of its own, so that it is never averaged with slices."""
+    workload = replace(step.workload, name=f"{step.workload.name}, unbroken")
+    return LoadStep(step.planned, workload, step.load)
+
+
+def expected_s(step: LoadStep, taken: Sequence[Cell]) -> float:
+    """Estimate how long one side needs for the whole load, from the slices that it has taken."""
+    load = step.load
+    rate = load.rate or min((cell.requests_per_s or math.inf for cell in taken), default=math.inf)
+    return load.duration_s or (load.requests or 0) / rate
+
+
 def _mixed(requests: Sequence[Request]) -> tuple[Request, ...]:
     """Order the requests so that any few in a row span the range of lengths."""
     by_length = sorted(requests, key=lambda each: (each.output_tokens, each.input_tokens))
@@ -93,7 +112,7 @@ class Round(Struct, frozen=True):
 
     def figures(self, metric: str) -> tuple[float, float] | None:
         """Return the baseline's and the candidate's figure, or None if a slice lacks it."""
-        steadied = find_metric(metric).higher_is_better and metric != "steady_output_tokens_per_s"
+        steadied = find_metric(metric).higher_is_better and metric not in WITHOUT_RAMPS
         steadied = steadied and all(cell.sustained_tokens_per_s for cell in self.cells)
         values = []
         for cell in self.cells:

@@ -21,10 +21,12 @@ class Effort:
 
     rounds: int = 0
     seconds: float = 0.0
+    unbroken: bool = False  # A round is then one whole load per side, and one may be enough.
+    expected_s: float = 0.0  # For its first round.
 
     @property
     def round_s(self) -> float:
-        return self.seconds / self.rounds if self.rounds else 0.0
+        return self.seconds / self.rounds if self.rounds else self.expected_s
 
 
 @dataclass
@@ -39,25 +41,30 @@ class Pacer:
     def open_loads(self, decision: Decision | None) -> list[Point]:
         """Return the loads where another round could change the outcome, least measured first."""
         checks = decision.checks if decision else ()
-        too_few = {point for point, each in self.efforts.items() if each.rounds < self.least_rounds}
-        margin = decision.margin if decision else 0.0
-        if any(_is_final(check, margin) and check.point not in too_few for check in checks):
+        final = [check for check in checks if decision and _is_final(check, decision.margin)]
+        too_few = {
+            point
+            for point, each in self.efforts.items()
+            if (not (each.rounds or final) if each.unbroken else each.rounds < self.least_rounds)
+        }
+        if any(check.point not in too_few for check in final):
             return []
-        faulty = {check.point for check in checks if check.subject in ("cells", "requests")}
-        faulty -= {check.point for check in checks if check.outcome is Outcome.INCONCLUSIVE}
-        if starting := [point for point in self.efforts if point in too_few - faulty]:
-            return sorted(starting, key=lambda point: self.efforts[point].rounds)
-        if any(_is_final(check, margin) for check in checks):
-            return []
+        faulty = {check.point for check in final if check.subject in ("cells", "requests")}
+        starting = [point for point in self.efforts if point in too_few - faulty]
         doubtful = {check.point for check in checks if check.outcome is not Outcome.PASS}
-        loads = [point for point in self.efforts if point in doubtful]
-        return sorted(loads, key=lambda point: self.efforts[point].seconds)
+        others = [point for point in self.efforts if point in doubtful - too_few and not final]
+        return [
+            *sorted(starting, key=lambda point: self.efforts[point].rounds),
+            *sorted(others, key=lambda point: self.efforts[point].seconds),
+        ]
 
     def next_load(self, decision: Decision | None, spent_s: float, left_s: float) -> Point | None:
         """Pick the load for the next round, or None to stop.
 
-        Without a budget, it stops after five minutes, but not before twice the least pairs.
+        Without a budget, it stops after five minutes, but not before twice the least pairs. The
+        first pair of each unbroken load was asked for, so its time does not count.
         """
+        spent_s -= sum(each.round_s for each in self.efforts.values() if each.unbroken)
         for point in self.open_loads(decision):
             effort = self.efforts[point]
             patient = spent_s < DEFAULT_BUDGET_S or effort.rounds * PAIRS_IN_ROUND < 2 * self.pairs
@@ -69,7 +76,7 @@ class Pacer:
 def _is_final(check: Check, margin: float) -> bool:
     """Return whether a check ends the gate. A slowdown that may be within the margin does not."""
     if check.outcome is Outcome.FAIL and check.slowdown:
-        return (check.slowdown.low or 0) > margin
+        return (check.slowdown.low or 0) > (check.guard_margin or margin)
     return check.outcome in (Outcome.FAIL, Outcome.NOT_COMPARABLE)
 
 
@@ -78,12 +85,15 @@ def seconds_to_decide(decision: Decision, efforts: Mapping[Point, Effort]) -> fl
 
     A load with no round yet is assumed to be as slow as the slowest measured one.
     """
-    slowest_s = max((effort.round_s for effort in efforts.values()), default=0.0)
+    slowest_s = max((each.round_s for each in efforts.values() if not each.unbroken), default=0.0)
     more_s: dict[Point, float] = {}
     for check in decision.checks:
         if check.outcome is not Outcome.INCONCLUSIVE or check.point is None:
             continue
         effort = efforts.get(check.point, Effort())
+        if effort.expected_s and not effort.rounds:
+            more_s[check.point] = effort.expected_s
+            continue
         if not (check.growth if check.slowdown else slowest_s):
             return None
         needed_s = effort.seconds * ((check.growth or 1) - 1) or MIN_SAMPLES * slowest_s

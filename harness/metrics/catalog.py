@@ -124,6 +124,12 @@ CATALOG = [
         "Input tok/s: prompt tokens of successful requests ÷ wall time.",
     ),
     rate("total_tokens_per_s", "total tok/s", "tok/s", "Total tok/s: input and output together."),
+    rate(
+        "late_tokens_per_s",
+        "late tok/s per request",
+        "tok/s",
+        "Late: tokens ÷ E2E of the requests that started in the last fifth of the load.",
+    ),
     rate("requests_per_s", "completed req/s", "req/s"),
     rate(
         GOODPUT,

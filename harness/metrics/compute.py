@@ -25,6 +25,9 @@ from harness.results.metrics import Distribution, Failure, Group, Metrics, Sessi
 
 Figures = TypeVar("Figures", Metrics, Group)
 
+LATE_SHARE = 0.2  # Of the time in which requests were started,
+LATE_REQUESTS = 10  # or this many requests, if that is more.
+
 # Tools use the same words for different things, so every report prints ours.
 DEFINITIONS = {
     "Start": "When a request was sent in a closed loop; when it was due in an open loop or replay.",
@@ -106,6 +109,7 @@ def _figures(records: Records, times: Latencies) -> Metrics:
         total_tokens_per_s=_per(total_tokens, duration_s),
         steady_output_tokens_per_s=steady_per_s,
         steady_window_s=window_s,
+        late_tokens_per_s=_late_rate(records, times),
         achieved_concurrency=float((sent["end_ns"] - sent["sent_ns"]).sum() / 1e9 / duration_s),
         tokens_per_chunk=_per(output_tokens and output_tokens - hidden_tokens, times.chunk_count),
         ttft_ms=distribution(times.ttft),
@@ -118,6 +122,19 @@ def _figures(records: Records, times: Latencies) -> Metrics:
         inputs_per_s=_per(_total(ok["inputs"]) or None, duration_s),
         sessions=_sessions(records, times),
     )
+
+
+def _late_rate(records: Records, times: Latencies) -> float | None:
+    """Return tokens ÷ E2E of the load's last requests, where a server that wears down shows it."""
+    timed = ~np.isnan(times.e2e)
+    rows, e2e_ms = records.requests[timed], times.e2e[timed]
+    if len(rows) * LATE_SHARE < LATE_REQUESTS:
+        return None
+    starts_ns = records.starts_ns(rows)
+    from_ns = starts_ns.max() - LATE_SHARE * np.ptp(starts_ns)
+    late = starts_ns >= min(from_ns, np.sort(starts_ns)[-LATE_REQUESTS])
+    tokens = np.where(rows["inputs"] > 0, rows["input_tokens"], rows["output_tokens"])
+    return _per(_total(tokens[late]) or None, float(e2e_ms[late].sum()) / 1000)
 
 
 def _sessions(records: Records, times: Latencies) -> Sessions | None:

@@ -18,7 +18,7 @@ FIRST_TOKEN = ("ttft_ms", "worst_wait_ms")
 GAPS = ("itl_ms", "stall_ms")
 PACE = ("tpot_ms", *GAPS)
 STEADY = ("steady_output_tokens_per_s",)
-OUTPUT_RATES = ("output_tokens_per_s", "total_tokens_per_s", *STEADY)
+OUTPUT_RATES = ("output_tokens_per_s", "total_tokens_per_s", "late_tokens_per_s", *STEADY)
 COUNTS = ("output_tokens", "tokens_per_chunk", "tpot_ms", "fairness", *OUTPUT_RATES)
 ENDS = ("e2e_ms", "requests_per_s", "input_tokens_per_s", "goodput_per_s", *OUTPUT_RATES)
 

@@ -89,6 +89,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     output_tokens_per_s: float | None = None
     total_tokens_per_s: float | None = None
     steady_output_tokens_per_s: float | None = None
+    late_tokens_per_s: float | None = None  # Per request, over the last fifth of the load.
     steady_window_s: float | None = None
     achieved_concurrency: float | None = None  # Mean requests in flight, ramp and tail included.
     tokens_per_chunk: float | None = None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from harness.gate.decide import ALPHA
 from harness.gate.decision import Breakdown, Check, Decision, Figure, Outcome
 from reports.document import (
     Block,
@@ -44,14 +45,11 @@ ADVICE = {
 MORE_TIME = "Give it a larger --budget, fewer loads or shorter answers."
 CAPTION = (
     "Slowdown is lost throughput or added latency. A negative one means the candidate is faster. "
-    "Its bounds are one-sided, and ± is a 95% interval."
+    "Its bounds are one-sided, and ± is a 95% interval. The metrics with wider margins are guards."
 )
 MOST_NAMED = 3
 KERNELS = "kernel, µs per output token"
-HOLM = (
-    "A lower bound above zero is not enough to fail. With several checks, one can be above zero by "
-    "chance, so it must stay above zero after Holm's correction for multiple tests."
-)
+HOLM = " It is not surely slower after Holm's correction for multiple tests."
 JUNIT: dict[Outcome, Literal["passed", "failure", "error"]] = {
     Outcome.PASS: "passed",
     Outcome.INCONCLUSIVE: "error",
@@ -80,7 +78,10 @@ def gate_document(
 
 def _summary(decision: Decision, answer: Paragraph, runs: Sequence[Path]) -> Summary:
     """Summarise the worst checks first. A check with no figures has no row, so it is an alarm."""
-    checks = sorted(decision.checks, key=lambda check: -list(Outcome).index(check.outcome))
+    checks = sorted(decision.checks, key=lambda check: bool(check.guard_margin))
+    checks.sort(key=lambda check: -list(Outcome).index(check.outcome))
+    if decision.outcome is not Outcome.PASS:  # Guards that held would crowd out the reasons.
+        checks = [c for c in checks if c.outcome is not Outcome.PASS or not c.guard_margin]
     failed = (check for check in checks if check.outcome is not Outcome.PASS)
     unmeasured = collected((check.reason, check) for check in failed if not check.candidate)
     alarms = [_reason(alike, decision) for alike in unmeasured.values()]
@@ -102,24 +103,21 @@ def _next_step(runs: Sequence[Path]) -> NextCommand | None:
 
 
 def _table(checks: Sequence[Check], decision: Decision, caption: str) -> list[Table]:
-    columns = ("load", "metric", "baseline", "candidate", "slowdown", "bounds", "outcome")
+    columns = ("load", "metric", "baseline", "candidate", "slowdown", "bounds", "margin", "outcome")
     rows = [_row(check, decision) for check in checks if check.candidate]
-    return [Table(columns, rows, keys=2, prose=[6], caption=caption)] if rows else []
+    return [Table(columns, rows, keys=2, prose=[7], caption=caption)] if rows else []
 
 
 def _reasons(checks: Sequence[Check], decision: Decision) -> list[Note]:
     """Explain each check, except those that passed with figures in the table."""
     explained = [c for c in checks if c.outcome is not Outcome.PASS or not c.slowdown]
-    excused = any(_excused_by_holm(check, decision.margin) for check in checks)
-    return [
-        *(_reason([check], decision) for check in explained),
-        *([Note(HOLM)] if excused else []),
-    ]
+    return [_reason([check], decision) for check in explained]
 
 
 def _reason(alike: Sequence[Check], decision: Decision) -> Note:
     names, first = listed([_name(check, decision) for check in alike], MOST_NAMED), alike[0]
-    return Note(f"{names}: {first.reason}", tone=TONES[first.outcome], mark=MARKS[first.outcome])
+    reason = first.reason + (HOLM if _excused_by_holm(first, decision.margin) else "")
+    return Note(f"{names}: {reason}", tone=TONES[first.outcome], mark=MARKS[first.outcome])
 
 
 def _by_cell(decision: Decision) -> dict[str, Breakdown]:
@@ -153,13 +151,18 @@ def gate_junit(decision: Decision, allow_inconclusive: bool) -> str:
 
 
 def _sentence(decision: Decision, allow_inconclusive: bool) -> str:
-    outcome, margin = decision.outcome, f"{decision.margin * 100:g}%"
-    count = sum(check.outcome is outcome for check in decision.checks)
-    share = f"{count} of {counted(len(decision.checks), 'check')}"
+    outcome, margin = decision.outcome, _percent(decision.margin)
+    worst = [check for check in decision.checks if check.outcome is outcome]
+    names = listed(list(dict.fromkeys(check.subject for check in worst)), MOST_NAMED)
+    share = f"{len(worst)} of {counted(len(decision.checks), 'check')} ({names})"
+    guards = ", and the guards held" if any(check.guard_margin for check in worst) else ""
+    gated = any(check.slowdown and not check.guard_margin for check in worst)
+    limit = f" The margin is {margin}." if gated else ""
     sentence = {
-        Outcome.PASS: f"Every check passed: any slowdown is under the margin of {margin}.",
-        Outcome.FAIL: f"The candidate failed {share}. The margin is {margin}.",
-        Outcome.INCONCLUSIVE: f"In {share}, it is unclear whether the slowdown exceeds {margin}.",
+        Outcome.PASS: f"Every check passed: any slowdown is under the margin of {margin}{guards}. "
+        + _evidence(decision),
+        Outcome.FAIL: f"The candidate failed {share}.{limit}",
+        Outcome.INCONCLUSIVE: f"It is unclear whether the candidate passes {share}.{limit}",
         Outcome.NOT_COMPARABLE: f"In {share}, the two sides cannot be compared.",
     }[outcome]
     advice = ADVICE.get(outcome, "")
@@ -170,12 +173,27 @@ def _sentence(decision: Decision, allow_inconclusive: bool) -> str:
     return f"{sentence} {advice}".strip()
 
 
+def _percent(share: float) -> str:
+    return f"{round(share * 100, 2):,g}%"
+
+
+def _evidence(decision: Decision) -> str:
+    """Say how many requests a pass saw, and how rare a failure it could have missed."""
+    seen = f"The candidate was sent {counted(decision.requests, 'request')}"
+    if decision.requests_failed:
+        return f"{seen} and failed {decision.requests_failed:,}. The baseline failed some too."
+    if not decision.requests:
+        return ""
+    unseen = 1 - ALPHA ** (1 / decision.requests)
+    return f"{seen} and failed none, so it fails under {unseen * 100:.2g}% of them."
+
+
 def _excused_by_holm(check: Check, margin: float) -> bool:
     """Tell whether a check would fail on its own, but not after Holm's correction."""
     slowdown = check.slowdown
     if check.outcome is not Outcome.INCONCLUSIVE or slowdown is None:
         return False
-    return slowdown.value > margin and (slowdown.low or 0) > 0
+    return slowdown.value > (check.guard_margin or margin) and (slowdown.low or 0) > 0
 
 
 def _cell(check: Check, decision: Decision) -> str:
@@ -195,6 +213,9 @@ def _row(check: Check, decision: Decision) -> list[str | Text]:
         with_interval(check.baseline),
         with_interval(check.candidate),
         f"{slowdown.value:+.1%}" if slowdown else MISSING,
-        f"{slowdown.low:+.1%} to {slowdown.high:+.1%}" if slowdown else MISSING,
+        f"{slowdown.low:+.1%} to {slowdown.high:+.1%}"
+        if slowdown and slowdown.low is not None
+        else MISSING,
+        _percent(check.guard_margin or decision.margin) if slowdown else MISSING,
         Text(check.outcome, TONES[check.outcome]),
     ]

@@ -124,7 +124,7 @@ def test_other_settings_are_what_a_gate_is_for():
 def test_another_slo_spoils_only_goodput():
     strict, lax = running(slo="ttft=100ms"), running(slo="ttft=5s")
     assert gate(strict, lax).outcome is Outcome.PASS
-    speed, goodput = gate(strict, lax, metrics=("output_tokens_per_s", "goodput_per_s")).checks
+    speed, goodput, *_ = gate(strict, lax, metrics=("output_tokens_per_s", "goodput_per_s")).checks
     assert (speed.outcome, goodput.outcome) == (Outcome.PASS, Outcome.NOT_COMPARABLE)
     assert "ttft.p99=100ms, against ttft.p99=5000ms" in goodput.reason
 

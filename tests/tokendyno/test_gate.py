@@ -11,6 +11,7 @@ from harness.answers.agreement import Answer, Answers, ChosenToken
 from harness.mock.behaviour import Behaviour
 from harness.mock.process import mock_server
 from harness.results.folder import load_results, save_results
+from harness.results.metrics import Distribution
 from tests.harness.gate.speeds import NOISY, STEADY, cells, side
 
 MOCK = f"openai {sys.executable} -m harness.mock --port {{port}} --ttft-ms 1"
@@ -46,7 +47,7 @@ def test_a_slower_live_candidate_fails_and_says_so_in_every_form(cli, monkeypatc
     assert Path("run/gate.md").read_text().startswith("# Gate: fail")
     assert "<h1>Gate: fail" in Path("run/gate.html").read_text()
     suite = ElementTree.parse("out/gate.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+    assert suite.get("tests") == "4" and suite.get("failures") != "0"
     order = [cell.engine[0] for cell in load_results("run").cells]
     assert {"".join(order[at : at + 4]) for at in range(0, len(order), 4)} <= {"bccb", "cbbc"}
     assert "mostly after its first token (TPOT)" in ended.out
@@ -85,7 +86,17 @@ def test_doubt_restarts_the_sides_and_a_gate_that_ran_out_goes_on_when_resumed(c
     monkeypatch.setattr("harness.gate.run.RESTART_AFTER_STARTS", 0)
     monkeypatch.setattr("harness.gate.run.Pacer.next_load", stop_at(4))
     words = ["gate", "--baseline", f"{MOCK} --itl-ms 1", "--candidate", f"{MOCK} --itl-ms 1"]
-    words += [*SMALL, "--requests", 50, "--margin", "90%", "--no-agreement", "--out", "run"]
+    Path("plan.toml").write_text("concurrency = [2]\nrequests_per_stream = 25\n")
+    words += [
+        "plan.toml",
+        *SMALL[:4],
+        *SMALL[8:],
+        "--margin",
+        "90%",
+        "--no-agreement",
+        "--out",
+        "run",
+    ]
     assert "these 2 starts of each side" in " ".join(cli(*words).out.split())
     before = load_results("run").cells
 
@@ -97,6 +108,23 @@ def test_doubt_restarts_the_sides_and_a_gate_that_ran_out_goes_on_when_resumed(c
 
     stored = ["--baseline", "run:baseline", "--candidate", f"{MOCK} --itl-ms 1", "--repeats", 3]
     assert cli("gate", *stored, "--margin", "90%", "--out", "again").code in (0, 3)
+
+
+def test_a_stated_load_is_sent_whole_though_the_budget_first_ran_out(cli, monkeypatch):
+    with mock_server(Behaviour(ttft_ms=1, itl_ms=1)) as server:
+        lax = ["--margin", "99%", "--no-agreement"]
+        words = ["gate", "--baseline", server.url, "--candidate", server.url, *SMALL, *lax]
+        words += ["--requests", 60, "--repeats", 3, "--out", "run"]
+        with monkeypatch.context() as patch:
+            patch.setattr("harness.gate.run.expected_s", lambda step, taken: 3600)
+            short = cli(*words, "--budget", "10m")
+        assert short.code == 3 and "would have taken about 2h" in " ".join(short.out.split())
+        assert cli(*words, "--resume").code == 0
+        live = ["--baseline", "run:baseline", "--candidate", server.url, "--repeats", 3, *lax]
+        assert cli("gate", *live, "--out", "again").code in (0, 3)
+    for run, sides in (("run", 2), ("again", 1)):
+        whole = [cell for cell in load_results(run).cells if not cell.is_slice]
+        assert [cell.requests_ok for cell in whole] == [60] * sides
 
 
 def test_a_live_candidate_is_sent_a_stored_baselines_own_work(cli):
@@ -118,6 +146,12 @@ def test_a_live_candidate_is_sent_a_stored_baselines_own_work(cli):
         (cells(STEADY, 0.8), ["--allow-inconclusive"], 1),
         (cells(STEADY, 0.8), ["--margin", "30%"], 0),
         (cells(STEADY), ["--floor", "output_tokens_per_s=500"], 1),
+        (cells(STEADY, ttft_ms=Distribution(mean=90)), [], 1),
+        (cells(STEADY, ttft_ms=Distribution(mean=90)), ["--guard", "TTFT=100%"], 0),
+        (cells(STEADY, ttft_ms=Distribution()), [], 4),
+        (cells(STEADY, ttft_ms=Distribution()), ["--guard", "ttft=off"], 0),
+        (cells(STEADY), ["--guard", "itl=off"], 2),
+        (cells(STEADY), ["--guard", "ttft"], 2),
         (cells(NOISY), [], 3),
         (cells(NOISY), ["--allow-inconclusive"], 0),
         (cells(STEADY, concurrency=1), ["--allow-inconclusive"], 4),

@@ -47,6 +47,10 @@ def gate(
         list[str] | None,
         _limits("--metric", "NAME", "Gate this beside output tok/s, such as ttft_ms.p99."),
     ] = None,
+    guard: Annotated[
+        list[str] | None,
+        _limits("--guard", "NAME=SHARE", "Change a guard's margin, as in ttft=100% or tpot=off."),
+    ] = None,
     floor: Annotated[
         list[str] | None,
         _limits("--floor", "NAME=VALUE", "The worst that the candidate's mean of a metric may be."),
@@ -68,6 +72,7 @@ def gate(
     """Decide whether a candidate is slower than a baseline, for CI.
 
     Two live engines take short slices of the load in turn, until it knows or the budget ends.
+    It gates throughput, or latency at a set rate, and always guards TTFT, TPOT and failures.
     Exit codes: 0 pass, 1 regression, 3 inconclusive, 4 invalid or not comparable.
 
     \b
@@ -95,7 +100,9 @@ def gate(
             save_report(options.asked.folder)
         return decision
 
-    rules = parse_rules(margin, metric or [], floor or [], allow_different or [], max_kl)
+    rules = parse_rules(
+        margin, metric or [], floor or [], allow_different or [], max_kl, guard or []
+    )
     sides, commands = (baseline, candidate), (baseline_command, candidate_command)
     decision, folder, runs = run_gate(options.asked, sides, commands, rules, clock, measure)
     subtitle = f"{_name(candidate, candidate_command)} against {_name(baseline, baseline_command)}"

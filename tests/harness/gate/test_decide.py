@@ -46,7 +46,7 @@ def test_goodput_that_falls_to_zero_fails():
 
 
 def test_an_inconclusive_check_says_what_the_runs_could_have_shown():
-    (check,) = decision_on(cells(NOISY), cells(NOISY)).checks
+    check, *_ = decision_on(cells(NOISY), cells(NOISY)).checks
     assert "could have shown is 15.3%" in check.reason  # 1 − exp(−1.860 × 0.0893)
 
 
@@ -102,8 +102,8 @@ def test_a_faster_candidate_with_wrong_answers_fails():
 
 
 def test_latency_is_gated_on_request():
-    old = cells(STEADY, ttft_ms=Distribution(p99=50))
-    new = cells(STEADY, ttft_ms=Distribution(p99=60))
+    old = cells(STEADY, ttft_ms=Distribution(mean=50, p99=50))
+    new = cells(STEADY, ttft_ms=Distribution(mean=50, p99=60))
     rules = parse_rules("5%", ["ttft_ms.p99"], [])
     assert decision_on(old, new).outcome is Outcome.PASS
     assert decision_on(new, old, rules).outcome is Outcome.PASS
@@ -122,7 +122,7 @@ def test_latency_is_gated_on_request():
     ],
 )
 def test_a_floor_is_the_worst_that_a_metric_may_be(floor, outcome):
-    both = cells(STEADY, ttft_ms=Distribution(p99=50))
+    both = cells(STEADY, ttft_ms=Distribution(mean=50, p99=50))
     assert decision_on(both, both, parse_rules("0.05", [], [floor])).outcome is outcome
 
 

@@ -73,7 +73,7 @@ def test_the_p_value_is_the_level_at_which_the_bound_touches_zero():
 
 @pytest.mark.parametrize(("scale", "outcome"), [(1.0, Outcome.PASS), (0.9, Outcome.FAIL)])
 def test_a_machine_that_loses_half_its_speed_does_not_move_the_slowdown(scale, outcome):
-    (check,) = judged(slices(4, lambda which, at: 0.5 ** (at / 16) * scale**which)).checks
+    check, *_ = judged(slices(4, lambda which, at: 0.5 ** (at / 16) * scale**which)).checks
     assert (check.outcome, check.slowdown.value) == (outcome, pytest.approx(1 - scale))
 
 
@@ -170,6 +170,6 @@ def test_a_failure_says_where_the_time_went():
 def test_at_eight_percent_noise_the_whole_gate_decides_and_is_right():
     noise = NOISES["8%, busy"]
     unchanged, _ = shares(SCENARIOS["unchanged"], noise, trials=30)
-    slower, _ = shares(SCENARIOS["10% slower in one cell"], noise, trials=20)
+    slower, _ = shares(SCENARIOS["10% slower in one"], noise, trials=20)
     assert unchanged[Outcome.PASS] >= 0.9 and unchanged[Outcome.FAIL] <= 0.02
     assert slower[Outcome.FAIL] >= 0.9

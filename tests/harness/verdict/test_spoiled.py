@@ -14,7 +14,9 @@ from tests.harness.gate.speeds import STEADY, cells, side
 
 def marked(severity, p50=50.0):
     finding = Finding(code="c", severity=severity, message="Buffered.", figures=("ttft_ms",))
-    return cells(STEADY, findings=(finding,), ttft_ms=Distribution(p50=p50), requests_ok=1)
+    return cells(
+        STEADY, findings=(finding,), ttft_ms=Distribution(mean=p50, p50=p50), requests_ok=1
+    )
 
 
 def test_the_gate_refuses_a_spoiled_figure_and_still_judges_the_others():
@@ -22,11 +24,12 @@ def test_the_gate_refuses_a_spoiled_figure_and_still_judges_the_others():
     sound = side(marked(Severity.NOTE))
     assert decide([(sound, sound)], rules).outcome is Outcome.PASS
     for spoiled in (marked(Severity.SUSPECT), marked(Severity.NOTE, p50=None)):
-        throughput, *latency = decide([(sound, side(spoiled))], rules).checks
-        assert throughput.outcome is Outcome.PASS
+        checks = decide([(sound, side(spoiled))], rules).checks
+        latency = [check for check in checks if check.subject.startswith("ttft")]
+        assert all(check.outcome is Outcome.PASS for check in checks if check not in latency)
         assert [(check.outcome, "Buffered." in check.reason) for check in latency] == [
             (Outcome.NOT_COMPARABLE, True)
-        ] * 2
+        ] * 3
 
 
 def test_a_table_marks_every_statistic_of_a_marked_figure():
