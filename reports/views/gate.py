@@ -45,7 +45,7 @@ ADVICE = {
 MORE_TIME = "Give it a larger --budget, fewer loads or shorter answers."
 CAPTION = (
     "Slowdown is lost throughput or added latency. A negative one means the candidate is faster. "
-    "Its bounds are one-sided, and ± is a 95% interval. The metrics with wider margins are guards."
+    "Its bounds are one-sided, and ± is a 95% interval."
 )
 MOST_NAMED = 3
 KERNELS = "kernel, µs per output token"
@@ -103,9 +103,11 @@ def _next_step(runs: Sequence[Path]) -> NextCommand | None:
 
 
 def _table(checks: Sequence[Check], decision: Decision, caption: str) -> list[Table]:
-    columns = ("load", "metric", "baseline", "candidate", "slowdown", "bounds", "margin", "outcome")
+    columns = ("load", "metric", "baseline", "candidate", "slowdown", "bounds", "outcome")
     rows = [_row(check, decision) for check in checks if check.candidate]
-    return [Table(columns, rows, keys=2, prose=[7], caption=caption)] if rows else []
+    if any(check.guard_margin and check.candidate for check in checks):
+        caption += " A guard's own margin is in brackets."
+    return [Table(columns, rows, keys=2, prose=[6], caption=caption)] if rows else []
 
 
 def _reasons(checks: Sequence[Check], decision: Decision) -> list[Note]:
@@ -209,13 +211,12 @@ def _row(check: Check, decision: Decision) -> list[str | Text]:
     slowdown = check.slowdown
     return [
         _cell(check, decision),
-        check.subject,
+        check.subject + (f" ({_percent(check.guard_margin)})" if check.guard_margin else ""),
         with_interval(check.baseline),
         with_interval(check.candidate),
         f"{slowdown.value:+.1%}" if slowdown else MISSING,
         f"{slowdown.low:+.1%} to {slowdown.high:+.1%}"
         if slowdown and slowdown.low is not None
         else MISSING,
-        _percent(check.guard_margin or decision.margin) if slowdown else MISSING,
         Text(check.outcome, TONES[check.outcome]),
     ]
