@@ -14,6 +14,7 @@ import msgspec
 
 from harness.results.folder import PLAN, RESULTS, is_vllm_result, load_results, write_atomically
 from harness.results.run import Results
+from reports.charts.hover import without_targets
 from reports.document import Document, charts_in
 from reports.render import markdown, spreadsheet, terminal, vllm_result
 from reports.render.screen import COLUMNS, one_screen
@@ -173,7 +174,7 @@ def pictures(document: Document, narrow: bool = False) -> dict[str, str]:
 def write_pictures(folder: Path, drawn: dict[str, str]) -> None:
     for name, svg in drawn.items():
         folder.mkdir(exist_ok=True)
-        write_atomically(folder / name, svg.encode())
+        write_atomically(folder / name, without_targets(svg).encode())
 
 
 def write_markdown(document: Document, path: Path, drawn: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Adds the values that a browser shows when the pointer rests on a chart. It needs no script."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from typing import NamedTuple
@@ -45,6 +46,11 @@ def targets(panel: Panel, rows: Sequence[int], place: Place) -> str:
     return f'<g class="tips" fill="none" pointer-events="all">{"".join(shapes)}</g>'
 
 
+def without_targets(svg: str) -> str:
+    """Remove the targets from a chart that is shown as an image, where nothing can hover."""
+    return re.sub(r'<g class="tips".*?</g>', "", svg)
+
+
 def _tips(panel: Panel, rows: Sequence[int]) -> Iterator[Tip]:
     match panel:
         case Lines() | Trend():
@@ -63,7 +69,8 @@ def _tips(panel: Panel, rows: Sequence[int]) -> Iterator[Tip]:
                 left = 0.0
                 for name, value in stack.parts.items():
                     if value:
-                        text = f"{stack.label}, {name}: {number(value)} ({panel.x_label})"
+                        part = f", {name}" if len(stack.parts) > 1 else ""
+                        text = f"{stack.label}{part}: {number(value)} ({panel.x_label})"
                         yield Tip(left, y, text, width=value)
                     left += value
 

@@ -5,10 +5,12 @@ import io
 import json
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
+from msgspec.structs import replace
 
 from harness.results.folder import load_results, save_results
 from harness.results.metrics import Failure
@@ -18,6 +20,7 @@ from reports.document import Code, Document, Note, Notes, Paragraph, charts_in
 from reports.render import junit, markdown, spreadsheet, terminal
 from reports.views.report import run_document
 from tests.reports.samples import cell, engine, full_run, observed, results
+from tokendyno import Run
 from tokendyno.cli import main
 
 AWKWARD = ["a|b", "<script>x</script>", "[red]c[/red]", "=1+1", "_$x^$ *y* `z`"]
@@ -214,3 +217,13 @@ def test_a_cut_or_newer_file_gets_one_clear_message(folder, tmp_path, capsys, da
     code, out, error = run(capsys, "report", tmp_path / "results.json")
     assert (code, out, error.count("\n")) == (2, "", 1)
     assert message in error
+
+
+def test_a_run_gives_flat_rows_that_all_have_the_same_columns():
+    run = full_run(("a",), loads=(8,))
+    bare = replace(run.cells[0], engine="=b", telemetry=None, ceiling=None)
+    rows = Run(Path(), replace(run, cells=(bare, *run.cells))).rows()
+    assert len(rows) == 4 and all(list(row) == list(rows[0]) for row in rows)
+    kinds = {type(value) for row in rows for value in row.values()}
+    assert kinds <= {str, int, float, bool, type(None)}
+    assert [(row["engine"], row["gpu.power_w"]) for row in rows[:2]] == [("=b", None), ("a", 480.0)]

@@ -20,7 +20,7 @@ MOST_RIVALS = 5
 MOST_SENTENCES = 6  # A summary with more workloads joins those whose answer is the same.
 SUSPECT = "No winner is named, because the figures are suspect (!): "
 TIE = f"a tie within {MARGIN:.0%}"
-HELD_BACK = ", but a setting held a rival back"
+HELD_BACK = ", but a rival was held back"
 
 
 class Outcome(NamedTuple):

@@ -7,7 +7,8 @@ from harness.results.engines import EngineRecord
 from harness.results.findings import Diagnosis, Verdict
 from harness.results.run import Cell
 from harness.results.telemetry import Ceiling, GpuUse, HostUse, ProcessUse, ServerUse, Telemetry
-from harness.verdict.diagnosis import diagnose, up_to_date
+from harness.verdict.diagnosis import bound_by_setting, diagnose, up_to_date
+from tests.reports.samples import cell
 
 
 def process(cores, front_end):
@@ -175,3 +176,19 @@ def test_full_cores_are_a_known_limit_in_a_stored_run_too(used, bound):
     assert (found,) == diagnose(stored, None)
     assert found.bound == bound
     assert ("it kept 2.0 of 2 cores busy" in found.message) == (bound == "cpu")
+
+
+@pytest.mark.parametrize(("slots", "flag"), [(4, "OLLAMA_NUM_PARALLEL"), (64, None)])
+def test_an_engine_with_no_counters_is_held_back_by_fewer_slots_than_streams(slots, flag):
+    (limit,) = diagnosis(kind="ollama", gpu=(), slots=slots, batch=None, queue=None)
+    assert (limit.bound == "batch_limit") == bool(flag) and (flag or "") in limit.advice
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag"),
+    [("vllm", "--cudagraph-capture-sizes"), ("sglang", "--cuda-graph-max-bs"), ("llamacpp", None)],
+)
+def test_an_idle_gpu_is_blamed_on_a_setting_where_the_engine_has_graphs_to_size(kind, flag):
+    limits = diagnosis(kind=kind, gpu=(0.42, 0.2, 0.1))
+    found = bound_by_setting(cell(kind, 64, 100, diagnosis=limits))
+    assert flag in found.advice if flag else found is None

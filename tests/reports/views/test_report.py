@@ -266,7 +266,7 @@ def test_a_win_over_a_rival_that_a_setting_held_back_is_no_plain_win(
     ours = steady("a", 8, 300, **{key: 3 * value for key, value in fields.items()})
     run = results(ours + steady("b", 8, 100, diagnosis=(limit,), **fields))
     headline = run_document(run).summary.answer[0].text
-    assert (advice in headline) == ("a setting held a rival back" in headline) == held
+    assert (advice in headline) == ("a rival was held back" in headline) == held
     assert ("fastest" in headline or "has the most" in headline) != held
 
 
