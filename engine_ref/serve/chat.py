@@ -1,4 +1,4 @@
-"""A checkpoint's chat template, rendered as transformers renders it, in Jinja's sandbox."""
+"""Renders a checkpoint's chat template as transformers does, in Jinja's sandbox."""
 
 import json
 import re
@@ -48,7 +48,7 @@ class Compiled(NamedTuple):
 
 
 class ChatTemplate:
-    """A missing or broken template refuses chats, and leaves plain completions alone."""
+    """Renders chats. A missing or broken template refuses only chats, not plain completions."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -78,7 +78,10 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        """Templates skip the roles, fields and variables that they do not know, with no error."""
+        """Refuse a chat of which the template would leave a part out.
+
+        Templates skip the roles, fields and variables that they do not know, with no error.
+        """
         for name, value in (variables or {}).items():
             if name in OWN_VARIABLES or (value and name not in self._compiled(variables).variables):
                 raise _left_out(f"{name!r:.80} in chat_template_kwargs")
@@ -233,7 +236,10 @@ def _text_of(part: object) -> str:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Write plain JSON.
+
+    Jinja's own filter escapes HTML and sorts keys, unlike any training data.
+    """
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

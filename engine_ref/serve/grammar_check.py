@@ -28,6 +28,7 @@ STACK_BYTES = 1 << 20  # Less than the core's threads have.
 GRAMMARS_KEPT = 128
 # A grammar's line may end in a comment that says which part of the request it came from.
 LABEL = re.compile(r" // from (.*)$")
+PATTERN_ERROR = re.compile(r"regex parse error:\n +(.*)\n.*\nerror: (.*)")
 POSITION = re.compile(r"^at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
 
 
@@ -93,6 +94,8 @@ def _explained(error: str, grammar: str) -> str:
     if position := POSITION.match(cause):
         label = LABEL.search(grammar.split("\n")[int(position[1]) - 1].rpartition("}")[2])
         cause, part = cause[position.end() :], label[1] if label else part
+    if pattern := PATTERN_ERROR.search(error):
+        cause = f"in the pattern {pattern[1]:.100}, {pattern[2]}"
     return f"The schema of {part} cannot be used: {cause:.300}."
 
 

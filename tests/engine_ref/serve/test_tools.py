@@ -205,6 +205,7 @@ REFUSALS = [
     ({"response_format": {"type": "json_schema"}}, "json_schema"),
     ({"response_format": schema_format({"type": "strin"})}, "response_format cannot be used"),
     ({"response_format": schema_format(UNIQUE)}, "uniqueItems"),
+    ({"response_format": schema_format({"pattern": "(?!a)b"})}, "(?!a)b, look-around"),
     ({"response_format": schema_format({"$ref": "other.json"})}, "other.json"),
     ({"response_format": schema_format({"enum": ["x" * 600_000]})}, "limit is 512 KiB"),
     ({"response_format": schema_format(chained(7000))}, "too deeply nested"),
