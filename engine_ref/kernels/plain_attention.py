@@ -98,7 +98,7 @@ class _Group:
             return attention(packed, keys, values, mask).reshape(queries.shape)
         if not self.is_prefill:  # Each draft gets the same call as a decode, and so the same bits.
             places = queries.view(self.tiles, self.width, kv_heads, -1, dim).unbind(1)
-            pairs = zip(places, mask.split(1, 2), strict=True)
+            pairs = zip(places, torch.split(mask, 1, 2), strict=True)
             attended = [attention(place, keys, values, own) for place, own in pairs]
             return torch.stack(attended, 1).view(queries.shape)
         tiled = queries.view(self.tiles, self.width, -1, dim).transpose(1, 2)
