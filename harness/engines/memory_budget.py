@@ -17,6 +17,8 @@ from harness.models.gguf.header import size_of
 
 USABLE_GPU_SHARE = 0.97
 USABLE_HOST_SHARE = 0.85
+# The need is a worst case, with the longest requests all at their last token at once.
+NEARLY_ENOUGH = 0.8
 STATE_COPIES = 2  # An engine that caches prefixes keeps a recurrent state beside the running one.
 
 
@@ -131,17 +133,17 @@ def _note_on_weights(footprints: Sequence[Footprint], free_bytes: int) -> Iterat
 
 
 def _note_on_budget(budget: int, wanted: int, sharing: int, cached: int) -> Iterator[str]:
-    has = f"Each engine has {binary_size(budget)} of KV memory"
-    if 0 < budget < wanted and sharing < wanted:
-        waits = "for it" if budget < sharing else "only in an engine that does not share them"
+    """Say if the KV memory falls well short. A cell's diagnosis says if requests really waited."""
+    has, enough_for = f"Each engine has {binary_size(budget)} of KV memory", budget / NEARLY_ENOUGH
+    if 0 < enough_for < sharing:
+        need = f"the heaviest load could use up to {binary_size(sharing)}"
+        yield f"{has}, where {need}: requests may wait for it."
+    elif 0 < enough_for < wanted:
         yield (
-            f"{has}, where the heaviest load could use up to {binary_size(sharing)} with its "
-            f"prefixes shared, and {binary_size(wanted)} without: requests may wait {waits}."
+            f"{has}, which is enough if it stores shared prefixes once. An engine that does not "
+            f"could use up to {binary_size(wanted)}."
         )
-    elif 0 < budget < wanted:
-        most = binary_size(wanted)
-        yield f"{has}, where the heaviest load could use up to {most}: requests may wait for it."
-    elif 0 < budget < cached:
+    elif 0 < enough_for < cached:
         yield f"{has}, where keeping every prompt takes {binary_size(cached)}: some may be evicted."
 
 

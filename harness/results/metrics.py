@@ -16,10 +16,6 @@ class Estimate(Struct, frozen=True):
     def half_width(self) -> float | None:
         return None if self.low is None or self.high is None else (self.high - self.low) / 2
 
-    def covers(self, value: float) -> bool:
-        """Whether the interval holds the value. A ratio that covers 1 is a tie."""
-        return self.low is not None and self.high is not None and self.low <= value <= self.high
-
 
 class Distribution(Struct, frozen=True, kw_only=True):
     count: int = 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.results.run import Command, Environment, Results
+from harness.results.run import Addition, Command, Environment, Results
 from reports.document import (
     Block,
     Document,
@@ -122,15 +122,23 @@ def title(results: Results) -> str:
 
 def subtitle(results: Results, grid: Grid) -> str:
     environment = results.environment
-    planned = ([cell for cell in point.cells if not cell.added_for] for point in grid.points)
-    repeats = max(map(len, planned), default=0)
     parts = [
         _precisions(environment),
         None if setup.only_attached(environment) else setup.hardware(environment),
         _workloads(results),
-        counted(repeats, "repeat") if repeats else None,
+        _repeats(grid),
     ]
     return " · ".join(filter(None, parts))
+
+
+def _repeats(grid: Grid) -> str | None:
+    def most(*kinds: Addition | None) -> int:
+        return max((sum(c.added_for in kinds for c in p.cells) for p in grid.points), default=0)
+
+    planned, extended = most(None), most(None, Addition.UNDECIDED)
+    if extended > planned:
+        return f"{planned} to {extended} repeats"
+    return counted(planned, "repeat") if planned else None
 
 
 def _precisions(environment: Environment) -> str | None:

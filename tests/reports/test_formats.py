@@ -16,6 +16,7 @@ from harness.results.folder import load_results, save_results
 from harness.results.metrics import Failure
 from reports import formats
 from reports.charts.drawing import draw
+from reports.charts.hover import without_targets
 from reports.document import Code, Document, Note, Notes, Paragraph, charts_in
 from reports.render import junit, markdown, spreadsheet, terminal
 from reports.views.report import run_document
@@ -141,7 +142,7 @@ def test_html_needs_no_other_file(folder):
 
 def test_a_chart_is_drawn_the_same_every_time(folder):
     chart = next(charts_in(run_document(load_results(folder)).blocks))
-    assert draw(chart) == (folder / "charts" / chart.file_name).read_text()
+    assert without_targets(draw(chart)) == (folder / "charts" / chart.file_name).read_text()
 
 
 def test_csv_has_a_row_a_cell_and_leaves_what_was_not_measured_empty(folder, capsys):

@@ -136,6 +136,7 @@ class Llamacpp(GgufAdapter):
     advice = Advice(
         host="llama-server samples and streams each slot on the CPU between steps. "
         "llama-batched-bench shows what its kernels alone can do.",
+        kv_capacity="Raise --ctx-size, or try --cache-type-k q8_0 --cache-type-v q8_0.",
         batch_limit="Raise --parallel, and --ctx-size with it.",
     )
 

@@ -17,7 +17,7 @@ from harness.engines.adapters import llamacpp
 from harness.engines.engine import command_line
 from harness.engines.flags import Flags
 from harness.engines.limits import Limits
-from harness.engines.memory_budget import share_device
+from harness.engines.memory_budget import Footprint, divide, share_device
 from harness.engines.registry import adapter_of
 from harness.engines.spec import EngineSpec, adapter_for, parse_spec
 from harness.models.quantisation import named_scheme
@@ -213,6 +213,15 @@ def test_engines_load_together_as_far_as_they_fit(card):
     shared = share_device(specs, LIMITS)
     assert labels(shared) == [["ref", "vllm", "far"], ["tuned", "llamacpp"]]
     assert "in turn" in shared.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("budget", "shared", "said"), [(9, 0, None), (5, 0, "may wait"), (5, 6, "which is enough if")]
+)
+def test_only_kv_memory_that_falls_well_short_gets_a_warning(budget, shared, said):
+    need = Footprint(spec=FOUR[0], fixed_bytes=GIB, kv_bytes=10 * GIB, shared_bytes=shared * GIB)
+    notes = divide([need], replace(LIMITS, kv_bytes=budget * GIB), 80 * GIB).notes
+    assert [said in note for note in notes] == ([True] if said else [])
 
 
 def test_a_workload_too_large_for_the_card_gets_what_there_is(card):
