@@ -1,52 +1,70 @@
-"""Finds the highest request rate at which an engine meets an SLO.
+"""Finds the highest request rate at which an engine meets an SLO, and confirms a rate near it.
 
 It measures open-loop cells, called probes. It doubles or halves their rate, and then bisects.
+Probes are too short to prove anything, so one long trial follows, a little below their best rate.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from harness.metrics.slo import QUEUE_S, Slo, least_duration_s, screen_slo
-from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
+from harness.metrics.slo import (
+    QUEUE_S,
+    Slo,
+    SloCheck,
+    SloStatus,
+    check_slo,
+    least_duration_s,
+    screen_slo,
+)
+from harness.plan.schedule import Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep
 from harness.results.findings import Verdict
 from harness.results.run import CAPACITY_PRECISION, Capacity, Cell, Probe, Results
+from harness.run import slo_trials
 from harness.run.cells import is_finished
 from harness.run.runner import Runner
+from workloads.sampling import sample
 
 MAX_PROBES = 20
 MAX_RATE = 20_000.0
 PILOT_STREAMS = 16
 SOLO_REQUESTS = 8
 LEAST_BUSY = 1 / 8  # On a server that is busy less of the time, requests hardly ever overlap.
+# At the capacity itself a figure equals its limit, and no trial could confirm it.
+CONFIRMED_SHARE = 0.9
+MOST_LONG_PROBES, LONG_PROBE_STEP = 3, 0.85
+LONG_PROBE_REQUESTS = 2  # Times the fewest that could confirm the SLO.
+RESERVING_SHARE = 2 / 3  # The confirming trial's time is kept from this share of the budget.
 
 
 def bracket(probes: Sequence[Probe]) -> tuple[float | None, float | None]:
-    """Return the highest rate that passed, and the lowest that failed."""
-    passed = max((probe.rate for probe in probes if probe.passed), default=None)
-    failed = min((probe.rate for probe in probes if not probe.passed), default=None)
-    return passed, failed
+    """Return the highest rate that passed below every failure, and the lowest that failed."""
+    failed = min((probe.rate for probe in probes if probe.passed is False), default=None)
+    passed = (probe.rate for probe in probes if probe.passed and probe.rate < (failed or math.inf))
+    return max(passed, default=None), failed
 
 
 def next_rate(probes: Sequence[Probe], start: float, lowest: float) -> float | None:
     """Pick the next rate to probe, no lower than `lowest`, or None when the search is over."""
-    passed, failed = bracket(probes)
-    if passed and failed:
-        rate = math.sqrt(passed * failed) if failed > passed * (1 + CAPACITY_PRECISION) else None
+    passed = bracket(probes)[0]
+    ceiling = min((probe.rate for probe in probes if not probe.passed), default=None)
+    if passed and ceiling:
+        rate = math.sqrt(passed * ceiling) if ceiling > passed * (1 + CAPACITY_PRECISION) else None
     elif passed:
         rate = min(passed * 2, MAX_RATE) if passed < MAX_RATE else None
-    elif failed:
-        rate = failed / 2 if failed / 2 >= lowest else None
+    elif ceiling:
+        rate = ceiling / 2 if ceiling / 2 >= lowest else None
     else:
         rate = min(start, MAX_RATE)
-    return float(f"{rate:.3g}") if rate and len(probes) < MAX_PROBES else None
+    return _rounded(rate) if rate and len(probes) < MAX_PROBES else None
 
 
 def capacity_schedule(plan: Plan) -> Schedule:
-    """Make one open-loop step. It sets the engines' limits, and each probe is made from it."""
+    """Make one open-loop step. It sets the engines' limits, and each probe is drawn from it."""
     planned, *others = plan.workloads
     if others:
         raise PlanError("Capacity is measured for one workload. Pick one with --workload.")
@@ -58,14 +76,19 @@ def capacity_schedule(plan: Plan) -> Schedule:
     if not load.requests:
         load = replace(load, duration_s=load.duration_s or QUEUE_S)
     maker = step_maker(replace(plan, repeats=1))
-    return arrange(maker, [maker.make(planned, load)])
+    return arrange(maker, [slo_trials.whole_step(maker, planned, load)])
 
 
-async def bisect_rates(runner: Runner) -> None:
+async def bisect_rates(runner: Runner, budget_s: float | None = None) -> None:
+    """Find and confirm each engine's capacity. `budget_s` is one engine's time under load."""
+    budget_s = budget_s or runner.journal.results.budget_s or slo_trials.DEFAULT_BUDGET_S
+    runner.journal.change(budget_s=budget_s)
     found = []
     for group in runner.schedule.groups:
         for engine in group:
-            found.append(await find_capacity(runner, engine))
+            search = RateSearch(runner, engine, budget_s=budget_s)
+            await search.bisect()
+            found.append(await search.confirm())
             runner.journal.change(capacity=tuple(found))
 
 
@@ -79,56 +102,171 @@ def is_answered(results: Results) -> bool:
     )
 
 
-async def find_capacity(
-    runner: Runner, engine: PlannedEngine, repeat: int = 0, at_least: float | None = None
-) -> Capacity:
-    """Find an engine's capacity. With `at_least`, start at that rate and look no lower."""
-    (step,) = runner.schedule.steps
-    slo = step.slo
-    assert slo is not None
-    first = _closed(step, PILOT_STREAMS, PILOT_STREAMS)
-    pilot = await runner.measure(PlannedCell(engine, first, repeat))
-    start = at_least or (step.load.rate if step.planned.rate else pilot.requests_per_s)
-    cell, lowest, probes = pilot, at_least or 0.0, list[Probe]()
-    while start and is_finished(cell) and (rate := next_rate(probes, start, lowest)):
-        cell = await runner.measure(PlannedCell(engine, _open(step, rate, pilot), repeat))
-        check = screen_slo(slo, cell)
-        probes.append(Probe(rate=rate, passed=check.met, reason=check.reason))
-        if not check.met and len(probes) == 1 and not at_least:
-            lowest = await _lowest_worth_trying(runner, engine, step, slo)
-    rate, failed_rate = bracket(probes)
-    return Capacity(
-        engine=engine.label,
-        rate=rate,
-        failed_rate=failed_rate,
-        slo=str(slo),
-        probes=tuple(probes),
-    )
+def is_confirmed(results: Results) -> bool:
+    return all(each.confirmed for each in results.capacity)
 
 
-async def _lowest_worth_trying(
-    runner: Runner, engine: PlannedEngine, step: LoadStep, slo: Slo
-) -> float:
-    """Return the lowest rate to probe, or infinity if even lone requests miss the SLO."""
-    solo = await runner.measure(PlannedCell(engine, _closed(step, 1, SOLO_REQUESTS)))
-    if not (check := screen_slo(slo, solo)).met:
-        verb = "misses" if check.missed else "is not known to meet"
-        note = f"{engine.label} {verb} the SLO with one request at a time: {check.reason}"
-        runner.journal.note(note)
-        return math.inf
-    return (solo.requests_per_s or math.inf) * LEAST_BUSY
+@dataclass
+class RateSearch:
+    """Searches for one engine's capacity."""
+
+    runner: Runner
+    engine: PlannedEngine
+    repeat: int = 0
+    budget_s: float = math.inf
+    _probes: list[Probe] = field(default_factory=list)
+    _cells: list[Cell] = field(default_factory=list)
+
+    @property
+    def _step(self) -> LoadStep:
+        return self.runner.schedule.steps[0]
+
+    @property
+    def _slo(self) -> Slo:
+        assert self._step.slo is not None
+        return self._step.slo
+
+    @property
+    def _left_s(self) -> float:
+        return self.budget_s - sum(map(slo_trials.cost_s, self._cells))
+
+    async def bisect(self, at_least: float | None = None) -> float | None:
+        """Return the highest rate that passes a probe. With `at_least`, look no lower than that."""
+        step, lowest = self._step, at_least or 0.0
+        cell = pilot = await self._closed(PILOT_STREAMS, PILOT_STREAMS)
+        start = at_least or (step.load.rate if step.planned.rate else pilot.requests_per_s)
+        while start and is_finished(cell) and (rate := next_rate(self._probes, start, lowest)):
+            usual_s = round(least_duration_s(rate, (pilot.e2e_ms.mean or 0) / 1000), 1)
+            seconds = slo_trials.stated_s(step.planned, rate) or usual_s
+            if self._probes and not self._can_search(seconds):
+                break
+            cell = await self._probe(rate, seconds)
+            if not self._probes[0].passed and len(self._probes) == 1 and not at_least:
+                lowest = await self._lowest_worth_trying()
+        return bracket(self._probes)[0]
+
+    def _can_search(self, seconds: float) -> bool:
+        """Return whether a probe leaves time to confirm the best rate, where that is possible."""
+        if slo_trials.stated_s(self._step.planned, 1.0):
+            return True
+        kept_s = 0.0
+        if rate := bracket(self._probes)[0]:
+            rate *= CONFIRMED_SHARE
+            if slo_trials.least_confirming_s(self._slo, rate) <= self._left_s:
+                kept_s = self._reserved_s(rate)
+        return self._left_s - seconds >= (kept_s if math.isfinite(self.budget_s) else 0)
+
+    async def _lowest_worth_trying(self) -> float:
+        """Return the lowest rate to probe, or infinity if even lone requests miss the SLO."""
+        solo = await self._closed(1, SOLO_REQUESTS)
+        if not slo_trials.is_promising(self._slo, solo, math.inf):
+            check = screen_slo(self._slo, solo)
+            verb = "misses" if check.missed else "is not known to meet"
+            how = f"{verb} the SLO with one request at a time: {check.reason}"
+            self.runner.journal.note(f"{self.engine.label} {how}")
+            return math.inf
+        return (solo.requests_per_s or math.inf) * LEAST_BUSY
+
+    async def confirm(self) -> Capacity:
+        """Measure the one confirming trial, if the budget holds it, and give the answer."""
+        slo = self._slo
+        rate = await self._rate_to_confirm()
+        check = SloCheck(SloStatus.UNKNOWN, "No rate passed.")
+        if rate:
+            check = await self._confirming_trial(rate)
+        best, failed_rate = bracket(self._probes)
+        loads = [(c.rate or 0.0, c) for c in self._cells if c.rate or c.concurrency == 1]
+        hopeless = None if check.met else slo_trials.missed_at_any_load(slo, loads)
+        confirmed = check.met or hopeless is not None
+        if check.missed:  # Short probes at lower rates say no more than those above it did.
+            best = None
+        return Capacity(
+            engine=self.engine.label,
+            rate=rate if check.met else None if hopeless else best,
+            failed_rate=failed_rate,
+            slo=str(slo),
+            probes=tuple(self._probes),
+            confirmed=confirmed,
+            reason=hopeless or ("" if check.met else check.reason),
+            confirming_s=slo_trials.least_confirming_s(slo, rate)
+            if rate and not confirmed
+            else None,
+        )
+
+    async def _rate_to_confirm(self) -> float | None:
+        """Pick a rate with room to spare. Long probes lower it, if they meet a rate limit."""
+        best = bracket(self._probes)[0]
+        if best is None or not all(map(is_finished, self._cells)):
+            return None
+        easy = [c.rate for c in self._cells if c.rate and c.rate <= best and self._is_promising(c)]
+        rate = _rounded(CONFIRMED_SHARE * max([*easy, CONFIRMED_SHARE * best]))
+        stated = slo_trials.stated_s(self._step.planned, rate)
+        for _ in range(0 if stated else MOST_LONG_PROBES):
+            least_s = slo_trials.window_trial_s()
+            spare_s = self._left_s - self._reserved_s(rate)
+            if spare_s < least_s:
+                break
+            wanted_s = LONG_PROBE_REQUESTS * self._slo.least_requests / rate
+            cell = await self._probe(rate, max(min(wanted_s, spare_s / 2), least_s))
+            if self._is_promising(cell):
+                is_clean = not any(each.over for each in cell.over_limit.values())
+                return rate if is_clean else _rounded(LONG_PROBE_STEP * rate)
+            rate = _rounded(LONG_PROBE_STEP * min(rate, slo_trials.admitted_per_s(cell) or rate))
+        return rate
+
+    def _reserved_s(self, rate: float) -> float:
+        return slo_trials.reserved_s(self._slo, rate, self.budget_s * RESERVING_SHARE)
+
+    def _is_promising(self, cell: Cell) -> bool:
+        """Return whether a probe passed with room to spare, and not by one request's luck."""
+        requests = LONG_PROBE_REQUESTS * self._slo.least_requests
+        return slo_trials.is_promising(self._slo, cell, requests)
+
+    async def _confirming_trial(self, rate: float) -> SloCheck:
+        slo, stated = self._slo, slo_trials.stated_s(self._step.planned, rate)
+        wanted_s = slo_trials.wanted_confirming_s(slo, rate, self.budget_s)
+        seconds = stated or min(wanted_s, self._left_s)
+        if stated and not slo_trials.can_confirm(slo, rate, stated):
+            reason = "--requests or --duration made the probes too short to confirm it."
+            return SloCheck(SloStatus.UNKNOWN, reason)
+        if not stated and seconds < slo_trials.least_confirming_s(slo, rate):
+            return SloCheck(SloStatus.UNKNOWN, "The budget left no time for a confirming trial.")
+        check = check_slo(slo, await self._open(rate, seconds))
+        passed = None if check.status is SloStatus.UNKNOWN else check.met
+        self._probes.append(Probe(rate=rate, passed=passed, reason=check.reason, confirming=True))
+        if check.missed:
+            return replace(check, reason=f"The confirming trial missed the SLO: {check.reason}.")
+        return check
+
+    async def _probe(self, rate: float, seconds: float) -> Cell:
+        """Measure a probe. It passes on its figures alone, and fails only if it is sound."""
+        cell = await self._open(rate, seconds)
+        screened = screen_slo(self._slo, cell)
+        check = screened if screened.met else check_slo(self._slo, cell)
+        passed = None if check.status is SloStatus.UNKNOWN else check.met
+        self._probes.append(Probe(rate=rate, passed=passed, reason=check.reason))
+        return cell
+
+    async def _open(self, rate: float, seconds: float) -> Cell:
+        return await self._measure(max(round(rate * seconds), 1), rate=rate)
+
+    async def _closed(self, streams: int, requests: int) -> Cell:
+        return await self._measure(requests, concurrency=streams, rate=None)
+
+    async def _measure(self, requests: int, **level: float | None) -> Cell:
+        """Measure a load that has its own draw of requests and arrivals."""
+        whole = self._step
+        seed = whole.load.seed + len(self._cells)
+        load = replace(whole.load, requests=requests, duration_s=None, seed=seed, **level)
+        step = LoadStep(whole.planned, sample(whole.workload, requests, seed), load)
+        planned = slo_trials.place_of(self.runner, self.engine, step, self.repeat)
+        self._cells.append(await slo_trials.measure_trial(self.runner, planned))
+        return self._cells[-1]
+
+    @property
+    def cells(self) -> Sequence[Cell]:
+        return self._cells
 
 
-def _closed(step: LoadStep, streams: int, requests: int) -> LoadStep:
-    load = replace(step.load, concurrency=streams, rate=None, requests=requests, duration_s=None)
-    return LoadStep(step.planned, step.workload.take(requests), load)
-
-
-def _open(step: LoadStep, rate: float, pilot: Cell) -> LoadStep:
-    duration_s = step.load.duration_s
-    if not step.planned.requests and not step.planned.duration:
-        latency_s = (pilot.e2e_ms.mean or 0) / 1000
-        duration_s = round(least_duration_s(rate, latency_s), 1)
-    return LoadStep(
-        step.planned, step.workload, replace(step.load, rate=rate, duration_s=duration_s)
-    )
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.3g}")

@@ -76,8 +76,8 @@ def tune(
 def size(
     plan: Location | None = None,
     *,
-    routing: str = "round-robin",
-    budget: str | float = "3m",
+    routing: str | None = None,
+    budget: str | float | None = None,
     check: bool = False,
     out: Location | None = None,
     resume: bool = False,

@@ -150,6 +150,10 @@ def doubt_about(cell: Cell, missed: bool) -> Finding | None:
     return next((each for each in grave if not (missed and each.code in SERVERS_OWN)), None)
 
 
+def is_hidden(limit: Limit, cell: Cell) -> bool:
+    return check_limit(limit, cell).status is SloStatus.UNKNOWN
+
+
 def failure_tally(cell: Metrics) -> Tally:
     return Tally(cell.requests_failed, cell.requests_ok + cell.requests_failed)
 

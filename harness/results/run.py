@@ -8,7 +8,7 @@ from harness.results.engines import Agreement, EngineRecord, Fidelity
 from harness.results.findings import Diagnosis, Finding, Severity, Verdict
 from harness.results.metrics import Metrics
 from harness.results.profile import Profile
-from harness.results.sizing import Calibration, Comparison, Sizing
+from harness.results.sizing import Calibration, Comparison, SizeOptions, Sizing
 from harness.results.telemetry import Ceiling, Telemetry, Timeline
 from harness.results.tuning import Tuning
 
@@ -102,16 +102,22 @@ class WorkloadRecord(Struct, frozen=True, kw_only=True):
 
 class Probe(Struct, frozen=True, kw_only=True):
     rate: float
-    passed: bool
+    passed: (
+        bool | None
+    )  # None: unknown. A probe that is not confirming passes on its figures alone.
     reason: str
+    confirming: bool = False
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
     engine: str
-    rate: float | None  # The highest rate that met the SLO.
-    failed_rate: float | None  # The lowest that did not.
+    rate: float | None  # The confirmed rate, or else the highest that passed a probe.
+    failed_rate: float | None  # The lowest that missed the SLO.
     slo: str
     probes: tuple[Probe, ...]
+    confirmed: bool = False  # Trials confirm `rate`, or that no rate meets the SLO.
+    reason: str = ""  # Why it is unconfirmed, or why no rate meets the SLO.
+    confirming_s: float | None = None  # The shortest trial that could confirm it.
 
 
 class Environment(Struct, frozen=True, kw_only=True):
@@ -144,6 +150,10 @@ class Results(Struct, frozen=True, kw_only=True):
     tuning: tuple[Tuning, ...] = ()
     calibration: tuple[Calibration, ...] = ()
     sizing: tuple[Sizing, ...] = ()
+    size_options: SizeOptions | None = None
+    budget_s: float | None = (
+        None  # Of `size` or `capacity`, for each engine. A resumed run keeps it.
+    )
     prediction_checks: tuple[Comparison, ...] = ()
     profiles: tuple[Profile, ...] = ()
     notes: tuple[str, ...] = ()

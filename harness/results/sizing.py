@@ -16,6 +16,19 @@ Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
+class Delays(Struct, frozen=True, kw_only=True):
+    """The requests that took far longer than the simulator's costs explain."""
+
+    requests: int = 0  # How many were looked at.
+    late: int = 0
+    ms: tuple[Ms, ...] = ()  # Evenly spaced quantiles of the late ones' extra time.
+
+
+class Tails(Struct, frozen=True, kw_only=True):
+    first_token: Delays = Delays()
+    later_tokens: Delays = Delays()
+
+
 class BatchingModel(Struct, frozen=True, kw_only=True, tag="batching", tag_field="kind"):
     """A server that works in steps, which all of its requests share. None: no limit was met."""
 
@@ -39,6 +52,7 @@ class BatchingModel(Struct, frozen=True, kw_only=True, tag="batching", tag_field
     kv_tokens: Count | None = None
     caches_prefixes: bool = False
     copies_prefixes: bool = False  # Requests that run together each need a copy of their own.
+    tails: Tails = Tails()
 
 
 class SlotModel(Struct, frozen=True, kw_only=True, tag="slots", tag_field="kind"):
@@ -53,6 +67,7 @@ class SlotModel(Struct, frozen=True, kw_only=True, tag="slots", tag_field="kind"
     token_ms: Ms = 0.0  # and more for each token after the first.
     closing_ms: Ms = 0.0  # From the last token to the end.
     caches_prefixes: bool = False
+    tails: Tails = Tails()
 
 
 ServerModel = BatchingModel | SlotModel
@@ -151,8 +166,18 @@ class Trial(Struct, frozen=True, kw_only=True):
 
     replicas: int | None  # None: it was idle, with one request at a time.
     comparison: Comparison
-    meets_slo: bool | None  # None: the cell is invalid, or hides a limited figure.
+    meets_slo: bool | None  # None: it is too short to tell, suspect, or hides a limited figure.
     reason: str
+    confirming: bool = False  # The others only search.
+    requests: int | None = None
+    duration_s: float | None = None
+
+
+class SizeOptions(Struct, frozen=True, kw_only=True):
+    """The options of `size` that are not in its plan. A resumed run keeps them."""
+
+    routing: Routing = "round-robin"
+    check: bool = False  # Only compare predictions with measurements of the plan's loads.
 
 
 class Sizing(Struct, frozen=True, kw_only=True):
@@ -165,10 +190,14 @@ class Sizing(Struct, frozen=True, kw_only=True):
     replicas: int | None  # None: no number of them was found to meet the SLO.
     predicted_replicas: int | None  # Before any measurement could overrule it.
     basis: Literal["measured", "predicted"] = "predicted"  # Whether a trial confirmed `replicas`.
+    replica_range: tuple[int, int | None] | None = None  # Fewest not ruled out, and that passed.
+    unconfirmed: str = ""  # Why no trial confirmed the answer.
+    confirming_s: float | None = None  # The shortest trial that could.
     limit: str = ""  # The limiting metric, or why there is no number.
     predicted_headroom: float | None = None  # The load can grow by this share.
     cost_per_hour: float | None = None
     cost_per_million_tokens: float | None = None  # Output tokens, at this rate.
     fleets: tuple[Fleet, ...] = ()
     trials: tuple[Trial, ...] = ()
+    tails: Tails = Tails()  # Seen in the trials. `predict` adds them to the calibration's.
     caveats: tuple[str, ...] = ()

@@ -55,6 +55,17 @@ class Contribution(Struct, frozen=True, kw_only=True):
     needed: bool = False  # Without it the winner fails, or its objective is 0.
 
 
+class SloOutcome(Struct, frozen=True, kw_only=True):
+    """Whether the recommended setting met the SLO in a confirming trial."""
+
+    met: bool | None  # None: unknown.
+    reason: str
+    rate: float | None = None  # Of the trial, if it was an open loop.
+    requests: int = 0
+    duration_s: float | None = None
+    confirming_s: float | None = None  # The shortest trial that could confirm it.
+
+
 class Tuning(Struct, frozen=True, kw_only=True):
     engine: str
     flags: tuple[str, ...] = ()  # What to add to the defaults.
@@ -68,6 +79,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
     pairs: int = 0
     restarted: bool = True  # Each half of each pair had an engine process of its own.
     contributions: tuple[Contribution, ...] = ()
+    slo: SloOutcome | None = None  # None without an SLO, and until the search has ended.
     objective: str
     max_kl: float | None = None
     budget_s: float

@@ -6,7 +6,6 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from harness.load.records import read_records
-from harness.plan.schedule import PlannedCell
 from harness.plan.schema import PlannedEngine
 from harness.plan.steps import LoadStep
 from harness.progress import Progress
@@ -14,9 +13,11 @@ from harness.results.engines import EngineRecord
 from harness.results.run import Cell
 from harness.results.sizing import Calibration, Probed
 from harness.run.runner import Runner
+from harness.run.slo_trials import place_of
 from harness.size.parameter_fit import fit
 from harness.size.predict import compare
 from harness.size.probes import Probe, Prober, Purpose, Reading, first_probe, most_held
+from harness.size.tails import pooled, tails_in
 
 RUNNING_SERVER_CONTEXT = 2048  # A running server needs no more memory for longer probes.
 
@@ -32,11 +33,12 @@ async def calibrate(runner: Runner, engine: PlannedEngine, budget_s: float) -> C
     readings, record = [reading for reading, _ in taken], journal.record_of(engine.label)
     journal.tell(Progress(stage=f"fitting the simulator to {engine.label}"))
     server = await asyncio.to_thread(fit, readings, _reported(record, "slots"))
+    tails = pooled([tails_in(server, each.probe.workload, each.records) for each in readings])
     requests = [each for reading in readings for each in reading.probe.workload.requests]
     calibration = Calibration(
         engine=engine.label,
         conditions=record.conditions,
-        server=server,
+        server=replace(server, tails=tails),
         probed=Probed(
             input_tokens=max(request.input_tokens for request in requests),
             context_tokens=max(request.total_tokens for request in requests),
@@ -61,8 +63,7 @@ async def _take_probes(
 
     async def take(probe: Probe) -> Reading | None:
         step = _step(runner, engine, probe)
-        repeat = sum(cell.point == step.point for _, cell in taken)
-        cell = await runner.measure(PlannedCell(engine, step, repeat))
+        cell = await runner.measure(place_of(runner, engine, step))
         if not cell.folder or not cell.requests_ok:
             return None
         taken.append((Reading(probe, read_records(runner.journal.folder / cell.folder)), cell))

@@ -1,151 +1,153 @@
-"""Decides how many replicas are needed. Measurements of one replica overrule the simulator."""
+"""Decides how many replicas are needed, and whether the trials confirm it."""
 
-import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.metrics.slo import Slo, SloStatus, screen_slo
+from harness.metrics.evidence import Tally
+from harness.metrics.slo import Slo, SloCheck, SloStatus, check_slo, screen_slo
 from harness.plan.steps import LoadStep
-from harness.results.run import Cell
-from harness.results.sizing import Calibration, Comparison, Figures, Routing, Sizing, Trial
-from harness.size.fleets import FleetSearch, figure_ms, tightest
+from harness.results.sizing import Calibration, Sizing, Trial
+from harness.run.slo_trials import least_confirming_s
+from harness.size.fleets import FleetSearch, can_predict, tightest
 from harness.size.predict import caveats, saturation
+from harness.size.tails import pooled
+from harness.size.trials import Measured, TrialPlanner
 
 INDEPENDENT_TURNS = (
     "To hold the rate, a session's turns were sent without waiting for each other. Real turns are "
     "further apart, so they may get fewer cache hits."
 )
-MOST_TRIALS = 5
-PESSIMISTIC = 1.25  # A prediction this far above the measurement may have asked for too many.
 
 
-def judge(cell: Cell, comparison: Comparison, slo: Slo, replicas: int | None) -> Trial:
-    """Check one trial against the SLO. A replica that fails part of its share misses it too."""
-    check = screen_slo(slo, cell)
-    meets, reason = None if check.status is SloStatus.UNKNOWN else check.met, check.reason
-    if cell.requests_failed and cell.requests_ok and replicas:
-        meets = False
-        reason = f"{cell.requests_failed:,} requests failed ({cell.failures[0].cause})"
-    return Trial(replicas=replicas, comparison=comparison, meets_slo=meets, reason=reason)
-
-
-def _breach(figures: Figures, slo: Slo) -> str:
-    limit, used = tightest(figures, slo)
-    name, value_ms = limit.metric.short_name, used * limit.limit_ms
-    return f"{name} is {value_ms:,.1f} ms, over {limit.limit_ms:,g} ms"
-
-
-def corrected_slo(idle: Trial, slo: Slo) -> Slo:
-    """Widen each limit by as much as the simulator overstated an idle server's figure."""
-    limits = []
-    for limit in slo.limits:
-        predicted_ms = figure_ms(idle.comparison.predicted, limit) or 0
-        bias = predicted_ms / (figure_ms(idle.comparison.measured, limit) or math.inf)
-        limits.append(replace(limit, limit_ms=limit.limit_ms * max(bias, 1.0)))
-    return Slo(tuple(limits))
-
-
-def next_replicas(trials: Sequence[Trial], slo: Slo, least: int) -> int | None:
-    """Pick the fleet to try next, or None: more after a miss, fewer after an easy pass."""
-    loaded = [trial for trial in trials if trial.replicas]
-    last = loaded[-1]
-    if last.meets_slo is None or len(loaded) >= MOST_TRIALS:
-        return None
-    failed = max((trial.replicas or 0 for trial in loaded if not trial.meets_slo), default=0)
-    passed = min((trial.replicas or 0 for trial in loaded if trial.meets_slo), default=0)
-    if not passed:
-        return failed + math.ceil(failed / 8) * (1 << (len(loaded) - 1))
-    if failed:
-        return (failed + passed) // 2 if passed - failed > 1 else None
-    predicted, measured = (
-        tightest(figures, slo)[1]
-        for figures in (last.comparison.predicted, last.comparison.measured)
-    )
-    fewer = max(passed - math.ceil(passed / 8), least)
-    return fewer if predicted > PESSIMISTIC * measured and fewer < passed else None
-
-
-def _holds_over_time(trial: Trial, search: FleetSearch, routing: Routing) -> bool:
-    """Return whether a pass with fewer replicas than predicted is more than a short trial's luck.
-
-    It is if the simulator expected this trial to miss, or if a long simulation passes once it is
-    scaled by measured ÷ predicted.
-    """
-    assert trial.replicas is not None
-    steady = search.outcome(trial.replicas, routing).fleet.predicted
-    figures = trial.comparison.predicted, trial.comparison.measured, steady
-    predicted, measured, lasting = (tightest(each, search.slo)[1] for each in figures)
-    return predicted > 1 or lasting * measured <= predicted
-
-
-def conclude(
-    calibration: Calibration,
-    step: LoadStep,
-    search: FleetSearch,
-    routing: Routing,
-    predicted: int | None,
-    trials: Sequence[Trial],
-) -> Sizing:
-    slo, demand, last = step.slo, search.demand, trials[-1]
-    assert slo is not None
-    passes = {trial.replicas: trial for trial in trials if trial.replicas and trial.meets_slo}
-    lucky = [
-        count
-        for count, trial in passes.items()
-        if count < (predicted or 0) and not _holds_over_time(trial, search, routing)
-    ]
-    passed = min(passes.keys() - lucky, default=None)
-    replicas = passed or (last.replicas if last.meets_slo is None else None)
-    streams = search.outcome(replicas, routing).streams if replicas else 1.0
-    doubts = caveats(calibration, step, streams)
-    if last.meets_slo is None:
-        doubts += (f"The last measurement cannot be used. {last.reason}",)
-    doubts += tuple(
-        f"With {count}, a short measurement met the SLO, but a longer load is predicted to miss it."
-        for count in lucky
-        if count < (replicas or math.inf)
-    )
-    if demand.load.rate and step.workload.conversations < len(step.workload.requests):
-        doubts += (INDEPENDENT_TURNS,)
+def conclude(planner: TrialPlanner, done: Sequence[Measured]) -> Sizing:
+    """Give the answer that the trials support. Only the confirming trial can confirm a fleet."""
+    search, predicted = planner.search, planner.predicted
+    slo, demand = search.slo, search.demand
+    loaded = [each for each in done if each.replicas]
+    lightest = max((each.replicas or 0 for each in loaded), default=None)
     sizing = Sizing(
-        engine=calibration.engine,
-        workload=step.workload.name,
+        engine=done[0].cell.engine,
+        workload=demand.workload.name,
         rate=demand.rate,
         peak_s=demand.peak_s,
         slo=str(slo),
-        routing=routing,
-        replicas=replicas,
+        routing=planner.routing,
+        replicas=None,
         predicted_replicas=predicted,
-        basis="measured" if passed or last.meets_slo is False else "predicted",
-        trials=tuple(trials),
-        caveats=doubts,
+        trials=tuple(_stored(each, slo) for each in done),
+        # At a heavier load, a queue that the simulator underrates would pass for a tail.
+        tails=pooled([each.tails for each in done if each.replicas in (None, lightest)]),
     )
+    if reason := planner.why_no_fleet(done):
+        return replace(sizing, basis="measured", limit=reason)
+    missed = [
+        each
+        for each in loaded
+        if check_slo(slo, each.cell).missed and (each.confirming or not planner.passes(each))
+    ]
+    worst = max(missed, key=lambda each: each.replicas or 0, default=None)
+    least = (worst.replicas or 0) + 1 if worst else search.least
+    if worst:
+        limit = f"with {worst.replicas}, {screen_slo(slo, worst.cell).reason}"
+        sizing = replace(sizing, limit=limit)
+    final = next((each for each in done if each.confirming), None)
+    check = _confirmation(final, done, slo) if final else _without_confirming(planner, done)
+    if final and final.replicas and check.met:
+        span = min(least, final.replicas), final.replicas
+        return replace(sizing, replicas=final.replicas, basis="measured", replica_range=span)
+    passed = final.replicas if final else planner.best(loaded)
+    # A trial that confirms nothing cannot overrule the simulator in the fleet's favour.
+    replicas = max(passed or 0, predicted) if predicted else None
+    if worst and (replicas or 0) < least:
+        replicas = None
+    if not predicted and not worst:
+        sizing = replace(sizing, limit=_why_none_predicted(search))
+    least = min(least, replicas or least)
+    return replace(
+        sizing,
+        replicas=replicas,
+        replica_range=(least, replicas if passed else None),
+        unconfirmed=check.reason,
+        confirming_s=least_confirming_s(slo, demand.rate / (replicas or least)),
+    )
+
+
+def _stored(trial: Measured, slo: Slo) -> Trial:
+    check = check_slo(slo, trial.cell)
+    return Trial(
+        replicas=trial.replicas,
+        comparison=trial.comparison,
+        meets_slo=None if check.status is SloStatus.UNKNOWN else check.met,
+        reason=check.reason,
+        confirming=trial.confirming,
+        requests=trial.cell.requests_ok + trial.cell.requests_failed,
+        duration_s=trial.cell.duration_s,
+    )
+
+
+def _confirmation(final: Measured, done: Sequence[Measured], slo: Slo) -> SloCheck:
+    """Check the confirming trial. Slow requests in trials at no more load count against it too."""
+    check = check_slo(slo, final.cell)
+    if check.missed:
+        return replace(check, reason=f"The confirming trial missed the SLO: {check.reason}.")
+    lighter = [e.cell for e in done if not e.replicas or e.replicas >= (final.replicas or 0)]
+    for limit in slo.limits if check.met else ():
+        tally = sum((limit.tally(cell) for cell in lighter), Tally())
+        is_percentile = limit.statistic.startswith("p")
+        if is_percentile and tally.over and not tally.is_surely_under(limit.allowed_share):
+            reason = f"The last trial met {limit}, but earlier ones had too many slow requests."
+            return SloCheck(SloStatus.UNKNOWN, reason)
+    return check
+
+
+def _without_confirming(planner: TrialPlanner, done: Sequence[Measured]) -> SloCheck:
+    """Say why there was no confirming trial."""
+    last, searched = screen_slo(planner.search.slo, done[-1].cell), [e for e in done if e.replicas]
+    if last.status is SloStatus.UNKNOWN:
+        return last
+    if searched and not planner.best(searched):
+        reason = "No fleet that was tried met the SLO with room to spare."
+    elif planner.planned.requests or planner.planned.duration:
+        reason = "--requests or --duration made the trials too short to confirm it."
+    else:
+        reason = "The budget left no time for a confirming trial."
+    return SloCheck(SloStatus.UNKNOWN, reason)
+
+
+def _why_none_predicted(search: FleetSearch) -> str:
+    limit, used = tightest(search.idle, search.slo)
+    if used <= 1:
+        return "every fleet that was simulated misses it"
+    figure = f"{limit.metric.short_name} is {used * limit.limit_ms:,.1f} ms"
+    return f"even on an idle server, the predicted {figure}, over {limit.limit_ms:,g} ms"
+
+
+def explained(
+    sizing: Sizing, calibration: Calibration, step: LoadStep, search: FleetSearch
+) -> Sizing:
+    """Add the caveats, the simulated fleets, and the headroom if the simulator was right."""
+    replicas, routing = sizing.replicas, sizing.routing
+    streams = search.outcome(replicas, routing).streams if replicas else 1.0
+    doubts = caveats(calibration, step, streams)
+    if search.demand.load.rate and step.workload.conversations < len(step.workload.requests):
+        doubts += (INDEPENDENT_TURNS,)
     if replicas is None:
-        return replace(sizing, limit=_why_none(search, last, slo))
-    return _with_headroom(sizing, search, replicas)
-
-
-def _why_none(search: FleetSearch, last: Trial, slo: Slo) -> str:
-    if last.replicas:
-        return f"with as many as {last.replicas:,}, {last.reason}"
-    if last.meets_slo is False:
-        return f"even on an idle server, {last.reason}"
-    if tightest(search.idle, slo)[1] > 1:
-        return f"even on an idle server, the predicted {_breach(search.idle, slo)}"
-    return "every fleet that was simulated misses it"
-
-
-def _with_headroom(sizing: Sizing, search: FleetSearch, replicas: int) -> Sizing:
-    """Add the simulated fleets, and the headroom if no measurement overruled the simulator."""
-    doubts = sizing.caveats + saturation(search.capacity_share(replicas))
+        return replace(sizing, caveats=doubts)
+    doubts += saturation(search.capacity_share(replicas))
+    doubts += tuple(
+        f"{each.replicas} may be enough: a trial met the SLO, with too little room to confirm it."
+        for each in sizing.trials
+        if each.replicas
+        and sizing.replica_range
+        and sizing.replica_range[0] <= each.replicas < replicas
+        and tightest(each.comparison.measured, search.slo)[1] <= 1
+    )
     sizing = replace(sizing, fleets=search.curves(replicas), caveats=doubts)
-    if replicas == sizing.predicted_replicas:
-        headroom, limit = search.headroom(replicas, sizing.routing)
-        return replace(sizing, predicted_headroom=headroom, limit=limit)
-    misses = [trial for trial in sizing.trials if trial.meets_slo is False]
-    limits = [f"with {trial.replicas}, {trial.reason}" for trial in misses]
-    return replace(sizing, limit=limits[-1] if limits else "")
+    if replicas != sizing.predicted_replicas or not can_predict(search.slo):
+        return sizing
+    headroom, limit = search.headroom(replicas, routing)
+    return replace(sizing, predicted_headroom=headroom, limit=limit)
 
 
 def priced(sizing: Sizing, search: FleetSearch, replica_price: float | None) -> Sizing:

@@ -1,5 +1,6 @@
 """Works out the load that a fleet must serve, and simulates how many replicas meet an SLO."""
 
+import itertools
 import math
 from bisect import bisect_left
 from collections import Counter
@@ -13,10 +14,18 @@ from harness.load.spec import Load
 from harness.metrics.catalog import find_metric
 from harness.metrics.slo import Limit, Slo, SloStatus, screen_slo
 from harness.metrics.timing import Floats
-from harness.results.sizing import Calibration, Figures, Fleet, Routing
-from harness.size.simulator.simulation import Simulation, figures_of, metrics_of, outline_of
+from harness.results.sizing import Calibration, Figures, Fleet, Routing, Tails
+from harness.size.simulator.simulation import (
+    Simulation,
+    is_predictable,
+    metrics_of,
+    outline_of,
+    predicted_figures,
+)
 from harness.verdict.rules.steadiness import queue_growth
 from workloads.fitting import keep
+from workloads.request import Request
+from workloads.sampling import sample
 from workloads.workload import Workload
 
 MOST_SIMULATED = 16  # At a steady rate, a larger fleet is scaled down to this many replicas.
@@ -59,8 +68,8 @@ def demands(workload: Workload, load: Load) -> list[Demand]:
 
     The peaks are the busiest minutes by requests, input and output, and the sharpest burst's.
     """
-    if load.rate:  # Turns that waited for each other would hold a short load far below its rate.
-        return [Demand(independent(workload), load, load.rate)]
+    if load.rate:
+        return [Demand(workload, load, load.rate)]
     requests = workload.requests
     arrivals_s = np.array([request.arrival_s or 0.0 for request in requests])
     tokens = np.array([(1, request.input_tokens, request.output_tokens) for request in requests])
@@ -90,7 +99,7 @@ def demands(workload: Workload, load: Load) -> list[Demand]:
 
 
 def independent(workload: Workload) -> Workload:
-    """Let no turn wait for another, so that a closed loop keeps all of its streams busy."""
+    """Let no turn wait for another, so that a load keeps its rate or all of its streams."""
     requests = (replace(each, after=None, agent=0, think_ms=0) for each in workload.requests)
     return replace(workload, requests=tuple(requests))
 
@@ -101,8 +110,9 @@ def capacity_per_s(calibration: Calibration, workload: Workload) -> float:
     streams = 2 * limit if limit else calibration.probed.streams
     rounds = max(SATURATING_ROUNDS, LEAST_SATURATING_REQUESTS // streams)
     load = Load(concurrency=streams, requests=streams * rounds)
-    sample = independent(workload.take(min(len(workload.requests), streams * rounds)))
-    ends_ms = [job.end_ms for job in Simulation(calibration.server, sample, load).jobs]
+    drawn = independent(sample(workload, min(len(workload.requests), streams * rounds)))
+    server = replace(calibration.server, tails=Tails())  # A late request would idle its stream.
+    ends_ms = [job.end_ms for job in Simulation(server, drawn, load).jobs]
     first, last = streams - 1, streams * (rounds - 1) - 1  # Without the ramp and the tail.
     return 1e3 * (last - first) / max(ends_ms[last] - ends_ms[first], 1e-3)
 
@@ -112,6 +122,10 @@ def figure_ms(figures: Figures, limit: Limit) -> float | None:
     if limit.name.startswith("ttft_ms.") and not figures.ttft_ms.count:
         return find_metric(limit.name.replace("ttft", "e2e")).read(figures)
     return limit.metric.read(figures)
+
+
+def can_predict(slo: Slo) -> bool:
+    return all(map(is_predictable, slo.limits))
 
 
 def tightest(figures: Figures, slo: Slo) -> tuple[Limit, float]:
@@ -132,10 +146,18 @@ class FleetSearch:
         self._server = calibration.server
         self._capacity_per_s = capacity_per_s(calibration, demand.workload)
         self._outcomes: dict[tuple[int, Routing, float], Outcome] = {}
-        count = min(len(demand.workload.requests), IDLE_REQUESTS)
-        alone = independent(demand.workload.take(count))
-        self.idle = figures_of(metrics_of(Simulation(self._server, alone, Load(concurrency=1))))
+        self._drawn: dict[tuple[int, int], Workload] = {}
+        alone = Simulation(self._server, self.drawn(IDLE_REQUESTS), Load(concurrency=1))
+        idle = metrics_of(alone, slo)
+        self.idle = predicted_figures(idle, slo)
+        self.idle_slow_share = max(limit.tally(idle).share for limit in slo.limits)
         self.latency_s = (self.idle.e2e_ms.mean or 0) / 1e3
+
+    def drawn(self, count: int, seed: int = 0) -> Workload:
+        """Draw requests from the whole of the demand's workload."""
+        if (count, seed) not in self._drawn:
+            self._drawn[count, seed] = independent(sample(self.demand.workload, count, seed))
+        return self._drawn[count, seed]
 
     @property
     def least(self) -> int:
@@ -185,13 +207,14 @@ class FleetSearch:
         if key not in self._outcomes:
             simulation = self._simulate(self.demand.times(growth), replicas, routing)
             metrics = metrics_of(simulation, self.slo)
-            figures = figures_of(metrics)
+            figures = predicted_figures(metrics, self.slo)
             limit, used = tightest(figures, self.slo)
             binding = limit.metric.short_name if used > 1 else ""
             overloaded = growth * self.capacity_share(replicas) >= 1
             if overloaded or (not binding and queue_growth(outline_of(simulation))):
                 binding = THROUGHPUT
-            unknown = not binding and screen_slo(self.slo, metrics).status is SloStatus.UNKNOWN
+            unmeasured = screen_slo(self.slo, metrics).status is SloStatus.UNKNOWN
+            unknown = not binding and (unmeasured or not can_predict(self.slo))
             fleet = Fleet(
                 routing=routing,
                 replicas=replicas,
@@ -203,7 +226,12 @@ class FleetSearch:
         return self._outcomes[key]
 
     def _simulate(
-        self, demand: Demand, replicas: int, routing: Routing, count: int | None = None
+        self,
+        demand: Demand,
+        replicas: int,
+        routing: Routing,
+        count: int | None = None,
+        seed: int = 0,
     ) -> Simulation:
         """Simulate a fleet, with `count` requests per replica or enough for a steady state."""
         if not demand.load.rate:
@@ -216,35 +244,72 @@ class FleetSearch:
         )
         requests = count * simulated if count else round(steady)
         load = replace(demand.load, rate=rate, requests=requests, duration_s=None)
-        return Simulation(self._server, demand.workload, load, simulated, routing)
+        load = replace(load, seed=load.seed + seed)
+        # Rounding up lets simulations of nearby rates share one draw.
+        workload = self.drawn(
+            count * simulated if count else math.ceil(requests / 1000) * 1000, seed
+        )
+        return Simulation(self._server, workload, load, simulated, routing)
 
-    def share(self, replicas: int, routing: Routing, count: int) -> tuple[Workload, Load]:
-        """Return one replica's load: about `count` requests, or its part of a trace's peak."""
+    def share(
+        self, replicas: int, routing: Routing, count: int, seed: int = 0
+    ) -> tuple[Workload, Load]:
+        """Return one replica's load, of about `count` requests. Each seed gives another draw."""
         workload, load = self.demand.workload, self.demand.load
         plain = workload.conversations == len(workload.requests) and not workload.reusable_tokens
         if load.rate and (replicas == 1 or (plain and routing == "round-robin")):
             # Every Nth of gamma arrivals is gamma again, with N times the shape.
-            return workload, replace(
+            return self.drawn(count, seed), replace(
                 load,
                 rate=load.rate / replicas,
                 arrival="constant" if load.arrival == "constant" else "gamma",
                 burstiness=replicas * (load.burstiness if load.arrival == "gamma" else 1.0),
                 requests=count,
                 duration_s=None,
+                seed=load.seed + seed,
             )
-        jobs = self._simulate(self.demand, replicas, routing, count).jobs
-        tokens = Counter[int]()
-        for job in jobs:
-            tokens[job.replica] += job.input_tokens - job.cached_tokens + job.output_tokens
-        ((busiest, _),) = tokens.most_common(1)
-        own = sorted((job.sent_ms, job.index) for job in jobs if job.replica == busiest)
-        requests = tuple(
-            replace(workload.at(index), arrival_s=round((sent_ms - own[0][0]) / 1e3, 6))
-            for sent_ms, index in own
-        )
+        shares = _shares(self._simulate(self.demand, replicas, routing, count, seed))
+        if peak_s := self.demand.peak_s:
+            seconds = count * replicas / self.demand.rate
+            requests = _in_turn(shares, peak_s[1] - peak_s[0], seconds)
+        else:
+            requests = shares[0]
         name = f"{workload.name}, 1 of {replicas} at {self.demand.rate:.4g} req/s by {routing}"
-        replay = replace(load, rate=None, requests=len(requests), duration_s=None)
-        return independent(replace(workload, name=name, requests=requests)), replay
+        load = replace(
+            load, rate=None, requests=len(requests), duration_s=None, seed=load.seed + seed
+        )
+        return independent(replace(workload, name=name, requests=tuple(requests))), load
+
+
+def _shares(simulation: Simulation) -> list[list[Request]]:
+    """Return the requests that each replica was sent, with their times, busiest replica first."""
+    tokens, shares = Counter[int](), dict[int, list[Request]]()
+    for job in sorted(simulation.jobs, key=lambda job: (job.sent_ms, job.index)):
+        tokens[job.replica] += job.input_tokens - job.cached_tokens + job.output_tokens
+        request = replace(simulation.workload.at(job.index), arrival_s=job.sent_ms / 1e3)
+        shares.setdefault(job.replica, []).append(request)
+    return [_moved(shares[replica], 0.0, 0) for replica, _ in tokens.most_common()]
+
+
+def _in_turn(shares: list[list[Request]], period_s: float, seconds: float) -> list[Request]:
+    """Play one replica's share of a peak after another's, to fill this many seconds."""
+    requests: list[Request] = []
+    start_s, laps = 0.0, 1 + max(request.lap for share in shares for request in share)
+    for turn, share in enumerate(itertools.cycle(shares)):
+        if start_s >= seconds:
+            break
+        requests += _moved(share, start_s, turn * laps)
+        start_s = max(start_s + period_s, requests[-1].arrival_s or 0)
+    return [each for at, each in enumerate(requests) if at < 2 or (each.arrival_s or 0) < seconds]
+
+
+def _moved(requests: list[Request], start_s: float, laps: int) -> list[Request]:
+    """Start the requests at another time. A later lap gives them fresh prefixes."""
+    shift_s = start_s - (requests[0].arrival_s or 0)
+    return [
+        replace(each, arrival_s=round((each.arrival_s or 0) + shift_s, 6), lap=each.lap + laps)
+        for each in requests
+    ]
 
 
 def _scaled(figures: Figures, factor: float) -> Figures:

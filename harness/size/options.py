@@ -7,16 +7,15 @@ from typing import get_args
 from msgspec.structs import replace
 
 from harness.load.spec import Load
-from harness.metrics.slo import QUEUE_S
 from harness.plan.reading import LEVELS, make_plan
 from harness.plan.schedule import Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedWorkload
 from harness.plan.steps import LoadStep, LoadStepMaker
 from harness.plan.tables import Table
 from harness.results.sizing import Routing
+from harness.run.slo_trials import whole_step
 from tokendyno_errors import UsageError, suggest
 
-DRAWN_REQUESTS = 2048  # Draw this many from a preset, so that a fleet seldom sees a repeat.
 # Probes reach this far even for a shorter workload, so that `predict` can answer for others.
 PROBED_CONTEXT = 1024
 
@@ -49,17 +48,13 @@ def _as_demand(planned: PlannedWorkload) -> PlannedWorkload:
 
 def _demanded(maker: LoadStepMaker, planned: PlannedWorkload, load: Load) -> LoadStep:
     """Make the step to size for. --requests and --duration only limit the trial's length."""
-    drawn = DRAWN_REQUESTS if planned.spec.is_preset and not planned.spec.sessions else None
-    sized = Load(rate=1.0, requests=drawn, duration_s=None if drawn else QUEUE_S)
-    step = maker.make(planned, sized)
+    step = whole_step(maker, planned, load)
     if load.replay and not step.workload.duration_s:
         raise PlanError(
             f"Sizing needs a request rate, and {step.workload.name} has no timestamps. "
             "Give --rate, such as --rate 100."
         )
-    own = step.load
-    load = replace(load, seed=own.seed, workers=own.workers, ray=own.ray)
-    return LoadStep(planned, step.workload, load)
+    return step
 
 
 def prediction_steps(file: Path, flags: Table) -> list[LoadStep]:

@@ -1,16 +1,16 @@
 """Predicts a load's figures from a calibration, with the reasons to doubt them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from harness.plan.steps import CHOICE_FIELDS, LoadStep
 from harness.plan.tables import Table, tidy
 from harness.results.folder import PLAN, load_results
-from harness.results.run import Cell
+from harness.results.run import Cell, Results
 from harness.results.sizing import (
     CALIBRATION_VERSION,
     BatchingModel,
@@ -20,9 +20,11 @@ from harness.results.sizing import (
     Routing,
     ServerModel,
 )
-from harness.size.fleets import capacity_per_s
+from harness.size.fleets import can_predict, capacity_per_s
+from harness.size.measured import Measurement, held_to, measurements_of
 from harness.size.options import parse_routing, prediction_steps
-from harness.size.simulator.simulation import Simulation, figures_of, metrics_of
+from harness.size.simulator.simulation import Simulation, figures_of, metrics_of, predicted_figures
+from harness.size.tails import pooled
 from tokendyno_errors import UsageError, suggest
 from tokendyno_waits import waiting
 from workloads.workload import Workload
@@ -46,19 +48,21 @@ def predictions(run: Path, flags: Table, replicas: int, routing: str) -> list[Pr
         raise UsageError(f"A prediction cannot change {fixed[0]}. Calibrate again with `size`.")
     router = parse_routing(routing)
     labels = flags.get("engines") or []
-    calibrations = _calibrations(run, [labels] if isinstance(labels, str) else labels)
+    results = load_results(run)
+    calibrations = _calibrations(run, results, [labels] if isinstance(labels, str) else labels)
     steps = prediction_steps(
         (run if run.is_dir() else run.parent) / PLAN, flags | {"engines": None}
     )
     loads, done = list(product(calibrations, steps)), list[Prediction]()
     with waiting("simulating", lambda: f"load {len(done) + 1} of {len(loads)}"):
         for calibration, step in loads:
-            done.append(predict(calibration, step, replicas, router))
+            measured = measurements_of(results, calibration.engine, step.workload.name)
+            done.append(predict(calibration, step, replicas, router, measured))
     return done
 
 
-def _calibrations(run: Path, labels: list[str]) -> list[Calibration]:
-    stored = {each.engine: each for each in load_results(run).calibration}
+def _calibrations(run: Path, results: Results, labels: list[str]) -> list[Calibration]:
+    stored = {each.engine: _with_trials_tails(each, results) for each in results.calibration}
     if not stored:
         raise UsageError(f"{run} has no calibration. Give a run that `tokendyno size` wrote.")
     for label in labels:
@@ -72,9 +76,20 @@ def _calibrations(run: Path, labels: list[str]) -> list[Calibration]:
     return [stored[label] for label in dict.fromkeys(labels or stored)]
 
 
+def _with_trials_tails(calibration: Calibration, results: Results) -> Calibration:
+    seen = [each.tails for each in results.sizing if each.engine == calibration.engine]
+    server = replace(calibration.server, tails=pooled([calibration.server.tails, *seen]))
+    return replace(calibration, server=server)
+
+
 def predict(
-    calibration: Calibration, step: LoadStep, replicas: int = 1, routing: Routing = "round-robin"
+    calibration: Calibration,
+    step: LoadStep,
+    replicas: int = 1,
+    routing: Routing = "round-robin",
+    measured: Sequence[Measurement] = (),
 ) -> Prediction:
+    """Simulate a load, and hold its figures to what was measured on the same workload."""
     workload, load = step.workload, step.load
     capacity = replicas * capacity_per_s(calibration, workload)
     rate = capacity if load.concurrency else load.rate or 0
@@ -91,15 +106,16 @@ def predict(
         held = (metrics.requests_per_s or 0) < MIN_SENT_SHARE * min(load.rate, capacity)
         if held and workload.conversations < len(workload.requests):
             doubts += ("Turns wait for each other, so the load stays below the requested rate.",)
+    figures, changes = held_to(measured, predicted_figures(metrics, step.slo), load, replicas)
     return Prediction(
-        **asdict(figures_of(metrics)),
+        **asdict(figures),
         engine=calibration.engine,
         workload=workload.name,
         concurrency=load.concurrency,
         rate=load.rate,
         replicas=replicas,
         routing=routing,
-        caveats=doubts,
+        caveats=(*doubts, *changes),
     )
 
 
@@ -111,7 +127,7 @@ def compare(server: ServerModel, step: LoadStep, cell: Cell) -> Comparison:
         workload=cell.workload,
         concurrency=cell.concurrency,
         rate=cell.rate,
-        predicted=figures_of(predicted),
+        predicted=predicted_figures(predicted, step.slo),
         measured=figures_of(cell),
     )
 
@@ -156,5 +172,7 @@ def _not_modelled(step: LoadStep) -> Iterator[str]:
         yield "The cost of images is not simulated."
     if any(body.get(key) not in (None, 1) for key in CHOICE_FIELDS):
         yield "Each request is simulated with one choice."
+    if step.slo and not can_predict(step.slo):
+        yield "Stalls and the tail of ITL are not predicted, so only a measurement checks them."
     if step.load.cancel_share:
         yield "Cancelled requests are not simulated."

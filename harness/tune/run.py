@@ -11,16 +11,18 @@ import msgspec
 from harness.budget import Budget, in_words
 from harness.capacity import capacity_schedule
 from harness.paths import private
-from harness.plan.schedule import Schedule, make_schedule
+from harness.plan.schedule import Schedule, arrange, make_schedule, step_maker
 from harness.plan.schema import PlanError, PlannedEngine
+from harness.plan.steps import LoadStep
 from harness.plan.tables import plan_text
 from harness.progress import Progress
 from harness.results.folder import RESULTS, load_results, write_atomically
 from harness.results.run import Results
-from harness.results.tuning import Ending, Tuning
+from harness.results.tuning import Ending, Setting, SloOutcome, Tuning
 from harness.run.destination import Invocation
 from harness.run.resume import refuse
 from harness.run.runner import Runner
+from harness.run.slo_trials import whole_step
 from harness.tune import scores
 from harness.tune.decide import conclude
 from harness.tune.objective import CAPACITY, Objective, parse_objective
@@ -33,6 +35,7 @@ from harness.tune.options import (
     whole_command,
 )
 from harness.tune.search import MIN_PAIRS, Search, reopened
+from harness.tune.slo_trial import SloTrial
 from harness.tune.space import named, words
 from harness.tune.trials import Trials
 
@@ -51,6 +54,7 @@ class Tuner:
     searches: dict[str, Search]  # By engine.
     budget: Budget
     max_kl: float | None
+    whole: LoadStep | None = None  # With an SLO: the load, with all of its workload.
 
     @property
     def work(self) -> str:
@@ -90,11 +94,16 @@ def plan_tuner(
     by_rate = (objective or "").strip().lower() == CAPACITY
     plan, notes = plan_to_tune(asked.plan_file, asked.flags, bool(max_kl), picks_rates=by_rate)
     schedule = capacity_schedule(plan) if by_rate else make_schedule(plan)
+    (step,) = schedule.steps
+    whole = step if by_rate else None
+    if step.slo and not by_rate:  # The SLO's trial draws from all requests, so they must all fit.
+        maker = step_maker(plan)
+        whole = whole_step(maker, step.planned, step.load)
+        schedule = replace(arrange(maker, [step, whole]), steps=(step,))
     # Each trial has the device to itself. Trials measure fidelity themselves, when they need it.
     alone = tuple((engine,) for engine in schedule.engines)
     notes += schedule.notes
     schedule = replace(schedule, groups=alone, notes=tuple(notes), measures_fidelity=False)
-    (step,) = schedule.steps
     goal = parse_objective(objective, step.slo, step.workload.embeds)
     searches = {
         engine.label: Search(
@@ -107,7 +116,7 @@ def plan_tuner(
         )
         for engine in schedule.engines
     }
-    return Tuner(schedule, goal, searches, budget, max_kl)
+    return Tuner(schedule, goal, searches, budget, max_kl, whole)
 
 
 async def _tune(
@@ -126,7 +135,7 @@ async def _tune(
     if not done:
         _record(trials, tuner, finished=False)
     _report_progress(trials, tuner.budget)
-    while move := search.next_move(done, share.left_s):
+    while move := search.next_move(done, share.left_s - _kept_for_slo_s(trials, tuner)):
         trial = await trials.attempt(move)
         reason = trial.reason and private(trial.reason)
         done.append(msgspec.structs.replace(trial, ended_s=spent_s + share.spent_s, reason=reason))
@@ -134,7 +143,32 @@ async def _tune(
         _report_progress(trials, tuner.budget)
         _refuse_small_budget(trials, tuner, share_s + spent_s)
     _refuse_small_budget(trials, tuner, share_s + spent_s)
-    _record(trials, tuner, finished=True)
+    _record(trials, tuner, finished=True, slo=await _check_slo(trials, tuner, share))
+
+
+def _slo_trial(trials: Trials, tuner: Tuner, setting: Setting | None) -> SloTrial | None:
+    if tuner.whole is None:
+        return None
+    cells, by_rate = trials.runner.journal.results.cells, tuner.objective.name == CAPACITY
+    return SloTrial.of(tuner.whole, setting, trials.done, cells, by_rate)
+
+
+def _kept_for_slo_s(trials: Trials, tuner: Tuner) -> float:
+    """Return the time to keep for the SLO's trial, unless that would leave too little to search."""
+    if not (trial := _slo_trial(trials, tuner, scores.baseline(trials.done))):
+        return 0.0
+    search = trials.search
+    kept_s = trial.reserved_s(search.budget_s)
+    return kept_s if search.budget_s - kept_s >= 2 * search.least_budget_s(trials.done) else 0.0
+
+
+async def _check_slo(trials: Trials, tuner: Tuner, share: Budget) -> SloOutcome | None:
+    if tuner.whole is None or scores.baseline(trials.done) is None:
+        return None
+    setting = conclude(tuner.objective, trials.done, finished=True).setting
+    if not (trial := _slo_trial(trials, tuner, setting)):
+        return SloOutcome(met=None, reason="No rate passed.")
+    return await trial.run(trials.runner, trials.engine_for(setting), share.left_s)
 
 
 def _refuse_small_budget(trials: Trials, tuner: Tuner, share_s: float) -> None:
@@ -191,7 +225,7 @@ def _report_progress(trials: Trials, budget: Budget) -> None:
     trials.runner.journal.tell(progress)
 
 
-def _record(trials: Trials, tuner: Tuner, finished: bool) -> None:
+def _record(trials: Trials, tuner: Tuner, finished: bool, slo: SloOutcome | None = None) -> None:
     """Store the conclusion so far, so that an interrupted run has an answer too."""
     journal, schedule = trials.runner.journal, tuner.schedule
     found = conclude(tuner.objective, trials.done, finished)
@@ -210,6 +244,7 @@ def _record(trials: Trials, tuner: Tuner, finished: bool) -> None:
         pairs=found.pairs,
         restarted=found.restarted,
         contributions=found.contributions,
+        slo=slo,
         objective=tuner.objective.name,
         max_kl=tuner.max_kl,
         budget_s=tuner.budget.total_s,
@@ -229,3 +264,8 @@ def _record(trials: Trials, tuner: Tuner, finished: bool) -> None:
 def has_answer(results: Results) -> bool:
     """Return whether every engine ran with some setting."""
     return all(each.baseline for each in results.tuning)
+
+
+def meets_its_slo(results: Results) -> bool:
+    """Return whether each recommended setting is confirmed to meet the SLO, if there is one."""
+    return not results.workloads[0].slo or all(each.slo and each.slo.met for each in results.tuning)

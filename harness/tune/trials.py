@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from harness.capacity import find_capacity
+from harness.capacity import RateSearch
 from harness.engines.engine import fetch_weights
 from harness.engines.spec_fields import START_TIMEOUT_S
 from harness.plan.schedule import PlannedCell
@@ -193,16 +193,15 @@ class Trials:
         self._begin_load(watch, Ending.DROPPED)
         rates = [trial.value or 0 for trial in self.done if move.stage is Stage.SEARCH]
         to_beat = max(rates, default=0) or None
-        found = await find_capacity(self.runner, engine, move.repeat, to_beat)
-        results = self.runner.journal.results
-        cells = [c for c in results.cells if (c.engine, c.repeat) == (engine.label, move.repeat)]
+        search = RateSearch(self.runner, engine, move.repeat)
+        rate, cells = await search.bisect(to_beat), search.cells
         for cell in cells:
             if cell is cells[0] or not is_finished(cell):  # Overload may invalidate later probes.
                 _refuse_invalid(cell)
-        if to_beat and not found.rate:
+        if to_beat and not rate:
             reason = f"It misses the SLO at {to_beat:g} req/s, which the best setting meets."
             raise Unmeasured(Ending.DROPPED, reason, hopeless_score(to_beat, None))
-        return next((c for c in cells if c.rate == found.rate), cells[0]), found.rate or 0.0
+        return next((c for c in cells if c.rate == rate), cells[0]), rate or 0.0
 
     def _known_kls(self, setting: Setting) -> Sequence[float | None]:
         """Return the KLs measured for this setting, and for others of the same precision."""

@@ -28,7 +28,7 @@ def predictions_document(predictions: Sequence[Prediction]) -> Document:
         each.unit if each.is_rate and each.name != GOODPUT else each.heading for each in metrics
     ]
     headings = ["engine", "load", *names]
-    caption = "Every figure is predicted, and none was measured. Times are in ms."
+    caption = "The figures are predicted, and held to what the run measured. Times are in ms."
     doubts = ((f"{p.engine} · {load_of(p)}", text) for p in predictions for text in p.caveats)
     blocks = [Table(headings, rows, keys=2, caption=caption), *caveat_notes(doubts, len(rows))]
     routed = f", {first.routing}" if first.replicas > 1 else ""

@@ -5,10 +5,19 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from harness.budget import in_words
 from harness.metrics.slo import Limit, parse_slo
 from harness.results.findings import Verdict
 from harness.results.run import Results
-from harness.results.sizing import BatchingModel, Calibration, Routing, Sizing, SlotModel
+from harness.results.sizing import (
+    BatchingModel,
+    Calibration,
+    Delays,
+    Routing,
+    Sizing,
+    SlotModel,
+    Trial,
+)
 from harness.size.fleets import figure_ms
 from harness.size.probes import DESCRIPTION
 from harness.size.simulator.replicas import decode_step_ms
@@ -105,25 +114,51 @@ def _sentence(sizing: Sizing) -> str:
     if sizing.peak_s:
         start, end = map(clock, sizing.peak_s)
         load = f"the peak of {sizing.workload} ({number(sizing.rate)} req/s from {start} to {end})"
+    if sizing.basis == "predicted":
+        return _unconfirmed(sizing, f"{load} within {sizing.slo}")
     if sizing.replicas is None:
         return f"No number of replicas of {sizing.engine} meets {sizing.slo}: {sizing.limit}."
     cost = "" if sizing.cost_per_hour is None else f", at {sizing.cost_per_hour:,.2f} per hour"
     need = f"{counted(sizing.replicas, 'replica')} for {load} within {sizing.slo}{cost}"
-    if sizing.basis == "predicted":
-        return f"{sizing.engine} is predicted to need {need}. No measurement confirms this."
-    if sizing.replicas == sizing.predicted_replicas:
-        checked = "One replica met the SLO when measured at its share of the load."
-        return f"{sizing.engine} needs {need}. {checked}"
-    predicted = sizing.predicted_replicas or "that no number would be enough"
-    return f"{sizing.engine} needs {need}. This is measured: the simulator predicted {predicted}."
+    text = f"{sizing.engine} needs {need}."
+    if final := next((trial for trial in sizing.trials if trial.confirming), None):
+        seen = f"{counted(final.requests or 0, 'request')} in {in_words(final.duration_s or 0)}"
+        text += f" One replica confirmed this at its share of the load, on {seen}."
+    else:
+        text += " This rests on a short measurement, and no confirming trial."
+    if sizing.replicas != sizing.predicted_replicas:
+        predicted = sizing.predicted_replicas or "that no number would be enough"
+        text += f" The simulator predicted {predicted}."
+    return text
+
+
+def _unconfirmed(sizing: Sizing, goal: str) -> str:
+    least, most = sizing.replica_range or (sizing.replicas or 1, None)
+    if sizing.replicas is None:
+        text = f"no number of replicas of {sizing.engine} was found to serve {goal}"
+        text += f": {sizing.limit}." if sizing.limit else "."
+        text += f" It would take at least {least:,}." if least > 1 else ""
+    else:
+        count = f"at least {counted(least, 'replica')}"
+        if most and most > least:
+            count = f"an estimated {least:,} to {most:,} replicas"
+        text = f"{sizing.engine} needs {count} for {goal}."
+        text += (
+            f" The estimate is {sizing.replicas:,}." if not most and least < sizing.replicas else ""
+        )
+    text = f"Unconfirmed: {text} {sizing.unconfirmed or 'No measurement confirms this.'}"
+    if sizing.confirming_s:
+        text += f" Confirming takes a trial of at least {in_words(sizing.confirming_s)}."
+    return text
 
 
 def _replicas(sizings: Sequence[Sizing]) -> list[Table]:
     priced = any(each.cost_per_hour is not None for each in sizings)
-    rows = [
+    rows: list[list[Entry]] = [
         [
             _name(each, sizings),
             whole(each.replicas),
+            "yes" if each.basis == "measured" else Text("no", Tone.WARN),
             percent(each.predicted_headroom),
             *([number(each.cost_per_hour), number(each.cost_per_million_tokens)] if priced else []),
             each.limit or MISSING,
@@ -132,7 +167,7 @@ def _replicas(sizings: Sequence[Sizing]) -> list[Table]:
         if each.replicas
     ]
     costs = ["cost per hour", "cost per 1M tokens"] if priced else []
-    headings = ["engine", "replicas", "predicted headroom", *costs, "limiting metric"]
+    headings = ["engine", "replicas", "confirmed", "predicted headroom", *costs, "limiting metric"]
     caption = "Headroom is how much the load can grow."
     if priced:
         caption += " The cost per 1M tokens counts output tokens, at this request rate."
@@ -157,23 +192,51 @@ def _routings(sizings: Sequence[Sizing]) -> list[Block]:
 
 
 def _trials(sizings: Sequence[Sizing]) -> list[Block]:
-    tones = {True: Tone.GOOD, False: Tone.WARN, None: Tone.BAD}
-    rows: list[list[Entry]] = [
-        [
-            _name(sizing, sizings),
-            f"1 of {trial.replicas:,}" if trial.replicas else "idle",
-            str(limit),
-            number(figure_ms(trial.comparison.predicted, limit)),
-            number(figure_ms(trial.comparison.measured, limit)),
-            Text(trial.reason if place == 0 else "", tones[trial.meets_slo]),
-        ]
-        for sizing in sizings
-        for trial in sizing.trials
-        for place, limit in enumerate(parse_slo(sizing.slo).limits)
+    """Build a table of the trials, and one that sets each limit beside its own figures."""
+    outcomes: dict[bool | None, Entry] = {
+        True: Text("met", Tone.GOOD),
+        False: Text("missed", Tone.WARN),
+        None: "unknown",
+    }
+    trials: list[list[Entry]] = []
+    limits: list[list[Entry]] = []
+    for sizing in sizings:
+        for place, trial in enumerate(sizing.trials, 1):
+            share = f"1 of {trial.replicas:,}" if trial.replicas else "idle"
+            keys = [_name(sizing, sizings), f"{place}. {share}"]
+            size = [whole(trial.requests), number(trial.duration_s)]
+            purpose = "confirm" if trial.confirming else "search"
+            reason = "" if trial.meets_slo else trial.reason
+            trials.append([*keys, purpose, *size, outcomes[trial.meets_slo], reason])
+            limits += ([*keys, *_against(trial, each)] for each in parse_slo(sizing.slo).limits)
+    if not trials:
+        return []
+    keys = ["engine", "share of load"]
+    return [
+        Table(
+            [*keys, "purpose", "requests", "seconds", "SLO", "reason"],
+            trials,
+            keys=3,
+            prose=[5, 6],
+            caption="One replica at its share of the load, in the order tried.",
+        ),
+        Table(
+            [*keys, "SLO limit", "predicted", "measured", "figure is"],
+            limits,
+            keys=3,
+            prose=[5],
+            caption="Times are in ms.",
+        ),
     ]
-    headings = ["engine", "share of load", "SLO limit", "predicted", "measured", "result"]
-    caption = "One replica at its share of the load, in the order tried. Times are in ms."
-    return [Table(headings, rows, keys=3, prose=[5], caption=caption)] if rows else []
+
+
+def _against(trial: Trial, limit: Limit) -> list[Entry]:
+    measured_ms = limit.metric.read(trial.comparison.measured)
+    side: Entry = "not measured"
+    if measured_ms is not None:
+        side = Text("over", Tone.WARN) if measured_ms > limit.limit_ms else "within"
+    predicted_ms = figure_ms(trial.comparison.predicted, limit)
+    return [str(limit), number(predicted_ms), number(measured_ms), side]
 
 
 def _chart(place: int, sizing: Sizing, sizings: Sequence[Sizing]) -> Chart:
@@ -199,8 +262,7 @@ def _against_replicas(sizing: Sizing, limit: Limit) -> Lines:
         for ys, names in alike.items()
     ]
     for trial in sizing.trials:
-        if trial.replicas and trial.meets_slo is not None:
-            height_ms = figure_ms(trial.comparison.measured, limit)
+        if trial.replicas and (height_ms := figure_ms(trial.comparison.measured, limit)):
             lines.append(Line("one replica, measured", [trial.replicas], [height_ms], joined=False))
     ends = [min(x for line in lines for x in line.x), max(x for line in lines for x in line.x)]
     lines.append(Line("SLO", ends, [limit.limit_ms] * 2, estimate=True))
@@ -230,10 +292,18 @@ def _described(calibration: Calibration) -> dict[str, str]:
         "serves requests": manner,
         "batch limit": limit,
         **times,
+        "late first tokens": _late(server.tails.first_token),
+        "answers with a long pause": _late(server.tails.later_tokens),
         "caches prefixes": "yes" if server.caches_prefixes else "no",
         "longest prompt tested, tokens": whole(probed.input_tokens),
         "calibration time, min:s": clock(calibration.probing_s),
     }
+
+
+def _late(delays: Delays) -> str:
+    if not delays.ms:
+        return NOT_MET
+    return f"{delays.late:,} of {delays.requests:,}, by up to {number(delays.ms[-1])}"
 
 
 def _steps(server: BatchingModel, held_tokens: int) -> dict[str, str]:

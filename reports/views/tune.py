@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from harness.budget import in_words
 from harness.metrics import statistics
-from harness.metrics.slo import check_slo, parse_slo
 from harness.results.metrics import Estimate
 from harness.results.run import Cell, Results
-from harness.results.tuning import Contribution, Ending, Stage, Trial, Tuning
+from harness.results.tuning import Contribution, Ending, SloOutcome, Stage, Trial, Tuning
 from harness.tune.objective import CAPACITY, Objective
 from harness.tune.space import named
 from reports.charts.chart import Chart, Line, Lines
@@ -63,7 +63,11 @@ def chosen(tuning: Tuning) -> list[Trial]:
 
 def cells_of(results: Results, trials: Sequence[Trial]) -> list[Cell]:
     keys = {(trial.engine, trial.repeat) for trial in trials}
-    return [cell for cell in results.cells if (cell.engine, cell.repeat) in keys]
+    return [
+        cell
+        for cell in results.cells
+        if (cell.engine, cell.repeat) in keys and cell.workload == results.workloads[0].name
+    ]
 
 
 def finalists(results: Results) -> Results:
@@ -134,7 +138,21 @@ def summary(results: Results, grid: Grid) -> Summary:
 def _verdict(tuning: Tuning) -> list[Block]:
     if tuning.baseline is None:
         return [Paragraph(_nothing_ran(tuning), Tone.BAD)]
-    return [Code(shell_line(tuning.command)), Paragraph(_gain(tuning), Tone.STRONG)]
+    slo = [_slo_outcome(tuning.slo)] if tuning.slo else []
+    return [Code(shell_line(tuning.command)), Paragraph(_gain(tuning), Tone.STRONG), *slo]
+
+
+def _slo_outcome(outcome: SloOutcome) -> Paragraph:
+    at = f"at {number(outcome.rate)} req/s" if outcome.rate else "at this load"
+    seen = f"{counted(outcome.requests, 'request')} in {in_words(outcome.duration_s or 0)}"
+    if outcome.met:
+        return Paragraph(f"This command meets the SLO {at}: confirmed on {seen}.", Tone.STRONG)
+    if outcome.met is False:
+        return Paragraph(f"This command misses the SLO {at}: {outcome.reason}.", Tone.WARN)
+    text = f"It is unconfirmed that this command meets the SLO {at}. {outcome.reason}"
+    if outcome.confirming_s:
+        text += f" Confirming takes a trial of at least {in_words(outcome.confirming_s)}."
+    return Paragraph(text, Tone.WARN)
 
 
 def _nothing_ran(tuning: Tuning) -> str:
@@ -195,15 +213,8 @@ def _caveats(results: Results, tuning: Tuning) -> list[str]:
             "The budget was too small to restart the engine for each pair, so the interval does "
             "not include the variation between starts."
         )
-    if tuning.objective != CAPACITY and (slo := results.workloads[0].slo):
-        found = [check_slo(parse_slo(slo), cell) for cell in cells_of(results, trials)]
-        if missed := [check.reason for check in found if check.missed]:
-            share = f"{len(missed)} of {counted(len(found), 'trial')}"
-            texts.append(f"At this load, these settings missed the SLO in {share}: {missed[-1]}.")
-        elif unknown := [check.reason for check in found if not check.met]:
-            texts.append(
-                f"These settings are not known to meet the SLO at this load: {unknown[-1]}"
-            )
+    if tuning.slo is None and results.workloads[0].slo:
+        texts.append("No confirming trial has checked that these settings meet the SLO.")
     records = {record.label: record for record in results.environment.engines}
     ours, theirs = (records.get(label or "") for label in (trials[0].engine, tuning.baseline))
     if ours and theirs and ours.precision != theirs.precision:

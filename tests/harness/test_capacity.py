@@ -1,22 +1,33 @@
+import asyncio
 import math
+from types import SimpleNamespace
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from benchmarks.size_simulation import SLO, Server, records_of, truly_meets
 from harness.capacity import (
     MAX_PROBES,
     MAX_RATE,
+    RateSearch,
     bisect_rates,
     bracket,
     capacity_schedule,
     is_answered,
+    is_confirmed,
     next_rate,
 )
 from harness.mock.behaviour import Behaviour
 from harness.plan.reading import make_plan
+from harness.results.findings import Finding, Severity
 from harness.results.run import Probe
+from harness.run import cells
 from harness.run.journal import Setup
 from harness.run.runner import run
+from reports.views.capacity import brackets
 
 QUICK = {"input_len": 4, "output_len": 2, "workers": 1, "telemetry": False, "agreement": False}
 
@@ -53,15 +64,19 @@ def test_a_growing_queue_bounds_the_capacity_however_lax_the_slo(tmp_path, serve
     (found,) = results.capacity
     # A busy machine can slow the mock down, but cannot speed it up.
     assert 20 <= found.rate <= 40 * 1.15
-    assert found.rate < found.failed_rate <= found.rate * 1.05
-    assert {probe.reason for probe in found.probes} == {"met", "the queue kept growing"}
+    # On a busy machine, a probe that fails may be suspect, and so unknown.
+    assert found.rate < min(p.rate for p in found.probes if not p.passed) <= found.rate * 1.05
+    assert {probe.reason for probe in found.probes if probe.passed is False} <= {
+        "the queue kept growing"
+    }
+    assert (is_confirmed(results), found.confirming_s) == (False, 75)
     assert [cell.rate for cell in results.cells if cell.rate] == [p.rate for p in found.probes]
 
 
 def test_an_slo_that_a_lone_request_misses_ends_the_search_at_once(tmp_path, engines):
     results = measured_search(tmp_path, engines[0], slo="ttft.p50=1ms", rate=50, requests=12)
     (found,) = results.capacity
-    assert (found.rate, found.failed_rate, len(found.probes)) == (None, 50, 1)
+    assert (found.rate, len(found.probes)) == (None, 1)
     assert "one request at a time" in results.notes[0]
     assert is_answered(results)
 
@@ -69,3 +84,57 @@ def test_an_slo_that_a_lone_request_misses_ends_the_search_at_once(tmp_path, eng
         tmp_path, engines[0], resume=True, slo="ttft.p50=1ms", rate=50, requests=12
     )
     assert (again.cells, again.capacity) == (results.cells, results.capacity)
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Search for the capacity of a made-up server, with no clock."""
+
+    async def measure_trial(runner, planned):
+        return runner.measure(planned)
+
+    def simulated(server, budget_s=900, findings=(), seed=0):
+        def measure(planned):
+            records, known = records_of(server, planned.step, rng), cells.Circumstances(slo=slo)
+            cell = cells.assess(cells.blank(planned), records, None, known).cell
+            return replace(cell, findings=(*cell.findings, *findings))
+
+        async def find():
+            await search.bisect()
+            return await search.confirm()
+
+        flags = {"engines": ["http://127.0.0.1:1"], "input_len": 8, "output_len": 2, "slo": SLO}
+        schedule, rng = capacity_schedule(make_plan(flags=flags)), np.random.default_rng(seed)
+        journal = SimpleNamespace(note=[].append, results=SimpleNamespace(cells=()))
+        runner = SimpleNamespace(schedule=schedule, journal=journal, measure=measure)
+        search, slo = RateSearch(runner, schedule.engines[0], 0, budget_s), schedule.steps[0].slo
+        return asyncio.run(find())
+
+    monkeypatch.setattr("harness.run.slo_trials.measure_trial", measure_trial)
+    return simulated
+
+
+@pytest.mark.parametrize("server", [Server(), Server(per_minute=150)])
+def test_one_long_trial_confirms_a_rate_that_the_server_truly_sustains(simulated, server):
+    found = simulated(server)
+    assert found.confirmed and truly_meets(server, found.rate, 1)
+    assert not truly_meets(server, 1.6 * found.rate, 1)
+    assert [probe.confirming for probe in found.probes].count(True) == 1
+
+
+def test_lucky_probes_do_not_confirm_a_rate_under_a_heavy_tail(simulated):
+    found = simulated(Server(slow_share=0.03))
+    assert found.rate is None or not found.confirmed
+
+
+def test_a_small_budget_leaves_the_rate_unconfirmed_and_says_what_it_would_take(simulated):
+    found = simulated(Server(), budget_s=60)
+    assert (found.confirmed, found.confirming_s >= 75) == (False, True)
+
+
+def test_an_unknown_probe_is_no_failure_and_bounds_nothing(simulated):
+    hidden = Finding(code="c", severity=Severity.SUSPECT, message="Held.", figures=("ttft_ms",))
+    found = simulated(Server(), findings=[hidden])
+    assert [probe.passed for probe in found.probes] == [None]
+    assert (found.rate, found.failed_rate, found.confirmed) == (None, None, False)
+    assert "lies between" not in brackets([found]).caption

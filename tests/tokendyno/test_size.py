@@ -1,6 +1,7 @@
 """`size` and `predict` as a user runs them. A busy machine can only slow a server down."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -21,20 +22,22 @@ QUICK = "--input-len 32 --output-len 16 --warmup 0 --no-telemetry --no-agreement
 @pytest.fixture
 def mock(monkeypatch):
     monkeypatch.setattr("harness.size.fleets.REQUESTS", (500, 500))
+    monkeypatch.setattr("harness.metrics.slo.WINDOW_S", 1.0)
+    monkeypatch.setattr("harness.thresholds.LAG_FLOOR_MS", math.inf)  # The machine may be busy.
     with mock_server(SIX_SLOTS) as server:
         yield server
 
 
 def sized(cli, mock, *flags):
     ended = cli("size", "--engine", f"m={mock.url}", *QUICK.split(), *flags)
-    assert ended.code == 0, ended.err
     (sizing,) = tokendyno.load("run").results.sizing
+    assert ended.code == (0 if sizing.basis == "measured" else 3), ended.err
     return sizing, " ".join(ended.out.split())
 
 
 def test_six_slots_need_four_replicas_and_a_measurement_overrules_a_stale_model(cli, mock):
     steady = "--slo", "e2e.p50=900ms", "--duration", 2, "--arrival", "constant"
-    sizing, report = sized(cli, mock, "--rate", 100, *steady, "--gpu-price", 2.5, "--budget", 15)
+    sizing, report = sized(cli, mock, "--rate", 100, *steady, "--gpu-price", 2.5, "--budget", 22)
     assert (sizing.replicas, sizing.basis, sizing.cost_per_hour) == (4, "measured", 10)
     assert sizing.cost_per_million_tokens == pytest.approx(10 / (3600 * 100 * 16) * 1e6)
     assert sizing.trials[0].comparison.rate == 25
@@ -50,7 +53,23 @@ def test_six_slots_need_four_replicas_and_a_measurement_overrules_a_stale_model(
     assert tokendyno.load("run").results.calibration == calibration
     assert (sizing.predicted_replicas, sizing.trials[0].meets_slo) == (1, False)
     assert sizing.replicas >= 2
-    assert "This is measured: the simulator predicted 1." in report
+    assert "The simulator predicted 1." in report
+    (prediction,) = tokendyno.predict("run", rate=9.5)
+    assert prediction.e2e_ms.p50 == sizing.trials[0].comparison.measured.e2e_ms.p50
+
+
+def test_a_small_budget_gives_a_range_and_exits_with_3_and_a_bare_resume_keeps_it(cli, mock):
+    flags = "--rate", 2, "--slo", "ttft.p99=5s,tpot.p99=1s", "--routing", "least-loaded"
+    sizing, report = sized(cli, mock, *flags, "--budget", 2)
+    assert (sizing.basis, sizing.replica_range[0], sizing.confirming_s) == ("predicted", 1, 150)
+    assert "Unconfirmed: m needs at least 1 replica" in report
+    assert "Confirming takes a trial of at least 2m30s." in report
+
+    first = tokendyno.load("run").results
+    save_results(Path("run"), replace(first, calibration=(), sizing=(), complete=False))
+    assert cli("size", "--resume", "--out", "run").code == 3
+    again = tokendyno.load("run").results
+    assert (again.cells, again.sizing) == (first.cells, first.sizing)
 
 
 def test_an_slo_that_an_idle_server_misses_gets_no_number(cli, mock):
@@ -84,8 +103,9 @@ def test_a_calibration_of_the_first_version_still_predicts(cli):
     assert (slots["basis"], slots["concurrency"], slots["rate"]) == ("predicted", 48, None)
     assert slots["output_tokens_per_s"] == pytest.approx(4 * 30 * 16, rel=0.05)
     assert slots["e2e_ms"]["p50"] == pytest.approx(400, rel=0.05)
+    assert batching["itl_ms"]["p99"] is None
     assert batching["tpot_ms"]["p50"] == pytest.approx(4.5, rel=0.1)
-    assert "none was measured" in cli("predict", CALIBRATION_1).out
+    assert "are predicted" in cli("predict", CALIBRATION_1).out
 
     Path("predicted.json").write_text(ended.out)
     gated = cli("gate", "--baseline", "predicted.json", "--candidate", CALIBRATION_1)

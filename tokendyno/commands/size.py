@@ -15,13 +15,18 @@ RoutingOption = Annotated[
 @with_run_options_but("repeats")
 def size(
     options: RunOptions,
-    routing: RoutingOption = "round-robin",
-    budget: Annotated[
-        str,
+    routing: Annotated[
+        str | None,
         typer.Option(
-            "--budget", metavar="TIME", help="Time to calibrate each engine, after it starts."
+            metavar="KIND", help="round-robin (the default), least-loaded or prefix-aware."
         ),
-    ] = "3m",
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="Each engine's time under load, for all trials. Default: 15m."
+        ),
+    ] = None,
     check: Annotated[
         bool,
         typer.Option("--check", help="Only compare predictions with measurements."),
@@ -29,10 +34,10 @@ def size(
 ) -> None:
     """Find how many replicas serve a load within an SLO, and their cost.
 
-    It calibrates a simulator of the engine with a few probes, simulates fleets behind a router, and
-    then measures one replica at its share of the load. The measurement overrules the simulator.
-    Without --rate it sizes for the trace's own peaks. --duration or --requests sets the length of
-    that measurement. `tokendyno predict` asks the same simulator about other loads.
+    It calibrates a simulator of the engine, simulates fleets behind a router, and measures one
+    replica at its share of the load. One long trial then confirms the answer. If it cannot, the
+    command gives a range and exits with 3. Without --rate it sizes for the trace's own peaks.
+    `tokendyno predict` asks the same simulator about other loads.
 
     \b
     Examples:
@@ -41,8 +46,8 @@ def size(
       tokendyno size --engine ref --workload shared-prefix --concurrency 8,64 --check
     """
     from harness.results.run import Command
-    from harness.size.run import is_answered, plan_sizing
+    from harness.size.run import is_answered, is_confirmed, plan_sizing
     from tokendyno.commands.running import run_and_exit
 
     schedule, chooser = plan_sizing(options.asked, budget, routing, check)
-    run_and_exit(Command.SIZE, schedule, chooser, options, is_answered)
+    run_and_exit(Command.SIZE, schedule, chooser, options, is_answered, is_confirmed)

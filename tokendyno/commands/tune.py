@@ -34,7 +34,8 @@ def tune(
 
     It searches the flags that matter to that kind of engine, or a plan's grid, for --budget
     (30m by default). Your own flags stay as they are. It prints the command line to run, and the
-    gain over the defaults in fresh alternating pairs. It exits with 4 if no setting runs.
+    gain over the defaults in fresh alternating pairs. It exits with 4 if no setting runs, and
+    with 3 if a last, long trial does not confirm that the setting meets --slo.
 
     \b
     Examples:
@@ -45,8 +46,8 @@ def tune(
     clock = Budget.of(budget)
 
     from harness.results.run import Command
-    from harness.tune.run import has_answer, plan_tuner
+    from harness.tune.run import has_answer, meets_its_slo, plan_tuner
     from tokendyno.commands.running import run_and_exit
 
     tuner = plan_tuner(options.asked, clock, objective, max_kl)
-    run_and_exit(Command.TUNE, tuner.schedule, tuner.choose, options, has_answer)
+    run_and_exit(Command.TUNE, tuner.schedule, tuner.choose, options, has_answer, meets_its_slo)

@@ -17,11 +17,11 @@ from harness.load.records import CHUNK, REQUEST, UNKNOWN, Header, Records, Table
 from harness.load.schedule import Schedule
 from harness.load.spec import Load
 from harness.metrics.compute import measure
-from harness.metrics.slo import Slo
+from harness.metrics.slo import Limit, Slo
 from harness.metrics.timing import NS_PER_MS
 from harness.protocols.outcome import Outcome
-from harness.results.metrics import Metrics
-from harness.results.sizing import Figures, Routing, ServerModel, SlotModel
+from harness.results.metrics import Distribution, Metrics
+from harness.results.sizing import Delays, Figures, Routing, ServerModel, SlotModel
 from harness.size.simulator.replicas import BatchingReplica, Job, SlotReplica
 from workloads.reuse import prefix_blocks
 from workloads.workload import Workload
@@ -35,6 +35,9 @@ SLACK_REQUESTS = 2
 # At one instant a replica finishes before the next request is sent, or queued.
 WAKE, SEND, QUEUE = range(3)
 MOST_CHUNKS = 300_000  # Past this, the gaps between tokens come from a sample of the requests.
+# Multiples of these spread evenly over 0 to 1, so a short load has its share of late requests too.
+FIRST_STRIDE, LATER_STRIDE = (5**0.5 - 1) / 2, 2**0.5 - 1
+LEAST_LATE = 2  # One late request may be an accident of the machine.
 _COLUMNS = {
     "request": "index",
     "input_tokens": "input_tokens",
@@ -82,6 +85,7 @@ class Simulation:
         routing: Routing = "round-robin",
     ) -> None:
         self.workload, self.load = workload, load
+        self._tails = server.tails
         self._schedule = Schedule(workload, load)
         self._shares = server.caches_prefixes and (
             workload.has_own_text or any(request.blocks for request in workload.requests)
@@ -168,12 +172,17 @@ class Simulation:
     def _send(self, job: Job) -> None:
         job.replica = self._router.route(job)
         queued_ms = self.replicas[job.replica].queued_ms(job)
+        queued_ms += _delay_ms(self._tails.first_token, job, FIRST_STRIDE)
         heapq.heappush(self._events, (queued_ms, QUEUE, job.index, job))
         if job.opens and not self.load.concurrency:
             self._begin_conversation(job.sent_ms)
 
     def _end(self, job: Job) -> None:
         job.blocks = ()
+        if job.output_tokens > 1 and (
+            late := _delay_ms(self._tails.later_tokens, job, LATER_STRIDE)
+        ):
+            job.last_ms, job.end_ms = job.last_ms + late, job.end_ms + late
         self.jobs.append(job)
         self._router.in_flight[job.replica] -= 1
         for index in self._followers.pop(job.index, ()):
@@ -187,6 +196,14 @@ class Simulation:
                 self._due(index, job.end_ms)
 
 
+def _delay_ms(delays: Delays, job: Job, stride: float) -> float:
+    """Return a job's extra time, so that as many are late as were measured to be."""
+    if delays.late < LEAST_LATE or not delays.ms:
+        return 0.0
+    place = (job.index + 1) * stride % 1 * delays.requests / delays.late
+    return delays.ms[int(place * len(delays.ms))] if place < 1 else 0.0
+
+
 def metrics_of(simulation: Simulation, slo: Slo | None = None) -> Metrics:
     jobs = simulation.jobs
     every = math.ceil(sum(job.output_tokens for job in jobs) / MOST_CHUNKS)
@@ -195,14 +212,33 @@ def metrics_of(simulation: Simulation, slo: Slo | None = None) -> Metrics:
     picked = np.random.default_rng(0).choice(len(jobs), math.ceil(len(jobs) / every), replace=False)
     sample = measure(records_of(simulation, [jobs[place] for place in picked]), slo)
     whole = measure(outline_of(simulation), slo)
-    if slo and any(limit.name.startswith(("itl_ms", "stall_ms")) for limit in slo.limits):
-        scale = (whole.requests_per_s or 0) / (sample.requests_per_s or math.inf)
-        whole = replace(whole, goodput_per_s=sample.goodput_per_s and sample.goodput_per_s * scale)
     return replace(whole, itl_ms=sample.itl_ms, stall_ms=sample.stall_ms)
 
 
 def figures_of(metrics: Metrics) -> Figures:
     return Figures(**{name: getattr(metrics, name) for name in Figures.__struct_fields__})
+
+
+def is_predictable(limit: Limit) -> bool:
+    """Return whether a limit's figure is predicted. Long gaps between tokens are not."""
+    is_gap = limit.name.startswith(("itl_ms.", "stall_ms."))
+    return not is_gap or limit.name in ("itl_ms.mean", "itl_ms.p50")
+
+
+def predicted_figures(metrics: Metrics, slo: Slo | None) -> Figures:
+    """Keep the simulated figures that can be trusted.
+
+    The longest gaps depend on how an engine splits prompts among steps, which the fit can get
+    wrong by a factor of three. Goodput holds each request's longest gap to any limit on gaps.
+    """
+    gaps = metrics.itl_ms
+    limits_gaps = slo and any(each.name.startswith(("itl_ms.", "stall_ms.")) for each in slo.limits)
+    return replace(
+        figures_of(metrics),
+        itl_ms=Distribution(count=gaps.count, mean=gaps.mean, p50=gaps.p50),
+        stall_ms=Distribution(),
+        goodput_per_s=None if limits_gaps else metrics.goodput_per_s,
+    )
 
 
 def records_of(simulation: Simulation, jobs: Sequence[Job]) -> Records:

@@ -1,17 +1,14 @@
 """One function decides whether an SLO was met, and no command takes unknown for a yes."""
 
-import asyncio
-from types import SimpleNamespace
-
 import pytest
 from msgspec.structs import replace
 
 from harness import capacity as capacity
 from harness.metrics.slo import SloStatus, parse_slo, screen_slo
 from harness.results.findings import Finding, Severity, Verdict
-from harness.results.metrics import Distribution
+from harness.results.metrics import Distribution, Excess
 from harness.results.run import Cell
-from harness.size.decide import judge
+from harness.run.slo_trials import is_promising
 from harness.tune.objective import parse_objective
 
 SLO = parse_slo("ttft.p99=100ms,tpot.p99=50ms")
@@ -69,24 +66,7 @@ def test_tune_does_not_let_a_setting_win_on_a_hidden_figure():
     assert "not known to meet" in objective.slo_objection(BEHIND_A_GATEWAY)
 
 
-def test_size_does_not_confirm_a_fleet_on_a_hidden_figure():
-    assert judge(SOUND, None, SLO, replicas=2).meets_slo is True
-    assert judge(BEHIND_A_GATEWAY, None, SLO, replicas=2).meets_slo is None
-
-
-@pytest.mark.parametrize(("cell", "found"), [(SOUND, True), (BEHIND_A_GATEWAY, False)])
-def test_capacity_passes_no_rate_on_a_hidden_figure(monkeypatch, cell, found):
-    async def measure(planned):
-        return replace(cell, folder="cells/x")
-
-    for load in ("_open", "_closed"):
-        monkeypatch.setattr(capacity, load, lambda *_: None)
-    step = SimpleNamespace(slo=SLO, planned=SimpleNamespace(rate=()))
-    runner = SimpleNamespace(
-        schedule=SimpleNamespace(steps=[step]),
-        measure=measure,
-        journal=SimpleNamespace(note=[].append),
-    )
-    answer = asyncio.run(capacity.find_capacity(runner, SimpleNamespace(label="e")))
-    assert answer.probes
-    assert (answer.rate is not None) == found
+def test_no_search_tries_to_confirm_a_hidden_figure():
+    sound = replace(SOUND, over_limit={str(limit): Excess(over=0) for limit in SLO.limits})
+    hidden = replace(BEHIND_A_GATEWAY, over_limit=sound.over_limit)
+    assert is_promising(SLO, sound, 1000) and not is_promising(SLO, hidden, 1000)

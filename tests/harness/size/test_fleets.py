@@ -1,4 +1,4 @@
-"""How many replicas: by the model, and once measurements have had their say."""
+"""How many replicas the simulator asks for, and the share of the load that a trial gets."""
 
 import numpy as np
 import pytest
@@ -9,14 +9,11 @@ from harness.metrics.slo import parse_slo
 from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
 from harness.results.metrics import Distribution
-from harness.results.sizing import Comparison, Figures, Trial
-from harness.size.decide import conclude, corrected_slo, next_replicas
+from harness.results.sizing import Comparison, Figures
 from harness.size.fleets import FleetSearch, demands
 from harness.size.predict import predict
 from tests.harness.size.simulated import GPU, SIX_SLOTS, calibration, workload
 from workloads.request import Request
-
-SLO = parse_slo("ttft.p99=100ms")
 
 
 @pytest.fixture(autouse=True)
@@ -29,15 +26,14 @@ def search(slo, rate=100, server=SIX_SLOTS):
     return FleetSearch(calibration(server), demand, parse_slo(slo))
 
 
-def trial(replicas, predicted_ms, measured_ms):
+def compared(predicted_ms, measured_ms):
     predicted, measured = (
         Figures(ttft_ms=Distribution(count=100, p50=ms, p99=ms))
         for ms in (predicted_ms, measured_ms)
     )
-    comparison = Comparison(
+    return Comparison(
         engine="a", workload="w", concurrency=None, rate=1, predicted=predicted, measured=measured
     )
-    return Trial(replicas=replicas, comparison=comparison, meets_slo=measured_ms <= 100, reason="")
 
 
 @pytest.mark.parametrize(
@@ -91,43 +87,28 @@ def test_a_trace_is_sized_for_its_busiest_minute():
     )
     fleets = FleetSearch(calibration(SIX_SLOTS), peak, parse_slo("e2e.p99=1s"))
     assert fleets.fewest("round-robin") == 2
-    share, load = fleets.share(2, "round-robin", count=10)
-    assert load.replay
-    assert len(share.requests) == pytest.approx(51 * 60 / 2, abs=2)
+    share, load = fleets.share(2, "round-robin", count=51 * 75)
+    assert load.replay  # The peak lasts a minute, so a longer trial goes through it again.
+    assert len(share.requests) == pytest.approx(51 * 75, rel=0.01)
+    assert share.duration_s == pytest.approx(150, abs=1)
 
 
-@pytest.mark.parametrize(
-    ("trials", "following"),
-    [
-        ([(4, 80, 85)], None),
-        ([(4, 80, 150)], 5),
-        ([(4, 80, 150), (5, 60, 120)], 7),
-        ([(4, 80, 150), (5, 60, 120), (7, 55, 90)], 6),
-        ([(4, 80, 150), (5, 60, 90)], None),
-        ([(4, 90, 40)], 3),
-        ([(3, 90, 40)], None),
-    ],
-)
-def test_a_miss_adds_replicas_and_a_gloomy_model_loses_one_down_to_the_capacity(trials, following):
-    assert next_replicas([trial(*each) for each in trials], SLO, least=3) == following
+def test_long_prompts_at_the_end_of_a_trace_reach_the_simulator_and_the_trial():
+    server = replace(SIX_SLOTS, prompt_token_ms=0.4)
+    (demand,) = demands(workload([(8, 2)] * 19_000 + [(2000, 2)] * 1_000), Load(rate=20))
+    fleets = FleetSearch(calibration(server), demand, parse_slo("ttft.p99=500ms"))
+    assert fleets.fewest("round-robin") is None
+    share, _ = fleets.share(2, "round-robin", count=400)
+    assert 8 < sum(each.input_tokens == 2000 for each in share.requests) < 35
 
 
-@pytest.mark.parametrize(
-    ("foreseen_ms", "measured_ms", "replicas"), [(90, 90, 5), (90, 20, 4), (150, 95, 4)]
-)
-def test_fewer_replicas_that_pass_count_unless_it_was_luck(foreseen_ms, measured_ms, replicas):
-    fleets = search(str(SLO))
-    assert fleets.fewest("round-robin") == 5
-    flags = {"engines": ["http://127.0.0.1:1"], "input_len": 8, "output_len": 2, "rate": 100}
-    (step,) = make_schedule(make_plan(None, flags | {"slo": str(SLO)})).steps
-    trials = [trial(5, 90, 40), trial(4, foreseen_ms, measured_ms)]
-    sizing = conclude(calibration(SIX_SLOTS), step, fleets, "round-robin", 5, trials)
-    assert sizing.replicas == replicas
-    assert any("With 4, a short measurement" in each for each in sizing.caveats) == (replicas == 5)
-
-
-def test_a_model_that_overstates_an_idle_server_is_held_to_a_wider_limit():
-    assert str(corrected_slo(trial(None, 120, 60), SLO)) == "ttft.p99=200ms"
+def test_a_limit_on_the_tail_of_itl_is_left_to_the_measurement():
+    fleets = search("itl.p99=1ms,stall.p90=1ms", server=GPU)
+    assert fleets.fewest("round-robin") == fleets.least
+    fleet = fleets.outcome(fleets.least, "round-robin").fleet
+    figures = fleet.predicted
+    assert (fleet.meets_slo, figures.itl_ms.p99, figures.stall_ms.p90) == (None, None, None)
+    assert (figures.goodput_per_s, figures.itl_ms.p50 > 0) == (None, True)
 
 
 @pytest.mark.parametrize(
@@ -142,8 +123,8 @@ def test_a_model_that_overstates_an_idle_server_is_held_to_a_wider_limit():
 def test_a_prediction_says_when_it_is_outside_what_was_probed(flags, doubt):
     plan = make_plan(flags={"engines": ["http://127.0.0.1:1"], "output_len": 400} | flags)
     (step,) = make_schedule(plan).steps
-    close = replace(calibration(GPU), held_out=(trial(1, 50, 52).comparison,))
+    close = replace(calibration(GPU), held_out=(compared(50, 52),))
     caveats = predict(close, step).caveats
     assert [doubt in each for each in caveats] == [True] * bool(doubt)
-    off = replace(close, held_out=(trial(1, 50, 100).comparison,))
+    off = replace(close, held_out=(compared(50, 100),))
     assert "well: on held-out probes it missed TTFT by 50%" in predict(off, step).caveats[0]
