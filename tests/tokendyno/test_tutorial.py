@@ -18,6 +18,7 @@ SHORTER = {
     "size": [*SMALL, "--budget", "1s", "--duration", "1", "--rate", "2"],
     "gate": [*SMALL, "--requests", "8", "--budget", "9m", "--floor", "output_tokens_per_s=1e9"],
 }
+EXIT_CODES = {"gate": 1, "size": 3}  # A trial of one second confirms nothing.
 
 
 def commands(page):
@@ -42,7 +43,7 @@ def test_each_step_runs_and_leaves_its_answer(cli, monkeypatch):
     for name, *arguments in commands("docs/tutorial.md"):
         if name != "doctor":  # test_docs.py runs it.
             ended = cli(name, *arguments, *SHORTER.get(name, ()))
-            assert ended.out and ended.code == (1 if name == "gate" else 0), ended.err
+            assert ended.out and ended.code == EXIT_CODES.get(name, 0), ended.err
 
     runs = {folder.name: load_results(folder) for folder in Path("runs").iterdir()}
     assert {cell.engine for cell in runs["engines"].cells} == {"ref", "llamacpp"}
