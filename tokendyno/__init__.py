@@ -6,7 +6,19 @@ from tokendyno.shadowing import refuse_if_shadowed
 refuse_if_shadowed()
 
 from harness import __version__
-from tokendyno.api import Run, compare, gate, history, load, predict, report, run, size, tune
+from tokendyno.api import (
+    Run,
+    compare,
+    gate,
+    history,
+    load,
+    predict,
+    report,
+    run,
+    size,
+    tune,
+    verify,
+)
 from tokendyno_errors import UsageError
 
 __all__ = [
@@ -22,4 +34,5 @@ __all__ = [
     "run",
     "size",
     "tune",
+    "verify",
 ]

@@ -51,6 +51,23 @@ def run(
     return _measure("run", make_schedule(asked.plan()), enumerate_cells, asked)
 
 
+def verify(
+    plan: Location | None = None,
+    *,
+    budget: str | float = "5m",
+    probes: int | None = None,
+    out: Location | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Run:
+    """Run `tokendyno verify` silently. Its answers are in `results.verification`."""
+    from harness.verify.run import plan_verifier
+
+    asked = _asked(plan, settings, out, resume)
+    verifier = plan_verifier(asked, budget, probes)
+    return _measure("verify", verifier.schedule, verifier.choose, asked)
+
+
 def tune(
     plan: Location | None = None,
     *,

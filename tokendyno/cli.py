@@ -24,6 +24,9 @@ QUESTIONS = {
         "report": "runs/NAME --output report.html",
         "compare": "runs/before runs/after",
     },
+    "Are its answers right under load?": {
+        "verify": "--engine vllm --workload chat --concurrency 64",
+    },
     "Where does the time go?": {
         "profile": "--engine ref --engine vllm --concurrency 64",
         "trace": "before.json.gz after.json.gz",

@@ -11,6 +11,7 @@ from harness.results.profile import Profile
 from harness.results.sizing import Calibration, Comparison, SizeOptions, Sizing
 from harness.results.telemetry import Ceiling, Telemetry, Timeline
 from harness.results.tuning import Tuning
+from harness.results.verification import Verification
 
 FORMAT = 1
 CAPACITY_PRECISION = 0.05  # A search for capacity ends when its bracket is this narrow.
@@ -26,6 +27,7 @@ class Command(StrEnum):
     TUNE = "tune"
     SIZE = "size"
     GATE = "gate"
+    VERIFY = "verify"
 
 
 class Addition(StrEnum):
@@ -155,6 +157,7 @@ class Results(Struct, frozen=True, kw_only=True):
         None  # Of `size` or `capacity`, for each engine. A resumed run keeps it.
     )
     prediction_checks: tuple[Comparison, ...] = ()
+    verification: tuple[Verification, ...] = ()
     profiles: tuple[Profile, ...] = ()
     notes: tuple[str, ...] = ()
 

@@ -66,7 +66,8 @@ def _latest_folder() -> Path:
 def refuse_to_overwrite(folder: Path) -> None:
     if (folder / RESULTS).exists():
         earlier = load_results(folder)
-        if earlier.profiles or any(map(is_finished, earlier.cells)):
+        probed = any(each.probes for each in earlier.verification)
+        if earlier.profiles or probed or any(map(is_finished, earlier.cells)):
             raise PlanError(f"{folder} already holds a run. Give another --out, or --resume it.")
     elif taken := [name for name in (PLAN, "report.md") if (folder / name).exists()]:
         raise PlanError(f"A run in {folder} would overwrite its {taken[0]}. Give another --out.")

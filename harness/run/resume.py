@@ -26,7 +26,7 @@ def carry_over(folder: Path, schedule: Schedule, fresh: Results) -> Results:
     price = schedule.plan.gpu_price
     kept = tuple(_repriced(cell, price) for cell in old.cells if not is_spoiled(cell))
     if not kept:
-        return replace(fresh, tags=old.tags | fresh.tags)
+        return replace(fresh, tags=old.tags | fresh.tags, verification=old.verification)
     change = _changed_plan(folder, schedule, kept)
     if change := change or _changed_body(old, fresh) or _changed_tag(old, fresh):
         refuse(folder, change)

@@ -16,7 +16,7 @@ from reports.document import (
     with_cell_defined,
 )
 from reports.numbers import counted, listed
-from reports.views import capacity, size, tune
+from reports.views import capacity, size, tune, verify
 from reports.views.bench import (
     answer,
     bottlenecks,
@@ -38,6 +38,8 @@ MOST_PRECISIONS = 4
 def run_document(results: Results, run: Path | None = None) -> Document:
     """Build a run's report. `run` is where the results are, for the suggested command."""
     shown, grid = results, grid_of(results)
+    if results.made_by is Command.VERIFY and results.verification:  # It measures no cell.
+        return verify.document(results, run, title(results), subtitle(results, grid))
     # A command that stopped before it had an answer is shown as a plain benchmark.
     match results.made_by:
         case Command.TUNE if results.tuning:

@@ -42,7 +42,7 @@ from workloads.generate.mix import read_mix
 LINES = manual.shell_lines()
 TINY = "synthetic:tiny"
 LOCAL_SERVER = "http://127.0.0.1:8000"
-MEASURING = ("bench", "gate", "capacity", "profile", "tune", "size")
+MEASURING = ("bench", "gate", "capacity", "profile", "tune", "size", "verify")
 SMALL = ("--input-len", "8", "--output-len", "4", "--requests-per-stream", "1", "--no-telemetry")
 # A busy machine may spoil a cell or hide a verdict. It may not turn a command into bad usage.
 RAN = (0, 1, 3, 4)

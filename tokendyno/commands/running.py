@@ -55,6 +55,8 @@ def run_watched(
             where = shlex.quote(str(folder))
             _say(f"`tokendyno report {where}` shows the {counted(len(cells), 'finished cell')}.")
             _say(_how_to_resume(folder))
+        elif made_by is Command.VERIFY and results:  # It keeps each round of probes.
+            _say(_how_to_resume(folder))
         if made_by is Command.TUNE and results and any(each.trials for each in results.tuning):
             _show_run(options)  # The best setting so far is worth having.
         raise typer.Exit(ExitCode.INTERRUPTED) from None
