@@ -40,6 +40,7 @@ PAIRS = 5
 LOOKS = 2  # Sides that cannot alternate may double their repeats once, so alpha is halved.
 MIN_SAMPLES = 3
 GROWTHS = [1.2**step for step in range(1, 39)]  # Up to a thousand times the samples.
+GUARD_CEILING = 2  # A guard within its margin passes once it is surely under this many margins.
 MAX_LOG = 700  # The exponential of more would overflow.
 NO_ROUND = "This load has no complete round that can be used."
 NOT_MEASURED = "This metric is zero, or was not measured, in some of the cells."
@@ -376,10 +377,11 @@ def _rule_on(contrast: Contrast, significant: bool, margin: float, alpha: float)
 
     def would_decide(growth: float) -> bool:
         later = contrast.worse.with_more(growth).reach(alpha)
-        if reach > margin > 2 * later:  # The mean is too noisy to trust, so go by the width alone.
+        if reach > ceiling > 2 * later:  # The mean is too noisy to trust, so go by the width alone.
             return True
-        return later < centre if value > margin else slowdown(centre + later) < margin
+        return later < centre if value > margin else slowdown(centre + later) < ceiling
 
+    ceiling = margin * GUARD_CEILING if contrast.check.guard_margin else margin
     centre, reach = contrast.worse.mean, contrast.worse.reach(alpha)
     value, low, high = (slowdown(centre + step) for step in (0, -reach, reach))
     check = replace(contrast.check, slowdown=Estimate(value, low, high))
@@ -387,7 +389,7 @@ def _rule_on(contrast: Contrast, significant: bool, margin: float, alpha: float)
     if value > margin and significant:
         reason = f"{change}, and at least {low:.1%} slower."
         return replace(check, outcome=Outcome.FAIL, reason=reason)
-    if high < margin:
+    if value < margin and high < ceiling:
         worst = f"at worst {high:.1%} slower" if high > 0 else "surely no slower"
         return replace(check, outcome=Outcome.PASS, reason=f"{change}, and {worst}.")
     reason = (

@@ -93,6 +93,21 @@ def test_a_figure_that_the_replies_cannot_have_is_not_guarded(fields):
     assert judged(having(**fields), having(**fields)).outcome is Outcome.PASS
 
 
+@pytest.mark.parametrize(
+    ("times_ms", "outcome"),
+    [
+        ((30, 50, 90, 40, 70), Outcome.PASS),  # It could be 60% slower, but not twice as slow.
+        ((15, 50, 170, 25, 100), Outcome.INCONCLUSIVE),
+        ((40, 80, 160, 50, 130), Outcome.INCONCLUSIVE),
+    ],
+)
+def test_a_guard_bears_noise_up_to_twice_its_margin(times_ms, outcome):
+    new = [
+        replace(c, ttft_ms=Distribution(mean=ms)) for c, ms in zip(having(), times_ms, strict=True)
+    ]
+    assert judged(having(), new).outcome is outcome
+
+
 def test_a_wide_margin_widens_the_guards_and_a_gated_metric_keeps_the_narrow_one():
     old, new = having(), having(ttft_ms=Distribution(mean=90))
     assert judged(old, new, margin=0.2).outcome is Outcome.PASS
