@@ -58,7 +58,7 @@ def _are_equal(one: StoredTensor, other: StoredTensor, changed_ns: int) -> bool:
     rows = one.shape[0]
     parts = (slice(at, min(at + ROWS_AT_A_TIME, rows)) for at in range(0, rows, ROWS_AT_A_TIME))
     return all(
-        np.array_equal(*(each.read(part).astype(np.float32) for each in (one, other)))
+        np.array_equal(one.read(part).astype(np.float32), other.read(part).astype(np.float32))
         for part in parts
     )
 

@@ -35,7 +35,17 @@ MARGIN = 1.25  # Costs are trusted up to this many times the largest size that w
 NEAR_CAPACITY = 0.9
 MIN_SENT_SHARE = 0.8  # A load that sends less of its rate than this gets a caveat.
 # Changing one of these plan keys would change the server, and so need a new calibration.
-FIXED = ("model", "revision", "dtype", "quant", "slots", "kv_cache_gb", "prefix_cache", "endpoint")
+FIXED = (
+    "model",
+    "revision",
+    "dtype",
+    "quant",
+    "slots",
+    "kv_cache_gb",
+    "prefix_cache",
+    "accept_length",
+    "endpoint",
+)
 
 
 def predictions(run: Path, flags: Table, replicas: int, routing: str) -> list[Prediction]:

@@ -157,6 +157,7 @@ class Ref(Adapter):
             flags.offer("--no-prefix-cache")
         if self.accept_length:
             flags.offer("--accept-length", self.accept_length)
+            flags.offer("--no-adaptive-drafts")  # The other engines draft in every step too.
         if limits.profile_dir:
             flags.offer("--profile-dir", limits.profile_dir.absolute())
         return Launch(

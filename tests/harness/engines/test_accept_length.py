@@ -29,6 +29,8 @@ def launch(text):
 
 def test_only_engines_that_speculate_are_pinned():
     assert Flags(launch("ref --speculative ngram").command).value("--accept-length") == "2.5"
+    assert "--no-adaptive-drafts" in launch("ref --speculative ngram").command
+    assert "--no-adaptive-drafts" not in launch("ref --speculative ngram --adaptive-drafts").command
     assert launch("sglang --speculative-algorithm NGRAM").env["SGLANG_SIMULATE_ACC_LEN"] == "2.5"
     for text in ("ref", "ref --speculative off", "vllm", "sglang --speculative-algorithm NONE"):
         found = launch(text)
