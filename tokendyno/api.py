@@ -134,6 +134,7 @@ def compare(
     margin: float = 0.05,
     metrics: Sequence[str] = ("output_tokens_per_s",),
     floors: Mapping[str, float] | None = None,
+    guards: Mapping[str, float | None] | None = None,
     allow_different: str | Sequence[str] = (),
     max_kl: float | None = None,
 ) -> "Decision":
@@ -142,7 +143,7 @@ def compare(
 
     if engines and (isinstance(engines, str) or len(engines) != 2):
         raise UsageError('engines must be a label from each run, such as ("ref", "static").')
-    rules = _rules(margin, metrics, floors, allow_different, max_kl)
+    rules = _rules(margin, metrics, floors, guards, allow_different, max_kl)
 
     runs = [side if isinstance(side, Run) else load(side) for side in (baseline, candidate)]
     old, new = (
@@ -162,6 +163,7 @@ def gate(
     margin: float = 0.05,
     metrics: Sequence[str] = ("output_tokens_per_s",),
     floors: Mapping[str, float] | None = None,
+    guards: Mapping[str, float | None] | None = None,
     allow_different: str | Sequence[str] = (),
     max_kl: float | None = None,
     out: Location | None = None,
@@ -180,7 +182,7 @@ def gate(
         return runner.run(schedule, choose, setup)[1]
 
     clock, asked = Budget.of(budget), _asked(plan, settings, out, resume)
-    rules = _rules(margin, metrics, floors, allow_different, max_kl)
+    rules = _rules(margin, metrics, floors, guards, allow_different, max_kl)
     sides = str(baseline), str(candidate)
     return run_gate(asked, sides, commands, rules, clock, measure).decision
 
@@ -235,6 +237,7 @@ def _rules(
     margin: float,
     metrics: Sequence[str],
     floors: Mapping[str, float] | None,
+    guards: Mapping[str, float | None] | None,
     allow_different: str | Sequence[str],
     max_kl: float | None,
 ) -> "GateRules":
@@ -249,13 +252,23 @@ def _rules(
     floors = dict(floors or {})
     if not all(isinstance(floor, Real) for floor in floors.values()):
         raise UsageError('floors must be numbers, such as {"output_tokens_per_s": 900}.')
+    guards = guards or {}
+    if not isinstance(guards, Mapping) or not all(
+        isinstance(g, Real | None) for g in guards.values()
+    ):
+        raise UsageError('guards must be numbers or None, such as {"ttft": 1.0, "tpot": None}.')
     if isinstance(allow_different, str):
         allow_different = [allow_different]
     if not isinstance(allow_different, Collection):
         raise UsageError('allow_different must be a list of names, such as ["precision"].')
     allowed = parse_aspects(allow_different)
     return GateRules(
-        margin=margin, metrics=tuple(metrics), floors=floors, allow_different=allowed, max_kl=max_kl
+        margin=margin,
+        metrics=tuple(metrics),
+        floors=floors,
+        guards=dict(guards),
+        allow_different=allowed,
+        max_kl=max_kl,
     )
 
 

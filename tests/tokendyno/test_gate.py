@@ -76,6 +76,15 @@ def test_the_api_gates_two_stored_runs_as_the_command_does():
         tokendyno.gate(run, run, concurrency=4)
 
 
+def test_the_api_changes_a_guard(cli):
+    old, new = (
+        store("old", cells(STEADY)),
+        store("new", cells(STEADY, ttft_ms=Distribution(mean=90))),
+    )
+    assert tokendyno.compare(old, new).outcome == "fail"
+    assert tokendyno.gate(old, new, guards={"ttft": None}).outcome == "pass"
+
+
 def test_doubt_restarts_the_sides_and_a_gate_that_ran_out_goes_on_when_resumed(cli, monkeypatch):
     def stop_at(rounds):
         return lambda pacer, *_: next(
@@ -183,6 +192,7 @@ def test_a_slowdown_that_only_holms_correction_excuses_is_explained(cli):
         ({"engines": "ab"}, "engines"),
         ({"engines": ("e",)}, "engines"),
         ({"margin": "5%"}, "margin"),
+        ({"guards": {"ttft": "50%"}}, "guards"),
         ({"metrics": "ttft_ms.p50"}, "metrics"),
         ({"floors": {"output_tokens_per_s": "900"}}, "floors"),
     ],
