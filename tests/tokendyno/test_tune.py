@@ -146,3 +146,19 @@ def test_it_says_why_when_no_setting_starts(cli):
     broken = [sys.executable, "-c", "raise SystemExit(3)", "{port}"]
     ended = cli("tune", plan_with("{ a = [1, 2] }", broken), "--out", "run")
     assert ended.code == 4 and "mock failed with each of 3 settings" in ended.out
+
+
+def test_an_slo_is_confirmed_by_a_last_long_trial_or_not_at_all(cli, monkeypatch):
+    monkeypatch.setattr("harness.thresholds.LAG_FLOOR_MS", float("inf"))  # The machine may be busy.
+    monkeypatch.setattr("harness.run.slo_trials.WANTED_REQUESTS", 2)
+    monkeypatch.setattr("harness.tune.search.Search._next_confirmation", lambda *_: None)
+    asked = "tune", plan_with("{ itl_ms = [50] }"), "--slo", "e2e.p50=30s", "--out", "run"
+    monkeypatch.setattr("harness.metrics.slo.WINDOW_S", 3600.0)
+    hurried = cli(*asked, "--budget", "9m")
+    assert (hurried.code, load_results(Path("run")).tuning[0].slo.met) == (3, None)
+    assert "Confirming takes a trial of at least 1h15m." in " ".join(hurried.out.split())
+
+    monkeypatch.setattr("harness.metrics.slo.WINDOW_S", 0.4)
+    ended = cli(*asked, "--budget", "10m", "--resume")
+    assert (ended.code, load_results(Path("run")).tuning[0].slo.met) == (0, True), ended.out
+    assert "This command meets the SLO at this load" in ended.out and not engines_left()
