@@ -180,6 +180,7 @@ class RateSearch:
         confirmed = check.met or hopeless is not None
         if check.missed:  # Short probes at lower rates say no more than those above it did.
             best = None
+        tried = self._cells[-1] if any(probe.confirming for probe in self._probes) else None
         return Capacity(
             engine=self.engine.label,
             rate=rate if check.met else None if hopeless else best,
@@ -188,9 +189,7 @@ class RateSearch:
             probes=tuple(self._probes),
             confirmed=confirmed,
             reason=hopeless or ("" if check.met else check.reason),
-            confirming_s=slo_trials.least_confirming_s(slo, rate)
-            if rate and not confirmed
-            else None,
+            confirming_s=slo_trials.needed_s(slo, rate, tried) if rate and not confirmed else None,
         )
 
     async def _rate_to_confirm(self) -> float | None:

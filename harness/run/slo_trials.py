@@ -47,6 +47,23 @@ def least_confirming_s(slo: Slo, rate: float) -> float:
     return max(window_trial_s(), math.ceil(slo.least_requests / rate))
 
 
+def needed_s(slo: Slo, rate: float, tried: Cell | None) -> float | None:
+    """Return how long a trial must be to confirm an SLO, given the confirming trial, if any.
+
+    Return None if its figures were so close to a limit that no trial is likely to.
+    """
+    least_s = least_confirming_s(slo, rate)
+    if tried is None or not screen_slo(slo, tried).met:
+        return least_s
+    limits = [limit for limit in slo.limits if limit.metric.read(tried) is not None]
+    if all(rule.would_confirm(limit, tried) for limit in limits):
+        return least_s
+    for times in range(2, MOST_TIMES):
+        if all(rule.would_confirm(limit, tried, times) for limit in limits):
+            return max(least_s, times * (tried.duration_s or 0))
+    return None
+
+
 def wanted_confirming_s(slo: Slo, rate: float, budget_s: float) -> float:
     by_count_s = WANTED_REQUESTS * slo.least_requests / rate
     return max(WANTED_WINDOWS * rule.WINDOW_S, WANTED_SHARE * budget_s, by_count_s)

@@ -8,7 +8,7 @@ from harness.metrics.evidence import Tally
 from harness.metrics.slo import Slo, SloCheck, SloStatus, check_slo, screen_slo
 from harness.plan.steps import LoadStep
 from harness.results.sizing import Calibration, Sizing, Trial
-from harness.run.slo_trials import least_confirming_s
+from harness.run.slo_trials import needed_s
 from harness.size.fleets import FleetSearch, can_predict, tightest
 from harness.size.predict import caveats, saturation
 from harness.size.tails import pooled
@@ -69,7 +69,9 @@ def conclude(planner: TrialPlanner, done: Sequence[Measured]) -> Sizing:
         replicas=replicas,
         replica_range=(least, replicas if passed else None),
         unconfirmed=check.reason,
-        confirming_s=least_confirming_s(slo, demand.rate / (replicas or least)),
+        confirming_s=needed_s(
+            slo, demand.rate / (replicas or least), final.cell if final else None
+        ),
     )
 
 

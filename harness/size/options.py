@@ -15,6 +15,7 @@ from harness.plan.tables import Table
 from harness.results.sizing import Routing
 from harness.run.slo_trials import whole_step
 from tokendyno_errors import UsageError, suggest
+from workloads.sampling import sample
 
 # Probes reach this far even for a shorter workload, so that `predict` can answer for others.
 PROBED_CONTEXT = 1024
@@ -68,9 +69,19 @@ def prediction_steps(file: Path, flags: Table) -> list[LoadStep]:
             maker = step_maker(plan)
         except UsageError:  # The model need not be on this machine.
             maker = LoadStepMaker(plan, context=None, tokenizer=None)
-    steps = [maker.make(each, load) for each in plan.workloads for load in each.levels()]
+    steps = [_predicted(maker, each, load) for each in plan.workloads for load in each.levels()]
     _refuse_embeddings(steps)
     return steps
+
+
+def _predicted(maker: LoadStepMaker, planned: PlannedWorkload, load: Load) -> LoadStep:
+    """Make a step to predict. A load that is shorter than a file draws from all of its rows."""
+    count = load.requests or round((load.rate or 0) * (load.duration_s or 0))
+    if planned.spec.is_preset or load.replay or not count:
+        return maker.make(planned, load)
+    whole = whole_step(maker, planned, load)
+    drawn = sample(whole.workload, min(count, len(whole.workload.requests)), whole.load.seed)
+    return LoadStep(planned, drawn, whole.load)
 
 
 def _with_inherited(flags: Table, own: Sequence[PlannedWorkload]) -> Table:

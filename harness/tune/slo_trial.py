@@ -81,13 +81,14 @@ class SloTrial:
                 check = check_slo(self.whole.slo, cell)
             except TimeoutError:
                 check = SloCheck(SloStatus.UNKNOWN, "The budget ended the confirming trial.")
+        needed_s = slo_trials.needed_s(self.whole.slo, self.rate, cell)
         return SloOutcome(
             met=None if check.status is SloStatus.UNKNOWN else check.met,
             reason=check.reason,
             rate=self.whole.load.rate,
             requests=cell.requests_ok if cell else 0,
             duration_s=cell.duration_s if cell else None,
-            confirming_s=self.least_s,
+            confirming_s=None if check.met else needed_s and max(needed_s, self.least_s),
         )
 
     def _step(self, seconds: float) -> LoadStep:

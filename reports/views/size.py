@@ -152,13 +152,18 @@ def _unconfirmed(sizing: Sizing, goal: str) -> str:
     return text
 
 
+def _is_confirmed(sizing: Sizing) -> bool:
+    """Return whether a confirming trial passed. Runs of earlier releases had none."""
+    return sizing.basis == "measured" and any(trial.confirming for trial in sizing.trials)
+
+
 def _replicas(sizings: Sequence[Sizing]) -> list[Table]:
     priced = any(each.cost_per_hour is not None for each in sizings)
     rows: list[list[Entry]] = [
         [
             _name(each, sizings),
             whole(each.replicas),
-            "yes" if each.basis == "measured" else Text("no", Tone.WARN),
+            "yes" if _is_confirmed(each) else Text("no", Tone.WARN),
             percent(each.predicted_headroom),
             *([number(each.cost_per_hour), number(each.cost_per_million_tokens)] if priced else []),
             each.limit or MISSING,

@@ -143,3 +143,11 @@ def test_a_later_calibration_asks_for_an_upgrade(tmp_path):
     save_results(tmp_path, replace(results, calibration=(later,)))
     with pytest.raises(tokendyno.UsageError, match="Upgrade tokendyno"):
         tokendyno.predict(tmp_path)
+
+
+def test_a_short_prediction_draws_from_the_whole_trace(tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("input_tokens,output_tokens\n" + "32,4\n" * 900 + "32,400\n" * 100)
+    load = {"workloads": [str(trace)], "rate": 1, "requests": 200}
+    (prediction,) = tokendyno.predict(CALIBRATION_1, engines="mock", **load)
+    assert prediction.output_tokens_per_s > 20 * prediction.requests_per_s

@@ -6,16 +6,19 @@ from msgspec.structs import replace
 
 from benchmarks import size_simulation
 from benchmarks.size_simulation import Server, records_of, sized
+from harness.metrics.slo import parse_slo
 from harness.plan.reading import make_plan
 from harness.plan.schedule import PlannedCell, make_schedule
 from harness.results.findings import Finding, Severity
 from harness.results.run import Environment, Results
 from harness.results.sizing import SlotModel
 from harness.run import cells
+from harness.run.slo_trials import needed_s
 from harness.size.measured import measurements_of
 from harness.size.predict import predict
 from harness.size.tails import tails_in
 from reports.views import size as view
+from tests.harness.metrics.test_evidence import cell_of
 from tests.harness.size.simulated import calibration
 
 TWO_SLOTS = SlotModel(batch_limit=2, first_ms=50, span_ms=200)
@@ -38,7 +41,8 @@ def test_a_sound_fleet_is_confirmed_by_one_last_trial():
 
 def test_a_limit_per_minute_costs_replicas_or_leaves_the_answer_unconfirmed():
     limited = Server(per_minute=200)  # 15 req/s are 900 per minute.
-    assert (answer(limited, 900).replicas, answer(limited, 900).basis) == (5, "measured")
+    patient = answer(limited, 900)
+    assert (patient.replicas, patient.basis) == (5, "measured")
     hurried = answer(limited, 30)
     assert (hurried.basis, hurried.replica_range, hurried.confirming_s) == ("predicted", (2, 3), 75)
 
@@ -54,6 +58,12 @@ def test_no_budget_confirms_a_lucky_fleet(server, budget_s):
     sizing = answer(server, budget_s)
     assert not (sizing.replicas and sizing.basis == "measured")
     assert len(confirming(sizing)) <= 1
+
+
+def test_a_trial_that_came_close_to_the_limit_asks_for_a_longer_one():
+    slo, close = parse_slo("ttft.p99=500ms"), cell_of(1000, range(0, 1000, 150), duration_s=200)
+    assert needed_s(slo, 5, None) == 75
+    assert needed_s(slo, 5, close) == 800  # 28 of 4,000 are surely under 1%, and 21 of 3,000 not.
 
 
 def test_suspect_trials_neither_confirm_a_fleet_nor_rule_one_out(monkeypatch):
