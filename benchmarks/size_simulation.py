@@ -159,7 +159,7 @@ def sized(server: Server, rate: float, budget_s: float, seed: int) -> Sizing:
 
     async def measure(trial: LoadStep) -> tuple[Cell, Records]:
         own = LoadStep(
-            trial.planned, trial.workload, replace(trial.load, seed=int(rng.integers(1e9)))
+            trial.planned, trial.workload, replace(trial.load, seed=int(rng.integers(10**9)))
         )
         records, blank = records_of(server, own, rng), cells.blank(PlannedCell(planned.engine, own))
         return cells.assess(blank, records, None, cells.Circumstances(slo=step.slo)).cell, records

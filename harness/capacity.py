@@ -23,7 +23,7 @@ from harness.plan.schedule import Schedule, arrange, step_maker
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.steps import LoadStep
 from harness.results.findings import Verdict
-from harness.results.run import CAPACITY_PRECISION, Capacity, Cell, Probe, Results
+from harness.results.run import CAPACITY_PRECISION, Capacity, Cell, Probe, Results, bracket
 from harness.run import slo_trials
 from harness.run.cells import is_finished
 from harness.run.runner import Runner
@@ -39,13 +39,6 @@ CONFIRMED_SHARE = 0.9
 MOST_LONG_PROBES, LONG_PROBE_STEP = 3, 0.85
 LONG_PROBE_REQUESTS = 2  # Times the fewest that could confirm the SLO.
 RESERVING_SHARE = 2 / 3  # The confirming trial's time is kept from this share of the budget.
-
-
-def bracket(probes: Sequence[Probe]) -> tuple[float | None, float | None]:
-    """Return the highest rate that passed below every failure, and the lowest that failed."""
-    failed = min((probe.rate for probe in probes if probe.passed is False), default=None)
-    passed = (probe.rate for probe in probes if probe.passed and probe.rate < (failed or math.inf))
-    return max(passed, default=None), failed
 
 
 def next_rate(probes: Sequence[Probe], start: float, lowest: float) -> float | None:

@@ -174,7 +174,8 @@ def _lack_of_samples(limit: Limit, cell: Metrics) -> str | None:
 def would_confirm(limit: Limit, cell: Metrics, times: float = 1.0) -> bool:
     """Return whether a cell like this one, but `times` as long, would confirm a limit."""
     if limit.statistic == "mean":
-        return limit.read(cell, "mean") + mean_margin_ms(limit, cell) / times**0.5 <= limit.limit_ms
+        margin_ms = mean_margin_ms(limit, cell) / math.sqrt(times)
+        return limit.read(cell, "mean") + margin_ms <= limit.limit_ms
     tally = limit.tally(cell) * times
     if limit.statistic == "max" and tally.over:
         return False
@@ -186,7 +187,7 @@ def mean_margin_ms(limit: Limit, cell: Metrics) -> float:
     count = min(limit.tally(cell).count, cell.requests_ok)
     if count < 2:
         return math.inf
-    return student_t.critical_value(RISK, count - 1) * limit.read(cell, "std") / count**0.5
+    return student_t.critical_value(RISK, count - 1) * limit.read(cell, "std") / math.sqrt(count)
 
 
 def check_limit(limit: Limit, cell: Metrics) -> SloCheck:

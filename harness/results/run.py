@@ -1,5 +1,7 @@
 """Defines the top-level types of results.json: a run, its environment and its cells."""
 
+import math
+from collections.abc import Sequence
 from enum import StrEnum
 
 from msgspec import Struct, field
@@ -109,6 +111,13 @@ class Probe(Struct, frozen=True, kw_only=True):
     )  # None: unknown. A probe that is not confirming passes on its figures alone.
     reason: str
     confirming: bool = False
+
+
+def bracket(probes: Sequence[Probe]) -> tuple[float | None, float | None]:
+    """Return the highest rate that passed below every failure, and the lowest that failed."""
+    failed = min((probe.rate for probe in probes if probe.passed is False), default=None)
+    passed = (probe.rate for probe in probes if probe.passed and probe.rate < (failed or math.inf))
+    return max(passed, default=None), failed
 
 
 class Capacity(Struct, frozen=True, kw_only=True):

@@ -68,7 +68,7 @@ def held_to(
         replace(figures, **latencies),
         "this load" if is_same else "no more than this load",
     )
-    notes = []
+    notes: list[str] = []
     for name in (f"{key}.{statistic}" for key in LATENCIES for statistic in ("p50", "p99")):
         metric = find_metric(name)
         before, after = metric.read(figures), metric.read(held)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from harness.budget import in_words
-from harness.capacity import bracket
 from harness.results.findings import Verdict
-from harness.results.run import Capacity, Probe, Results
+from harness.results.run import Capacity, Probe, Results, bracket
 from reports.document import Block, Entry, Note, Paragraph, Summary, Table, Text, Tone
 from reports.numbers import listed, number
 

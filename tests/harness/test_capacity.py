@@ -14,7 +14,6 @@ from harness.capacity import (
     MAX_RATE,
     RateSearch,
     bisect_rates,
-    bracket,
     capacity_schedule,
     is_answered,
     is_confirmed,
@@ -23,7 +22,7 @@ from harness.capacity import (
 from harness.mock.behaviour import Behaviour
 from harness.plan.reading import make_plan
 from harness.results.findings import Finding, Severity
-from harness.results.run import Probe
+from harness.results.run import Probe, bracket
 from harness.run import cells
 from harness.run.journal import Setup
 from harness.run.runner import run
