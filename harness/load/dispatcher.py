@@ -19,7 +19,7 @@ from harness.load.worker_commands import (
     Start,
     Totals,
     Turn,
-    needed_soon,
+    first_turns,
     stages_of,
 )
 from harness.load.worker_process import ClockReading, WorkerHandle, WorkerLost
@@ -153,8 +153,7 @@ class Dispatcher:
         later: Conversation = [
             LaterTurn(index, self._workload.at(index).agent) for index in indexes
         ]
-        first, second, *_ = (*stages_of(later), [])
-        at_once = {turn.index for own in first for turn in needed_soon(own, second)}
+        at_once = {turn.index for turn in first_turns(stages_of(later)[0])}
         turns: dict[int, Turn] = {}
         size = 0
         for index in indexes:

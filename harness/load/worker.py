@@ -36,7 +36,7 @@ from harness.load.worker_commands import (
     Time,
     Totals,
     Turn,
-    needed_soon,
+    first_turns,
     stages_of,
 )
 from harness.protocols.outcome import Outcome
@@ -123,12 +123,15 @@ class Driver:
                 free_ns = max(await asyncio.gather(*each))
         return free_ns
 
-    async def _next_turn(self, own: Conversation, following: list[Conversation]) -> Turn:
-        """Take an agent's next turn, and ask the harness for those that come soon after it."""
-        for soon in needed_soon(own, following):
-            if isinstance(soon, LaterTurn) and soon.index not in self._later:
-                self._later[soon.index] = asyncio.get_running_loop().create_future()
+    def _ask_for(self, turns: Conversation) -> None:
+        for turn in turns:
+            if isinstance(turn, LaterTurn) and turn.index not in self._later:
+                self._later[turn.index] = asyncio.get_running_loop().create_future()
                 self.has_news.set()
+
+    async def _next_turn(self, own: Conversation) -> Turn:
+        """Take an agent's next turn, which it asked for when it sent the one before."""
+        self._ask_for(own[:1])
         if isinstance(turn := own.pop(0), LaterTurn):
             turn = await self._later[turn.index]
             del self._later[turn.index]
@@ -138,13 +141,14 @@ class Driver:
         self, own: Conversation, following: list[Conversation], free_ns: int, slot: int | None
     ) -> int:
         while own and not self._stopped():
-            turn = await self._next_turn(own, following)
+            turn = await self._next_turn(own)
             if slot is not None:
                 turn.body = b'{"id_slot":%d,%b' % (slot, turn.body[1:])
             due_ns = max(free_ns + turn.think_ns, self._start_ns + turn.offset_ns)
             await (self._think_until(due_ns) if turn.think_ns else _sleep_until(due_ns))
             if self._stopped():
                 break
+            self._ask_for(own[:1] or first_turns(following))
             raw = RawReply(turn.index, turn.expected, due_ns, time.monotonic_ns())
             self._in_flight[turn.index] = raw
             await self._client.send(turn, raw)

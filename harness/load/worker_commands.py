@@ -6,8 +6,6 @@ from msgspec import Struct
 
 from harness.protocols.stream import DecodedStream
 
-TURNS_AHEAD = 2
-
 
 class Expected(Struct, array_like=True, frozen=True, gc=False):
     """The kind of reply that a request should get."""
@@ -51,10 +49,8 @@ def stages_of(conversation: Conversation) -> list[list[Conversation]]:
     ]
 
 
-def needed_soon(own: Conversation, next_stage: list[Conversation]) -> Conversation:
-    """List the turns to have ready while an agent takes the first of its remaining turns."""
-    beyond = max(1 + TURNS_AHEAD - len(own), 0)
-    return own[: 1 + TURNS_AHEAD] + [turn for turns in next_stage for turn in turns[:beyond]]
+def first_turns(stage: list[Conversation]) -> Conversation:
+    return [turn for own in stage for turn in own[:1]]
 
 
 class Result(Struct, array_like=True, gc=False):

@@ -116,7 +116,9 @@ def read_litellm(record: Json) -> Call | str:
         tenant=next(filter(None, (about.get(key_of(name)) for name in _LITELLM_TENANTS)), None),
         # Older releases write the session's id as the trace's.
         session=record.get("sessionid") or record.get("traceid"),
-        unused=_unused(record, *used, *_COUNTS, *_LITELLM_TENANTS, "session_id", "trace_id"),
+        unused=_unused(
+            record, *used, "model", *_COUNTS, *_LITELLM_TENANTS, "session_id", "trace_id"
+        ),
     )
 
 
@@ -187,7 +189,7 @@ def chat_messages(messages: Sequence[Json]) -> list[Json]:
         role = str(given.get("role") or "user")
         message = {name: value for name, value in given.items() if name != "parts"}
         message["role"] = _ROLES.get(role, role)
-        texts, calls, results = [], objects(message.pop("tool_calls", None)), []
+        texts, calls, results, pictures = [], objects(message.pop("tool_calls", None)), [], []
         for part in objects(given.get("parts")):
             kind = part.get("type")
             if kind == "tool_call" or "functionCall" in part:
@@ -196,16 +198,27 @@ def chat_messages(messages: Sequence[Json]) -> list[Json]:
                 result = _object(part.get("functionResponse")) or part
                 content = _text(result.get("response", result.get("result")))
                 results.append({"role": "tool", "tool_call_id": _id(result), "content": content})
+            elif url := picture_url(part):
+                pictures.append({"type": "image_url", "image_url": {"url": url}})
             elif kind in ("text", None):
                 texts.append(_text(part.get("content") or part.get("text") or ""))
-        if texts:
+        if pictures:
+            message["content"] = [*({"type": "text", "text": text} for text in texts), *pictures]
+        elif texts:
             message["content"] = "\n".join(texts)
         if calls:
             message["tool_calls"] = list(map(_tool_call, calls))
         chat += results
-        if texts or calls or not results:
+        if texts or pictures or calls or not results:
             chat.append({"content": ""} | message)
     return chat
+
+
+def picture_url(part: Json) -> str | None:
+    if part.get("modality") != "image" or part.get("type") not in ("uri", "blob"):
+        return None
+    inline = f"data:{part.get('mime_type') or 'image/png'};base64,{part.get('content')}"
+    return str(part.get("uri") or inline)
 
 
 def _tool_call(call: Json) -> Json:

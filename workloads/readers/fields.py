@@ -218,7 +218,8 @@ class Fields:
         """Find the counts to reconcile. There are none if other columns hold the lengths."""
         found = count_keys(tuple(names))
         lengths = {self.input, self.output} - {None}
-        if not prompt_keys(found) or not lengths < found.keys():
+        has_length = prompt_keys(found) or Part.OUTPUT in found.values()
+        if not has_length or not lengths < found.keys():
             return {}
         named = {self.input: (Part.WHOLE_PROMPT, Part.INPUT), self.output: (Part.OUTPUT,)}
         rivals = {part for key, parts in named.items() if key for part in parts}

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from workloads.body import Json, dig, objects
-from workloads.readers.calls import FAILED, NO_CALL, Call, chat_messages, decoded, settings_of
+from workloads.readers.calls import (
+    FAILED,
+    NO_CALL,
+    Call,
+    chat_messages,
+    decoded,
+    picture_url,
+    settings_of,
+)
 from workloads.readers.columns import Row, key_of
 
 _TIMES = ("startTimeUnixNano", "start_time_unix_nano", "startTime", "start_time", "timestamp")
@@ -71,13 +79,20 @@ def read_span(record: Json) -> Call | str:
     response_id = attributes.get("gen_ai.response.id")
     return Call(
         route=route or "",
-        body=_settings(tree) | {"messages": messages},
+        body=_settings(tree) | {"messages": chat_messages(messages)},
         usage=usage,
         tenant=_field(attributes, *_TENANTS),
         session=_field(attributes, *_SESSIONS),
         identity=response_id and f"{record.get('traceid')}/{response_id}",
-        unused=[name for name in attributes if not name.startswith(used)],
+        unused=[name for name in attributes if not name.startswith(used)] + _unread(messages),
     )
+
+
+def _unread(messages: list[Json]) -> list[str]:
+    parts = (part for message in messages for part in objects(message.get("parts")))
+    known = ("text", "tool_call", "tool_call_response", None)
+    others = (part for part in parts if part.get("type") not in known and not picture_url(part))
+    return [f"{part['type']} parts" for part in others]
 
 
 def _field(holder: Json, *names: str) -> Any:
@@ -175,7 +190,7 @@ def _messages(tree: Json, events: list[Json]) -> list[Json]:
     if messages and system:
         parts = _listed(system) or [{"type": "text", "content": str(system)}]
         messages.insert(0, {"role": "system", "parts": parts})
-    return chat_messages([_with_lists(message) for message in messages])
+    return [_with_lists(message) for message in messages]
 
 
 def _with_lists(message: Json) -> Json:

@@ -164,8 +164,19 @@ def test_a_table_reads_like_the_json_that_it_was_made_from(tmp_path, make):
     assert load(tmp_path / "log.csv").hash == load(save_lines(tmp_path, records)).hash
 
 
+def test_a_spans_pictures_are_sent_and_its_unread_parts_are_named(tmp_path):
+    parts = [{"type": "blob", "modality": "image", "content": "AAAA"}, {"type": "file"}]
+    said = {"gen_ai.input.messages": [{"role": "user", "parts": parts}]}
+    workload = load(save_lines(tmp_path, [console(0, said | {"gen_ai.usage.output_tokens": 4})]))
+    (request,) = workload.requests
+    assert (request.body.pictures, request.output_tokens) == (1, 4)
+    assert "Fields that are ignored: 'file parts'." in workload.notes
+
+
 def test_settings_that_cannot_be_read_are_refused(tmp_path):
-    with pytest.raises(WorkloadError, match=r"line 1: its model_parameters is .* not a JSON object"):
+    with pytest.raises(
+        WorkloadError, match=r"line 1: its model_parameters is .* not a JSON object"
+    ):
         load(save_lines(tmp_path, [langfuse(0, model_parameters='{"max_tok')]))
 
 
