@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from harness.gate.decide import ALPHA
 from harness.gate.decision import Breakdown, Check, Decision, Figure, Outcome
+from harness.results.metrics import CONFIDENCE
 from reports.document import (
     Block,
     Document,
@@ -186,7 +186,7 @@ def _evidence(decision: Decision) -> str:
         return f"{seen} and failed {decision.requests_failed:,}. The baseline failed some too."
     if not decision.requests:
         return ""
-    unseen = 1 - ALPHA ** (1 / decision.requests)
+    unseen = 1 - (1 - CONFIDENCE) ** (1 / decision.requests)
     return f"{seen} and failed none, so it fails under {unseen * 100:.2g}% of them."
 
 
