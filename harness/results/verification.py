@@ -79,7 +79,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     recall_loaded: float | None = None
     faults: tuple[Fault, ...] = ()
     # A pass would have caught, 95% of the time, a fault that hits this share of requests with:
-    rarest_fault: float | None = None  # cross-talk, garbage or a NaN,
+    rarest_fault: float | None = None  # cross-talk or garbage,
     rarest_miss: float | None = None  # or any other wrong reply.
     depths: tuple[Recall, ...] = ()
     coverage: tuple[Coverage, ...] = ()

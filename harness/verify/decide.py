@@ -46,12 +46,14 @@ SYMPTOMS = {
     Symptom.NOT_FINITE: (FaultKind.NOT_FINITE, "had a logprob that is not a finite number"),
     Symptom.GARBAGE: (FaultKind.GARBAGE, "held garbage"),
     Symptom.EARLY_END: (FaultKind.EARLY_END, "ended early"),
+    Symptom.CUT_SHORT: (FaultKind.EARLY_END, "stopped in the middle of the code"),
     Symptom.ERROR: (FaultKind.ERROR, "ended in a server error"),
     Symptom.WRONG_CODE: (FaultKind.LOST_RECALL, "did not repeat the code"),
 }
 PROOF = (Symptom.CROSSTALK, Symptom.NOT_FINITE)  # No sound engine does this even once.
-GLARING = (Symptom.MIXED, Symptom.GARBAGE)  # No near tie leads here from a right reply.
-BROKEN = (Symptom.GARBAGE, Symptom.EARLY_END, Symptom.ERROR)
+# No near tie leads from a right reply to one of these.
+GLARING = (Symptom.MIXED, Symptom.GARBAGE, Symptom.CUT_SHORT)
+BROKEN = (Symptom.GARBAGE, Symptom.EARLY_END, Symptom.CUT_SHORT, Symptom.ERROR)
 REPLIES_THAT = {
     Condition.BATCH: "under load",
     Condition.CACHE_HIT: "with a prefix-cache hit",
@@ -146,10 +148,10 @@ def _lost_with_depth(probes: list[Reply], depths: dict[Depth, Recall]) -> Iterat
     deep = [reply for reply in probes if reply.depth in lost]
     if misses := [reply for reply in deep if reply.symptom]:
         shortest = depths[lost[0]]
-        where = ", with the code in the middle," if shortest.midway else ""
+        where = " with the code in the middle" if shortest.midway else ""
         message = (
-            f"Recall is lost with depth, even alone: {len(deep) - len(misses)} of {len(deep)} "
-            f"codes came back from {shortest.prompt_tokens:,} tokens on{where} and "
+            f"{len(deep) - len(misses)} of {len(deep)} codes came back from prompts of "
+            f"{shortest.prompt_tokens:,} tokens or more{where}, against "
             f"{_both(first).right} of {_both(first).total} at {first.prompt_tokens:,} tokens."
         )
         fault = _fault(sorted(misses, key=lambda reply: reply.loaded), probes, message)
@@ -274,7 +276,7 @@ def _why_unknown(evidence: Evidence, found: Verification, doubts: list[Fault]) -
 
 def _fault(wrong: Sequence[Reply], probes: Sequence[Reply], message: str) -> Fault:
     """Describe wrong replies by their commonest symptom, and by what they have in common."""
-    example = _commonest(wrong)[0]
+    example = min(_commonest(wrong), key=lambda reply: reply.depth is None)  # A probe says more.
     assert example.symptom is not None
     shared = tuple(
         condition

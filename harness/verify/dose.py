@@ -26,12 +26,12 @@ from harness.verify.examiner import Control, Examiner
 from harness.verify.probes import Depth
 
 PROBES = 3000  # They catch a fault that hits one request in a thousand, 95% of the time.
-FIRST_ROUND = 8  # Probes in each of a round's four parts, unless there are more streams.
+FIRST_ROUND = 8  # Probes in each of a round's four parts, or enough to fill the streams.
 LARGEST_ROUND = 128
 LEAST_CONTROLS = 12
 ENOUGH_PAIRS = 48  # For a model that cannot repeat a code, and so cannot pass.
 LAUNCHING_SHARE = 0.85  # Of the budget. The rest is for replies to end, and to be checked again.
-FIRST_CONTROL_SHARE = 0.3
+FIRST_CONTROL_SHARE = 0.2
 
 Job = Callable[[], Awaitable[list[Reply]]]
 
@@ -112,7 +112,7 @@ class _Dose:
         """Run rounds of growing size, and yield the decision after each."""
         evidence, budget = self.evidence, self.budget
         await self.examiner.get_to_know()
-        smallest = size = max(FIRST_ROUND, (evidence.streams + 1) // 2)
+        smallest = size = max(FIRST_ROUND, (evidence.streams + 3) // 4)
         control_s = FIRST_CONTROL_SHARE * budget.total_s
         while True:
             began_s = budget.spent_s

@@ -23,6 +23,7 @@ class Symptom(StrEnum):
     NOT_FINITE = "not_finite"
     GARBAGE = "garbage"
     EARLY_END = "early_end"
+    CUT_SHORT = "cut_short"  # It stopped within a code that was right so far.
     ERROR = "error"
     WRONG_CODE = "wrong_code"
     UNANSWERED = "unanswered"  # The server was too busy, or refused the request.
@@ -96,12 +97,12 @@ def probe_symptom(got: Received, code: str, writer: ProbeWriter, bare: bool) -> 
         return Symptom.GARBAGE
     if holds(got.answer, code):
         return None
-    digits = re.sub(r"\D", "", got.answer.rpartition('="')[2])
-    if not got.answer.strip() or (
-        got.stopped and digits and holds(code[: len(digits) * 2], digits)
-    ):
+    written = got.answer.rpartition('="')[2].strip()
+    if not got.answer.strip():
         return Symptom.EARLY_END
-    nonsense = not digits and (bare or REPETITION.search(got.answer))
+    if got.stopped and written and code.startswith(written):
+        return Symptom.CUT_SHORT
+    nonsense = not re.search(r"\d", written) and (bare or REPETITION.search(got.answer))
     return Symptom.GARBAGE if nonsense else Symptom.WRONG_CODE
 
 

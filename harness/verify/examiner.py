@@ -51,7 +51,8 @@ KV_BLOCK_TOKENS = 16
 EARLY_HANG_UP_S = 0.02
 KEPT_CHARACTERS = 2000
 OPEN_PROMPT = "Invent a name for a fishing boat, and a story about it.\n"
-OPEN_TOKENS = 24
+OPEN_TOKENS = 16
+OPEN_TRIES = 5
 LOGPROB_FIELDS: dict[str, Json] = {"completions": {"logprobs": 1}, "chat": {"logprobs": True}}
 NEVER_RECHECKED = (None, Symptom.CROSSTALK, Symptom.NOT_FINITE, Symptom.UNANSWERED)
 
@@ -93,7 +94,7 @@ class Examiner:
         self._code_tokens = self._writer.code_characters + 3  # At a token per digit.
         self._form = Form(CONTINUE, self._code_tokens)
         self._asks_logprobs = False
-        self._serials, self._indexes, self._cancels = (itertools.count() for _ in range(3))
+        self._indexes, self._cancels = itertools.count(), itertools.count()
         self._misses: list[tuple[Reply, Probe | int]] = []  # An int is a workload's index.
         self._structured: list[tuple[int, bool, str]] = []  # Index, whether valid, and reply.
 
@@ -104,11 +105,9 @@ class Examiner:
         """Find the wording and limit that suit the model, the depths, and what the server gives."""
         await self._choose_form()
         reasons = self._form.limit == REASONING_TOKENS
-        texts = [await self._ask(self._body(OPEN_PROMPT, OPEN_TOKENS)) for _ in range(3)]
-        # The first may differ from the others, which come from the cache.
-        self._evidence.repeatable = len({got.text for got in texts}) < 3 and not reasons
+        self._evidence.repeatable = not reasons and await self._repeats_itself()
         if fields := LOGPROB_FIELDS.get(self._target.endpoint):
-            got = await self._ask(self._body(OPEN_PROMPT, OPEN_TOKENS, fields))
+            got = await self._ask(self._body(OPEN_PROMPT, 2, fields))
             self._asks_logprobs = (got.has_logprobs and got.outcome is Outcome.OK) or got.not_finite
             self._evidence.logprobs = self._asks_logprobs
 
@@ -206,15 +205,15 @@ class Examiner:
     async def _probe(
         self, probe: Probe, loaded: bool = True, shares_prefix: bool = False
     ) -> tuple[Reply, Received]:
-        # Engines take another path for logprobs, so only every other probe asks for them.
-        asks = self._asks_logprobs and next(self._serials) % 2
+        # Engines take another path for logprobs, so only half of the probes ask for them.
+        asks = self._asks_logprobs and int(probe.code[-1]) % 2
         body = self._probe_body(probe, LOGPROB_FIELDS[self._target.endpoint] if asks else None)
         exchange = Exchange(self._target.protocol, body)
         reply = Reply(loaded=loaded, depth=probe.depth, symptom=Symptom.UNANSWERED)
         try:
             await self.sender.send(exchange)
         except asyncio.CancelledError:
-            late = Received(Outcome.TIMEOUT, detail="The budget ended first.")
+            late = Received(Outcome.TIMEOUT, detail="The --budget ended first.")
             self._add(reply, exchange, late, probe.code)
             raise
         got = self.sender.received(exchange)
@@ -271,6 +270,15 @@ class Examiner:
                 forms.insert(0, Form(INSTRUCT, REASONING_TOKENS))
         self._form = max(scores, key=scores.__getitem__)
 
+    async def _repeats_itself(self) -> bool:
+        """Say whether an open question gets one reply twice. A cache hit may change it once."""
+        texts = set()
+        for tried in range(1, OPEN_TRIES + 1):
+            texts.add((await self._ask(self._body(OPEN_PROMPT, OPEN_TOKENS))).text)
+            if len(texts) < tried:
+                return True
+        return False
+
     async def _longest_probe(self) -> int:
         """Return the tokens of the longest probe's text: the workload's, if the context allows."""
         overhead = self._target.prompt_overhead or 0
@@ -303,7 +311,7 @@ class Examiner:
 
     def _symptom(self, got: Received, probe: Probe) -> Symptom | None:
         bare = self._form.wording == CONTINUE and not self._target.protocol.templated
-        return probe_symptom(got, probe.code, self._writer, bare)
+        return probe_symptom(got, probe.code, self._writer, bare and self._evidence.repeatable)
 
     def _probe_body(self, probe: Probe, fields: Json | None = None) -> Json:
         limit = self._form.limit

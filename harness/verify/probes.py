@@ -120,6 +120,6 @@ def holds(text: str, code: str) -> bool:
 
 @cache
 def _prose() -> list[list[str]]:
-    """Split the corpus into pieces, without its code, whose tokens are harder to estimate."""
-    prose = (text for text in passages() if not re.search(r"[{}=_|<>]|  ", text))
+    """Split the corpus's English prose into pieces. Other text has more tokens per piece."""
+    prose = (text for text in passages() if text.isascii() and not re.search(r"[{}=_|<>]|  ", text))
     return [PIECE.findall(SEPARATOR + text) for text in prose]

@@ -164,7 +164,8 @@ class Sender:
                         streaming = True
                         self._streaming += 1
                         self.peak_streaming = max(self.peak_streaming, self._streaming)
-                    if protocol.last_line.search(data, max(len(data) - len(chunk) - 64, 0)):
+                    if last := protocol.last_line.search(data, max(len(data) - len(chunk) - 64, 0)):
+                        del data[last.end() :]  # What follows it may be half read.
                         break
                     if hang_up and data.count(b"data:") >= events:
                         return

@@ -65,11 +65,9 @@ def document(results: Results, run: Path | None, title: str, subtitle: str) -> D
 def _summary(results: Results, run: Path | None) -> Summary:
     found = results.verification
     failed = next((each for each in found if each.faults), None)
+    example = _example(failed.faults[0], run, brief=True) if failed else []
     return Summary(
-        answer=[
-            *_answers(results),
-            *(_example(failed.faults[0], run, brief=True) if failed else []),
-        ],
+        answer=_answers(results, example),
         tables=[_outcomes(found)],
         findings=[note for each in found for note in _not_reached(each, found)],
         next_step=_next_step(results, run),
@@ -91,12 +89,15 @@ def _blocks(results: Results, run: Path | None) -> list[Block]:
     ]
 
 
-def _answers(results: Results) -> list[Block]:
+def _answers(results: Results, example: Sequence[Block] = ()) -> list[Block]:
+    """State each engine's outcome. The example goes under the first that failed."""
     found, stopped = results.verification, "This run stopped early. --resume verifies the rest."
-    return [
-        *([] if results.complete else [Paragraph(stopped, Tone.BAD)]),
-        *(Paragraph(_answer(each, _name(each, found)), TONES[each.outcome]) for each in found),
-    ]
+    shown: list[Block] = [] if results.complete else [Paragraph(stopped, Tone.BAD)]
+    for each in found:
+        shown.append(Paragraph(_answer(each, _name(each, found)), TONES[each.outcome]))
+        if each.faults:
+            shown, example = [*shown, *example], ()
+    return shown
 
 
 def _answer(each: Verification, name: str) -> str:
@@ -174,7 +175,7 @@ def _clipped(text: str) -> str:
 
 def _charts(found: Sequence[Verification]) -> list[Block]:
     panels = [_panel(each, _name(each, found)) for each in found if each.depths]
-    caption = "Each point is the share of probes whose code was repeated."
+    caption = "Each point is the share of probes whose code was repeated. Equal points overlap."
     return [
         Chart(
             f"recall-{1 + at // MOST_PANELS}",

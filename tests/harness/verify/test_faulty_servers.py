@@ -107,7 +107,7 @@ FAULTS = {
     "one character, rarely": (every(150, one_character, probe_in_company), "garbage"),
     "nonsense, rarely": (every(150, nonsense, probe_in_company), "garbage"),
     "other digits": (every(50, other_digits, probe_in_company), "lost_recall"),
-    "early ends": (every(50, end_early, probe_in_company), "early_end"),
+    "early ends": (every(150, end_early, probe_in_company), "early_end"),
     "early ends of the workload only": (
         every(20, end_early, lambda turn: turn.others and not is_probe(turn)),
         "early_end",
