@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from harness.plan.schedule import PlannedCell
 from harness.plan.schema import PlannedEngine
+from harness.plan.steps import LoadStep
 from harness.results.findings import Verdict
 from harness.results.run import Addition, Results
 from harness.run import extra_cells
@@ -49,7 +50,7 @@ async def enumerate_cells(runner: Runner, timed: bool = True) -> None:
 async def _compare_on_what_all_served(runner: Runner, repeats: range) -> None:
     """Measure each load again without the requests that some engine refused."""
     schedule, journal = runner.schedule, runner.journal
-    steps = []
+    steps: list[LoadStep] = []
     for step in schedule.steps:
         if sum(map(step.takes, schedule.engines)) > 1 and repeats:
             steps += filter(None, [served_by_all(step, journal.results.cells)])

@@ -188,7 +188,7 @@ def test_capacity_gives_the_bracket_and_every_probe():
     search = Capacity(engine="a", rate=4.0, failed_rate=8.0, slo="ttft.p99=1s", probes=probes)
     text = shown(results([], made_by=Command.CAPACITY, capacity=(search,)))
     assert "Within ttft.p99=1s, a may sustain 4.00 req/s (unconfirmed)." in text
-    assert "a 4.00 8.00" in text
+    assert "a – 4.00 8.00" in text
     assert "8.00 failed Slow." in text
 
 
