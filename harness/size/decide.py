@@ -55,6 +55,8 @@ def conclude(planner: TrialPlanner, done: Sequence[Measured]) -> Sizing:
     check = _confirmation(final, done, slo) if final else _without_confirming(planner, done)
     if final and final.replicas and check.met:
         span = min(least, final.replicas), final.replicas
+        if worst and least < final.replicas:
+            sizing = replace(sizing, caveats=(f"No trial ruled out {least:,} replicas.",))
         return replace(sizing, replicas=final.replicas, basis="measured", replica_range=span)
     passed = final.replicas if final else planner.best(loaded)
     # A trial that confirms nothing cannot overrule the simulator in the fleet's favour.
@@ -131,7 +133,7 @@ def explained(
     """Add the caveats, the simulated fleets, and the headroom if the simulator was right."""
     replicas, routing = sizing.replicas, sizing.routing
     streams = search.outcome(replicas, routing).streams if replicas else 1.0
-    doubts = caveats(calibration, step, streams)
+    doubts = sizing.caveats + caveats(calibration, step, streams)
     if search.demand.load.rate and step.workload.conversations < len(step.workload.requests):
         doubts += (INDEPENDENT_TURNS,)
     if replicas is None:

@@ -17,6 +17,7 @@ from harness.plan.schema import PlannedWorkload
 from harness.results.run import Cell
 from harness.results.sizing import Comparison, Routing, Tails
 from harness.run.slo_trials import (
+    admitted_per_s,
     can_confirm,
     cost_s,
     is_promising,
@@ -77,7 +78,7 @@ class TrialPlanner:
             return None
         searched = [each for each in done if each.replicas]
         following = self._next_to_search(searched)
-        if following and (move := self._searching(following, left_s, is_first=not searched)):
+        if following and (move := self._searching(following, left_s, searched)):
             return move
         replicas = self.best(searched) or following
         return self._confirming(replicas, left_s) if replicas else None
@@ -125,7 +126,12 @@ class TrialPlanner:
         if not passed:
             served = max(1 - failure_tally(last.cell).share, 1 / 4)
             step = math.ceil(failed / 8) * (1 << (len(searched) - 1))
-            return max(failed + step, math.ceil(failed / served))
+            needed = failed / served
+            if (last.cell.duration_s or 0) >= window_trial_s() / 2 and (
+                most := admitted_per_s(last.cell)
+            ):
+                needed = max(needed, self.search.demand.rate / most)
+            return max(failed + step, math.ceil(needed))
         if failed:
             return (failed + passed) // 2 if passed - failed > 1 else None
         figures = last.comparison.predicted, last.comparison.measured
@@ -134,17 +140,19 @@ class TrialPlanner:
         is_gloomy = can_predict(slo) and predicted > PESSIMISTIC * measured
         return fewer if is_gloomy and fewer < passed else None
 
-    def _searching(self, replicas: int, left_s: float, is_first: bool) -> Move | None:
+    def _searching(self, replicas: int, left_s: float, searched: Sequence[Measured]) -> Move | None:
         """Size a search trial, or return None if its time is better spent on confirming."""
         slo, rate = self.search.slo, self._rate(replicas)
         short_s = short_trial_s(rate, self.search.latency_s)
+        if any(admitted_per_s(each.cell) for each in searched):
+            short_s = max(short_s, window_trial_s())  # A shorter trial would miss the rate limit.
         if stated := stated_s(self.planned, rate):
             lengths_s = [stated]
         elif left_s >= least_confirming_s(slo, rate):
             spare_s = left_s - reserved_s(slo, rate, self.budget_s)
             lengths_s = [s for s in (max(window_trial_s(), short_s), short_s) if s <= spare_s]
         else:
-            lengths_s = [min(short_s, left_s)] if is_first or left_s >= QUEUE_S else []
+            lengths_s = [min(short_s, left_s)] if not searched or left_s >= QUEUE_S else []
         return Move(replicas, max(round(rate * lengths_s[0]), 2)) if lengths_s else None
 
     def _confirming(self, replicas: int, left_s: float) -> Move | None:
