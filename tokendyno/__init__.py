@@ -18,6 +18,7 @@ from tokendyno.api import (
     size,
     tune,
     verify,
+    watch,
 )
 from tokendyno_errors import UsageError
 
@@ -35,4 +36,5 @@ __all__ = [
     "size",
     "tune",
     "verify",
+    "watch",
 ]

@@ -68,6 +68,38 @@ def verify(
     return _measure("verify", verifier.schedule, verifier.choose, asked)
 
 
+def watch(
+    *urls: str,
+    duration: str | float | None = None,
+    slo: str | None = None,
+    interval: str | float | None = None,
+    api_key_env: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    tags: Mapping[str, str] | None = None,
+    out: Location | None = None,
+) -> Run:
+    """Run `tokendyno watch` silently, until `duration` or Ctrl-C. See `results.watch`."""
+    from harness.watch.options import read_options
+    from harness.watch.run import run_watch
+    from reports.formats import write_report
+
+    if not all(isinstance(url, str) for url in urls):
+        raise UsageError("Give each URL as an argument of its own, as in watch(*urls).")
+    options = read_options(
+        urls,
+        duration=duration,
+        interval=interval,
+        slo=slo,
+        api_key_env=api_key_env,
+        headers=headers,
+        tags=tags,
+    )
+    folder = _asked(None, {}, out, resume=False).folder
+    results = run_watch(options, folder)
+    write_report(folder)
+    return Run(folder, results)
+
+
 def tune(
     plan: Location | None = None,
     *,

@@ -18,6 +18,9 @@ from tokendyno_errors import WRITE_FAILURES, UsageError
 
 # Every command, with the arguments of one example.
 QUESTIONS = {
+    "How is my server doing?": {
+        "watch": "http://127.0.0.1:8000 --duration 10m",
+    },
     "Which engine is fastest, and at which precision?": {
         "bench": "--engine ref --engine llamacpp --quant Q8_0,Q4_K_M",
         "capacity": "--engine vllm --slo ttft.p99=500ms",

@@ -61,6 +61,7 @@ class CoreClient:
     def release(self, generation: Generation) -> None:
         """Forget a request, and free its blocks if it is still running."""
         if self._running.pop(generation.request.id, None) and generation.unfinished:
+            self.metrics.unfinished += 1
             self.abort(generation.request.id)
 
     async def ask(self, topic: Topic) -> Answer:
@@ -129,6 +130,7 @@ class CoreClient:
         if completion.finish_reason:
             return
         if not completion.length:
+            completion.first_token_s = now_s
             metrics.ttft_s.observe(now_s - generation.arrived_s)
             metrics.queue_s.observe(output.queued_s or 0.0)
         elif now_s > completion.last_token_s:
@@ -138,6 +140,8 @@ class CoreClient:
         if reason := completion.finish_reason:
             prompt_tokens, e2e_s = len(generation.request.prompt), now_s - generation.arrived_s
             metrics.finished(reason, prompt_tokens, completion.length, e2e_s)
+            if completion.length > 1:
+                metrics.tpot_s.observe((now_s - completion.first_token_s) / (completion.length - 1))
 
     def _send(self, message: ToCore) -> None:
         # This sends at once, so that the core can start while a burst is still being accepted.

@@ -36,7 +36,7 @@ class Completion:
         self.tokens: list[int] = []
         self.scores: list[Scores] = []
         self.length = 0
-        self.last_token_s = 0.0  # When the server last got tokens of it.
+        self.first_token_s = self.last_token_s = 0.0  # When the server got tokens of it.
         self.cumulative_logprob: float | None = None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # The request's stop string or id that ended it.

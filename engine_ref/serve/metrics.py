@@ -45,9 +45,10 @@ class RequestMetrics:
 
     def __init__(self) -> None:
         self.prompt_tokens, self.generation_tokens = (Histogram(TOKEN_BOUNDS) for _ in range(2))
-        self.queue_s, self.ttft_s, self.itl_s, self.e2e_s = (
-            Histogram(SECOND_BOUNDS) for _ in range(4)
+        self.queue_s, self.ttft_s, self.tpot_s, self.itl_s, self.e2e_s = (
+            Histogram(SECOND_BOUNDS) for _ in range(5)
         )
+        self.unfinished = 0  # Calls that failed, or whose clients left, before their last token.
         self._finished = Counter({"stop": 0, "length": 0})
 
     def finished(self, reason: str, prompt_tokens: int, tokens: int, e2e_s: float) -> None:
@@ -60,10 +61,13 @@ class RequestMetrics:
         yield "# TYPE ref:request_success_total counter"
         for reason, count in self._finished.items():
             yield f'ref:request_success_total{{finished_reason="{reason}"}} {count}'
+        yield "# TYPE ref:request_unfinished_total counter"
+        yield f"ref:request_unfinished_total {self.unfinished}"
         yield from self.prompt_tokens.lines("ref:request_prompt_tokens")
         yield from self.generation_tokens.lines("ref:request_generation_tokens")
         yield from self.queue_s.lines("ref:request_queue_time_seconds")
         yield from self.ttft_s.lines("ref:time_to_first_token_seconds")
+        yield from self.tpot_s.lines("ref:request_time_per_output_token_seconds")
         yield from self.itl_s.lines("ref:inter_token_latency_seconds")
         yield from self.e2e_s.lines("ref:e2e_request_latency_seconds")
 

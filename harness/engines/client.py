@@ -83,6 +83,7 @@ class Client(Struct, frozen=True, kw_only=True):
     headers: dict[str, str] = field(default_factory=dict)
     api_key_env: str | None = None
     endpoint: str = DEFAULT_ENDPOINT  # Its protocol decides how the key is sent.
+    read_only: bool = False  # It sends nothing but GET, so it cannot make a server work.
 
     @property
     def protocol(self) -> ApiProtocol:
@@ -107,6 +108,8 @@ class Client(Struct, frozen=True, kw_only=True):
     async def post(
         self, route: str, body: Mapping[str, Any] | None = None, timeout_s: float = QUICK_S
     ) -> Response:
+        if self.read_only:
+            return Response(None, "not sent")
         return await self._send("POST", route, body, timeout_s)
 
     async def _send(

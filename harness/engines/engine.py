@@ -118,6 +118,18 @@ async def start(
     return engine
 
 
+async def look_at(spec: EngineSpec) -> tuple[Engine, str | None]:
+    """Ask a running server what it is, with GET alone. Also return why it did not say."""
+    engine = Engine(spec, Limits())
+    engine.client = replace(engine.client, read_only=True)
+    try:
+        await _identify(engine)
+    except UsageError as error:
+        return engine, str(error)
+    engine.show({"dtype": engine.identity.dtype})
+    return engine, None
+
+
 async def _attach(engine: Engine) -> None:
     with waiting(f"asking {engine.spec.label} what it serves"):  # Ollama loads its model first.
         await _identify(engine)

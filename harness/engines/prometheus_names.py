@@ -4,7 +4,33 @@ from collections.abc import Mapping
 
 from msgspec import Struct, field
 
-NOT_SERIES = ("counter_prefix", "replica_label", "rank_label")
+NOT_SERIES = ("counter_prefix", "replica_label", "rank_label", "how_to_enable")
+
+
+class Traffic(Struct, frozen=True, kw_only=True):
+    """Names the series that describe the requests. Only `watch` reads them."""
+
+    input_tokens: str = ""
+    output_tokens: str = ""
+    decode_s: str = ""  # The time that requests spent on those output tokens.
+    # Requests that failed, were refused or were given up. `name{value}` picks a finished_reason.
+    unfinished: tuple[str, ...] = ()
+
+    # Histograms, without their suffixes.
+    input_len: str = ""
+    output_len: str = ""  # Its count is the number of requests.
+    ttft: str = ""
+    tpot: str = ""
+    itl: str = ""
+    e2e: str = ""
+
+    @property
+    def names(self) -> frozenset[str]:
+        histograms = self.input_len, self.output_len, self.ttft, self.tpot, self.itl, self.e2e
+        parts = (name + suffix for name in histograms if name for suffix in ("_bucket", "_sum"))
+        unfinished = (name.partition("{")[0] for name in self.unfinished)
+        counters = filter(None, (self.input_tokens, self.output_tokens, self.decode_s))
+        return frozenset((*counters, *unfinished, *parts))
 
 
 class Dialect(Struct, frozen=True, kw_only=True):
@@ -41,6 +67,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     replica_label: str = ""
     rank_label: str = ""
     lazy_counters: bool = False  # A counter is absent until its first increment.
+    traffic: Traffic = Traffic()
+    how_to_enable: str = ""  # What to do if the server has no such page.
 
     @property
     def names(self) -> frozenset[str]:

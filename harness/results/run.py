@@ -14,6 +14,7 @@ from harness.results.sizing import Calibration, Comparison, SizeOptions, Sizing
 from harness.results.telemetry import Ceiling, Telemetry, Timeline
 from harness.results.tuning import Tuning
 from harness.results.verification import Verification
+from harness.results.watch import DerivedWorkload, Watch
 
 FORMAT = 1
 CAPACITY_PRECISION = 0.05  # A search for capacity ends when its bracket is this narrow.
@@ -30,6 +31,7 @@ class Command(StrEnum):
     SIZE = "size"
     GATE = "gate"
     VERIFY = "verify"
+    WATCH = "watch"
 
 
 class Addition(StrEnum):
@@ -167,6 +169,8 @@ class Results(Struct, frozen=True, kw_only=True):
     )
     prediction_checks: tuple[Comparison, ...] = ()
     verification: tuple[Verification, ...] = ()
+    watch: tuple[Watch, ...] = ()
+    derived_workload: DerivedWorkload | None = None
     profiles: tuple[Profile, ...] = ()
     notes: tuple[str, ...] = ()
 

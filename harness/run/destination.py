@@ -66,6 +66,8 @@ def _latest_folder() -> Path:
 def refuse_to_overwrite(folder: Path) -> None:
     if (folder / RESULTS).exists():
         earlier = load_results(folder)
+        if any(each.seen_s for each in earlier.watch):
+            raise PlanError(f"{folder} already holds a watch. Give another --out.")
         probed = any(each.probes for each in earlier.verification)
         if earlier.profiles or probed or any(map(is_finished, earlier.cells)):
             raise PlanError(f"{folder} already holds a run. Give another --out, or --resume it.")

@@ -23,6 +23,8 @@ SHARED_KEYS = ("model", "dtype", "seed", "slots", "kv_cache_gb", "prefix_cache",
 def carry_over(folder: Path, schedule: Schedule, fresh: Results) -> Results:
     """Merge the folder's usable cells into the empty results of a resumed run."""
     old = load_results(folder)
+    if old.watch:
+        refuse(folder, "it holds a watch")
     price = schedule.plan.gpu_price
     kept = tuple(_repriced(cell, price) for cell in old.cells if not is_spoiled(cell))
     if not kept:

@@ -25,11 +25,18 @@ SHORTEST_PERIOD_S = 0.25
 PAGE_BYTES_PER_S = 20_000
 START_TIME = re.compile(r"^process_start_time_seconds\b.*", re.MULTILINE)
 SERIES_NAME = re.compile(r"[\w:]+")
+MODEL_NAME = re.compile(r'[{,]model_name="([^"]+)"')
+KEPT_LABELS = ("le", "finished_reason")  # A series with one of these is kept as `name{value}`.
 
 
 class ServerSource:
-    def __init__(self, target: SamplingTarget) -> None:
-        self._url = target.url.rstrip("/").removesuffix("/v1") + "/metrics"
+    """Reads one server's page. With `traffic`, it also reads the series about its requests."""
+
+    def __init__(self, target: SamplingTarget, traffic: bool = False) -> None:
+        address, mark, query = target.url.partition("?")
+        self._url = address.rstrip("/").removesuffix("/v1") + "/metrics" + mark + query
+        self._traffic = traffic
+        self.models: set[str] = set()  # Those that the latest page names.
         self._headers = target.headers
         proxy = proxy_for(target.url)
         proxies = ProxyHandler({"http": proxy, "https": proxy} if proxy else {})
@@ -40,21 +47,22 @@ class ServerSource:
         self.period_s = SHORTEST_PERIOD_S
 
     def first(self) -> Iterator[Row]:
-        yield self._scrape()
+        yield self.scrape()
 
     def sample(self) -> Iterator[Row]:
         with contextlib.suppress(UnavailableError):  # An overloaded server may miss one.
-            yield self._scrape()
+            yield self.scrape()
 
     def last(self) -> Iterator[Row]:
-        yield self._scrape()
+        yield self.scrape()
 
-    def _scrape(self) -> ServerSample:
+    def scrape(self) -> ServerSample:
         page = self._fetch()
         time_ns = time.monotonic_ns()
         self.period_s = max(SHORTEST_PERIOD_S, len(page) / PAGE_BYTES_PER_S)
         text = page.decode(errors="replace")
-        series = read_series(text, self._dialects)
+        series = read_series(text, self._dialects, self._traffic)
+        self.models = set(MODEL_NAME.findall(text))
         if not series:
             raise UnavailableError(
                 "/metrics has no series that we know. vLLM has none with --disable-log-stats."
@@ -73,17 +81,27 @@ class ServerSource:
             raise UnavailableError(f"/metrics did not answer ({type(error).__name__}).") from None
 
 
-def read_series(page: str, dialects: Sequence[Dialect]) -> dict[str, float]:
+def read_series(page: str, dialects: Sequence[Dialect], traffic: bool = False) -> dict[str, float]:
     """Return one value for each series of a /metrics page that a dialect names."""
     owners = {name: dialect for dialect in dialects for name in dialect.names}
+    if traffic:
+        owners |= {name: dialect for dialect in dialects for name in dialect.traffic.names}
     prefixed = [dialect for dialect in dialects if dialect.counter_prefix]
     samples: dict[str, list[Sample]] = defaultdict(list)
     for line in page.splitlines():
         name = found[0] if (found := SERIES_NAME.match(line)) else ""
         if dialect := owners.get(name) or next((d for d in prefixed if d.is_counter(name)), None):
-            owners[name] = dialect
-            samples[name] += (each for each in _parse(line) if dialect.counts(each.labels))
-    return {name: _combine(name, parts, owners[name]) for name, parts in samples.items() if parts}
+            for sample in _parse(line):
+                if dialect.counts(sample.labels):
+                    key = _key(name, sample) if traffic else name
+                    owners[key] = dialect
+                    samples[key].append(sample)
+    return {name: _combine(name, parts, owners[name]) for name, parts in samples.items()}
+
+
+def _key(name: str, sample: Sample) -> str:
+    kept = next((sample.labels[label] for label in KEPT_LABELS if label in sample.labels), None)
+    return name if kept is None else f"{name}{{{kept}}}"
 
 
 def _start_time(page: str) -> float | None:

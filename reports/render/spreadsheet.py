@@ -8,6 +8,7 @@ import msgspec
 
 from harness.metrics import catalog
 from harness.results.run import Cell, Results
+from harness.results.watch import Watch
 from reports.document import one_line
 
 LEADING = ("engine", "workload", "concurrency", "rate", "repeat", "verdict", "findings")
@@ -20,9 +21,9 @@ def render(results: Results) -> str:
 
 
 def rows(results: Results) -> list[dict[str, object]]:
-    """Build a flat row per cell. All rows have the same keys, with None for what is missing."""
+    """Build a flat row per cell or watched server. All have the same keys, None where missing."""
     run = {"run_complete": results.complete, **{f"tag.{k}": v for k, v in results.tags.items()}}
-    found = [_row(cell) | run for cell in results.cells]
+    found = [row | run for row in (*map(_row, results.cells), *map(watch_row, results.watch))]
     names = dict.fromkeys([*LEADING, *(name for row in found for name in row)])
     return [names | row for row in found]
 
@@ -44,6 +45,15 @@ def _row(cell: Cell) -> dict[str, object]:
     fields["ceiling"] = fields["ceiling"] or {}
     derived = {metric.name: metric.read(cell) for metric in catalog.CATALOG if metric.reader}
     return dict(_flattened(fields)) | derived
+
+
+def watch_row(watch: Watch) -> dict[str, object]:
+    fields = msgspec.to_builtins(watch)
+    fields["diagnosis"] = " ".join(limit.bound for limit in watch.diagnosis)
+    fields["warnings"], fields["notes"] = " ".join(watch.warnings), " ".join(watch.notes)
+    slo = (fields["slo"] or {}).items()
+    fields["slo"] = {name: value for name, value in slo if not isinstance(value, dict)}
+    return dict(_flattened(fields))
 
 
 def _flattened(fields: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

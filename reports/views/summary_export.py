@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from harness.results.findings import Verdict
 from harness.results.run import Cell, Results
 from reports.document import Block, Code, Document, Notes, Paragraph
+from reports.render.spreadsheet import watch_row
 from reports.views.bench import answer, bottlenecks, columns
 from reports.views.bench.grid import grid_of, token_rate
 
@@ -44,7 +45,7 @@ def rows(results: Results) -> list[dict[str, object]]:
     errors = {
         each.label: each.error.split("\n")[0] for each in results.environment.engines if each.error
     }
-    found: list[dict[str, object]] = []
+    found = [watch_row(each) for each in results.watch]
     for point in grid.points:
         names = point.engine, point.workload, point.level.concurrency, point.level.rate
         leading = (*names, len(point.cells), point.verdict.value)

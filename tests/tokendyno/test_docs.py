@@ -30,6 +30,7 @@ from harness.results.folder import load_results, save_results
 from harness.run.destination import Invocation
 from harness.size.run import plan_sizing
 from harness.tune.objective import parse_objective
+from harness.watch.options import read_options
 from studies.__main__ import build_parser
 from tests.harness.profiling.traces import write
 from tests.reports.samples import full_run
@@ -149,6 +150,9 @@ def test_a_documented_command_works(line, user):
         assert user(name, *arguments).code == 0
     elif name == "serve":
         check_serving(arguments)
+    elif name == "watch":
+        given = parse(name, arguments)
+        assert read_options(given["urls"], duration=given["duration"], slo=given["slo"]).servers
     elif name in MEASURING and not (name == "gate" and "runs/after" in arguments):
         check_measuring(name, arguments)
     else:

@@ -2,6 +2,8 @@
 
 import math
 import re
+from bisect import bisect_left
+from collections.abc import Callable
 from statistics import NormalDist, fmean
 from typing import Literal
 
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 from tokendyno_errors import WorkloadError
 
 MAX_TOKENS = 2**24
+MAX_BINS = 500
 _GRID_POINTS = 4096
 _COUNT = r"(\d{1,3}(?:[,_]\d{3})+|\d{1,12})"
 _RANGE = re.compile(rf"{_COUNT}(?:\s*(?:-|–|\.\.)\s*{_COUNT})?")
@@ -19,12 +22,13 @@ _RANGE = re.compile(rf"{_COUNT}(?:\s*(?:-|–|\.\.)\s*{_COUNT})?")
 class Lengths(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A distribution cut off at `min` and `max`: draws outside them do not occur."""
 
-    distribution: Literal["uniform", "exponential", "lognormal"] = "uniform"
+    distribution: Literal["uniform", "exponential", "lognormal", "histogram"] = "uniform"
     min: int = 1
     max: int
     mean: float | None = None  # Of the exponential, before it is cut off.
     median: float | None = None  # Of the log-normal, likewise.
     sigma: float = 1.0
+    bins: tuple[tuple[int, int, float], ...] = ()  # A histogram's shortest, longest and weight.
 
     def __post_init__(self) -> None:
         if not 1 <= self.min <= self.max <= MAX_TOKENS:
@@ -37,6 +41,10 @@ class Lengths(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"the {self.distribution} distribution takes no {name}")
         if not 0 < self.sigma <= 10:
             raise ValueError("sigma must be above 0 and at most 10")
+        if bool(self.bins) != (self.distribution == "histogram") or len(self.bins) > MAX_BINS:
+            raise ValueError(f"a histogram needs 1 to {MAX_BINS} bins, and nothing else takes any")
+        if not all(1 <= low <= high and 0 < weight < math.inf for low, high, weight in self.bins):
+            raise ValueError("a bin is [shortest, longest, weight], and its weight is above 0")
 
     def __str__(self) -> str:
         return str(self.max) if self.min == self.max else f"{self.min}-{self.max}"
@@ -54,11 +62,29 @@ class Lengths(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         each = max(1, _GRID_POINTS // count)
         low, high = self._cdf(self.min - 0.5), self._cdf(self.max + 0.5)
         step = (high - low) / (count * each)
-        grid = [self._quantile(low + (point + 0.5) * step) for point in range(count * each)]
+        quantile = self._bin_quantiles() if self.bins else self._quantile
+        grid = [quantile(low + (point + 0.5) * step) for point in range(count * each)]
         means = (fmean(grid[start : start + each]) for start in range(0, len(grid), each))
         return [min(max(round(mean), self.min), self.max) for mean in means]
 
+    def _bin_quantiles(self) -> Callable[[float], float]:
+        """Return the inverse of `_cdf`, which is straight between the edges of the bins."""
+        edges = sorted({edge for low, high, _ in self.bins for edge in (low - 0.5, high + 0.5)})
+        weights = [self._cdf(edge) for edge in edges]
+
+        def quantile(weight: float) -> float:
+            at = min(max(bisect_left(weights, weight), 1), len(edges) - 1)
+            part = (weight - weights[at - 1]) / ((weights[at] - weights[at - 1]) or 1)
+            return edges[at - 1] + part * (edges[at] - edges[at - 1])
+
+        return quantile
+
     def _cdf(self, length: float) -> float:
+        if self.bins:
+            return sum(
+                weight * min(max((length - low + 0.5) / (high - low + 1), 0), 1)
+                for low, high, weight in self.bins
+            )
         if self.mean:
             return -math.expm1(-length / self.mean)
         if self.median:

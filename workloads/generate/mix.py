@@ -43,6 +43,8 @@ class RequestClass(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 class Mix(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     description: str = ""
     requests: Annotated[int, Meta(ge=1, le=MAX_REQUESTS)] = 256
+    # The requests per second of the traffic that it stands for. It does not set a run's load.
+    rate: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
     ignore_eos: bool = True
     images: int | str | None = None  # Pictures in each request.

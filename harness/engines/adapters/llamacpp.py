@@ -19,7 +19,7 @@ from harness.engines.gguf_adapter import GPU_BATCH_TOKENS, GgufAdapter
 from harness.engines.logprobs import TOP_TOKENS, PrefixPredictor, Prompt, Tokens, likeliest, parse
 from harness.engines.probe import CERTAIN, SHORT_QUESTION, end_token_ids, probe, probe_ignore_eos
 from harness.engines.process import HOST, output_of, unless_set
-from harness.engines.prometheus_names import Dialect
+from harness.engines.prometheus_names import Dialect, Traffic
 from harness.engines.running import RunningServer
 from harness.engines.search_space import Dimension, either, numbers
 from harness.engines.spec_fields import SpecFields, expand
@@ -132,6 +132,12 @@ class Llamacpp(GgufAdapter):
         kv_usage=("llamacpp:kv_cache_usage_ratio",),
         steps="llamacpp:n_decode_total",
         batch_mean="llamacpp:n_busy_slots_per_decode",
+        traffic=Traffic(
+            input_tokens="llamacpp:prompt_tokens_total",
+            output_tokens="llamacpp:tokens_predicted_total",
+            decode_s="llamacpp:tokens_predicted_seconds_total",
+        ),
+        how_to_enable="Start llama-server with --metrics.",
     )
     advice = Advice(
         host="llama-server samples and streams each slot on the CPU between steps. "

@@ -17,7 +17,7 @@ from harness.engines.client import Client, Identity, Json, as_count, as_text
 from harness.engines.flags import as_float
 from harness.engines.logprobs import PromptLogprobs
 from harness.engines.process import output_of
-from harness.engines.prometheus_names import Dialect
+from harness.engines.prometheus_names import Dialect, Traffic
 from harness.engines.search_space import Dimension, either, numbers
 from harness.models.loaded import LoadedModel, as_loaded
 from harness.results.doctor import Check, State
@@ -63,6 +63,17 @@ class Ref(Adapter):
         drafted_tokens="ref:spec_decode_num_draft_tokens_total",
         accepted_tokens="ref:spec_decode_num_accepted_tokens_total",
         counter_prefix="ref:",
+        traffic=Traffic(
+            input_tokens="ref:prompt_tokens_total",
+            output_tokens="ref:generated_tokens_total",
+            unfinished=("ref:request_unfinished_total", "ref:rejected_total"),
+            input_len="ref:request_prompt_tokens",
+            output_len="ref:request_generation_tokens",
+            ttft="ref:time_to_first_token_seconds",
+            tpot="ref:request_time_per_output_token_seconds",
+            itl="ref:inter_token_latency_seconds",
+            e2e="ref:e2e_request_latency_seconds",
+        ),
     )
     advice = Advice(
         host="Leave out --no-graphs and --no-overlap, or else try a faster CPU.",

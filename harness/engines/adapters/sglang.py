@@ -20,7 +20,7 @@ from harness.engines.logprobs import (
     parse,
 )
 from harness.engines.process import HOST, unless_set
-from harness.engines.prometheus_names import Dialect
+from harness.engines.prometheus_names import Dialect, Traffic
 from harness.engines.search_space import Dimension, either
 from harness.engines.spec_fields import expand
 from harness.verdict.diagnosis import Advice
@@ -108,6 +108,17 @@ class Sglang(Adapter):
         count_only={"pp_rank": "0", "priority": ""},
         replica_label="dp_rank",
         rank_label="tp_rank",
+        traffic=Traffic(
+            input_tokens="sglang:prompt_tokens_total",
+            output_tokens="sglang:generation_tokens_total",
+            unfinished=("sglang:num_aborted_requests_total",),
+            input_len="sglang:prompt_tokens_histogram",
+            output_len="sglang:generation_tokens_histogram",
+            ttft="sglang:time_to_first_token_seconds",
+            itl="sglang:inter_token_latency_seconds",
+            e2e="sglang:e2e_request_latency_seconds",
+        ),
+        how_to_enable="Start SGLang with --enable-metrics.",
     )
     advice = Advice(
         front_end="Try 'sglang --tokenizer-worker-num {processes}'.",

@@ -17,7 +17,7 @@ from harness.engines.client import Client, Identity, Json, as_count, as_object, 
 from harness.engines.flags import Flags, as_float
 from harness.engines.logprobs import PromptLogprobs
 from harness.engines.process import HOST, output_of, unless_set
-from harness.engines.prometheus_names import Dialect
+from harness.engines.prometheus_names import Dialect, Traffic
 from harness.engines.running import RunningServer
 from harness.engines.search_space import Dimension, either, numbers
 from harness.load.target import Target
@@ -99,6 +99,22 @@ class Vllm(Adapter):
         drafts="vllm:spec_decode_num_drafts_total",
         drafted_tokens="vllm:spec_decode_num_draft_tokens_total",
         accepted_tokens="vllm:spec_decode_num_accepted_tokens_total",
+        traffic=Traffic(
+            input_tokens="vllm:prompt_tokens_total",
+            output_tokens="vllm:generation_tokens_total",
+            unfinished=(
+                "vllm:request_success_total{abort}",
+                "vllm:request_success_total{error}",
+                "vllm:admission_rejections_total",
+            ),
+            input_len="vllm:request_prompt_tokens",
+            output_len="vllm:request_generation_tokens",
+            ttft="vllm:time_to_first_token_seconds",
+            tpot="vllm:request_time_per_output_token_seconds",
+            itl="vllm:inter_token_latency_seconds",
+            e2e="vllm:e2e_request_latency_seconds",
+        ),
+        how_to_enable="Start vLLM without --disable-log-stats.",
     )
     advice = Advice(
         front_end="Try 'vllm --api-server-count {processes}'.",

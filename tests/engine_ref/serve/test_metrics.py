@@ -27,6 +27,9 @@ def test_each_finished_completion_is_counted_with_its_lengths_and_times(server):
     queue, ttft, e2e = (metrics[f"{name}_seconds_sum"] for name in TIMES)
     assert 0 < queue < ttft <= e2e
     assert abs(ttft + metrics["inter_token_latency_seconds_sum"] - e2e) < 1e-6
+    assert metrics["request_time_per_output_token_seconds_count"] == 4
+    assert 0 < metrics["request_time_per_output_token_seconds_sum"] < e2e - ttft
+    assert metrics["request_unfinished_total"] == 0  # A stop string is a proper end.
     assert not any(name.startswith("spec_decode") for name in metrics)
 
 

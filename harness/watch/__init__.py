@@ -1,0 +1,1 @@
+"""Watches running servers through their /metrics, and sends them no work."""
