@@ -21,9 +21,11 @@ from engine_ref.kernels import fp8
 from engine_ref.kernels.attention import TritonAttention
 from engine_ref.kernels.batch import Draws, Experts, LayerCache, Linear, Norm, Rotary
 from engine_ref.kernels.flash import FlashAttention, find_flash
+from engine_ref.kernels.hopper.attention import HopperAttention
 from engine_ref.kernels.ops import Attention, Ops, triton_ops
 from engine_ref.kernels.plain_attention import PlainAttention
 from engine_ref.kernels.tiles import Card
+from engine_ref.runner.backends import describe_card
 from engine_ref.runner.trials import Span, graph_time_ms, made_up_step
 
 DEVICE, DTYPE = torch.device("cuda"), torch.bfloat16
@@ -36,7 +38,7 @@ ATTENTION: dict[str, list[Span]] = {
     "prefill, 2 × 4,096": [(0, 4096)] * 2,
     "prefill, 16 × 512": [(0, 512)] * 16,
 }
-ALSO_IN_FP8 = ("decode, 256 of 100 to 1,700", "prefill, 2 × 4,096")
+ALSO_IN_FP8 = ("decode, 256 of 100 to 1,700", "prefill, 2 × 4,096", "prefill, 16 × 512")
 SAMPLING = {  # Temperature, top-k and top-p.
     "greedy": (0, 0, 1),
     "temperature": (0.7, 0, 1),
@@ -63,6 +65,13 @@ def time_ms(calls: list[Callable[[], object]]) -> float:
     return graph_time_ms(lambda: next(turns)(), calls=COPIES)
 
 
+def own_attention(card: Card, early: bool, kv_dtype: torch.dtype) -> TritonAttention:
+    group, vector_bytes = HEADS // KV_HEADS, 2 * DIM
+    if card.is_hopper:
+        return HopperAttention(group, vector_bytes, card, early, kv_dtype=kv_dtype)
+    return TritonAttention(group, vector_bytes, card.shared_bytes, early, kv_dtype=kv_dtype)
+
+
 def attention_ms(attention: Attention, spans: list[Span], dtype: torch.dtype = DTYPE) -> float:
     batch, cache = made_up_step(spans, (16, KV_HEADS, DIM), attention, DEVICE, dtype)
     attend, queries = attention.bind(batch), randn(len(batch.rows), HEADS, DIM)
@@ -72,7 +81,7 @@ def attention_ms(attention: Attention, spans: list[Span], dtype: torch.dtype = D
 
 def attention_rows(ours: TritonAttention, narrow: TritonAttention) -> Iterator[Row]:
     try:
-        build = find_flash(16, DTYPE, torch.cuda.get_device_capability())
+        build = find_flash(DTYPE, torch.cuda.get_device_capability())
         flash = FlashAttention(build, ours, decodes=True, prefills=True)
     except ConfigError as error:
         print(error)
@@ -171,15 +180,9 @@ def main() -> None:
     )
     print("| Kernel | µs | Rate | Of the ceiling | FlashAttention |\n|---|--:|--:|--:|--:|")
 
-    early = card.major >= 9
-    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    ours, narrow = (
-        TritonAttention(HEADS // KV_HEADS, 2 * DIM, shared_bytes, early, kv_dtype=dtype)
-        for dtype in (DTYPE, fp8.DTYPE)
-    )
-    ops = triton_ops(
-        EngineConfig(model=""), ours, Card(card.multi_processor_count, shared_bytes), early
-    )
+    early, described = card.major >= 9, describe_card(DEVICE, DTYPE)
+    ours, narrow = (own_attention(described, early, dtype) for dtype in (DTYPE, fp8.DTYPE))
+    ops = triton_ops(EngineConfig(model=""), ours, described, early)
     rows = fused_rows(ops), mlp_rows(ops), sampler_rows(ops), moe_rows(ops)
     for row in chain(attention_rows(ours, narrow), *rows):
         work, ceiling = (row.flops, matrix_rate) if row.flops else (row.moved_bytes, bandwidth)

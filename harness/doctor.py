@@ -22,7 +22,7 @@ from tokendyno_errors import UsageError, install_command
 from tokendyno_waits import waiting
 
 EXTRAS = {
-    "flash-attn": ("flash", "ref --attention flash"),
+    "flash-attn-4": ("flash", "ref --attention flash"),
     "ray": ("ray", "load from several machines"),
     "torch-tb-profiler": ("tensorboard", "traces in TensorBoard"),
 }

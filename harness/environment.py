@@ -15,7 +15,7 @@ from harness.keys import argument_without_keys
 from harness.paths import private
 from harness.results.run import Environment
 
-PACKAGES = ("torch", "triton", "flash-attn", "aiohttp")
+PACKAGES = ("torch", "triton", "flash-attn-4", "aiohttp")
 
 
 def describe(command: Sequence[str], model: str | None, dtype: str | None) -> Environment:

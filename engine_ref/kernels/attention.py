@@ -19,9 +19,12 @@ from engine_ref.kernels.prefill import prefill_attention_kernel
 from engine_ref.kernels.tiles import padded
 from engine_ref.kernels.verify import fused_verify_attention_kernel, verify_attention_kernel
 
+Results = tuple[Tensor, Tensor]  # Attention that is still to be merged, and its log-sums.
+
 
 class TritonAttention:
     name = "triton"
+    decode_splits = tiles.DECODE_SPLITS
 
     def __init__(
         self,
@@ -39,14 +42,16 @@ class TritonAttention:
         self.prefix_decodes = self.tiles.prefix.rows // group if prefixes else 0
 
     def bind(self, batch: Batch) -> Attend:
-        return _BoundAttention(self, batch).attend
+        return BoundAttention(self, batch).attend
 
     def bind_fused(self, batch: Batch) -> RotateAttend | None:
         fits = batch.is_short and self.tiles.fused_decode.keys == tiles.SPLIT_POSITIONS
-        return _BoundAttention(self, batch).rotate_and_attend if fits else None
+        return BoundAttention(self, batch).rotate_and_attend if fits else None
 
 
-class _BoundAttention:
+class BoundAttention:
+    """Launches the attention kernels of one step, for each layer in turn."""
+
     def __init__(self, attention: TritonAttention, batch: Batch) -> None:
         self._attention, self._tiles, self._batch = attention, attention.tiles, batch
         self._tables = batch.rows, batch.positions, batch.block_table, batch.block_table.stride(0)
@@ -57,43 +62,58 @@ class _BoundAttention:
         self._arrivals: Tensor | None = None
 
     def attend(self, queries: Tensor, cache: LayerCache, window: int) -> Tensor:
-        batch, queries, (_, heads, dim) = self._batch, queries.contiguous(), queries.shape
-        out, kv_heads = torch.empty_like(queries), cache.keys.shape[2]
-        split = self._split(cache)
-        shared, prefix_parts = split[:2], 0
-        if len(batch.prefill_items):
-            # The list has room for a chunk from every sequence, and a step seldom has many.
-            items = len(batch.prefill_items)
-            usual = min(items, len(queries) // self._attention.prefill_tokens + tiles.USUAL_CHUNKS)
-            prefill_attention_kernel[(usual * kv_heads,)](
-                *(out, queries, *cache, batch.prefill_items, *self._tables, items),
-                **self._options(self._tiles.prefill, cache, window),
-            )
-        if batch.width > 1:
-            verify_attention_kernel[(len(batch.decode_items) * kv_heads,)](
-                *(out, queries, *cache, batch.decode_items, *self._tables),
-                *(batch.query_starts, split),
-                **self._options(self._widened(self._tiles.decode), cache, window),
-            )
-            return out
-        if len(batch.prefix_items):
-            prefix_parts = tiles.PREFIX_PARTS
-            shared = self._results(len(batch.sharers) * prefix_parts * heads, dim)
-            shared_prefix_attention_kernel[(len(batch.prefix_items) * kv_heads,)](
-                *(shared, queries, *cache, batch.prefix_items, *self._tables, batch.sharers),
-                PREFIX_PARTS=prefix_parts,
-                **self._options(self._tiles.prefix, cache, window),
-            )
-        many = not len(batch.prefill_items) and len(queries) >= tiles.MANY_DECODES
-        decode_attention_kernel[(len(batch.decode_items) * kv_heads,)](
-            *(out, queries, *cache, batch.decode_items, *self._tables, shared, split),
-            PREFIX_PARTS=prefix_parts,
-            GROUP_BLOCK=padded(self._attention.group),
-            **self._options(
-                self._tiles.many_decodes if many else self._tiles.decode, cache, window
-            ),
-        )
+        queries = queries.contiguous()
+        out = torch.empty_like(queries)
+        if len(self._batch.prefill_items):
+            self._prefill(out, queries, cache, window)
+        if self._batch.width > 1:
+            self._verify(out, queries, cache, window)
+        else:
+            self._decode(out, queries, cache, window, self._read_prefixes(queries, cache, window))
         return out
+
+    def _prefill(self, out: Tensor, queries: Tensor, cache: LayerCache, window: int) -> None:
+        # The list has room for a chunk from every sequence, and a step seldom has many.
+        items = self._batch.prefill_items
+        usual = len(queries) // self._attention.prefill_tokens + tiles.USUAL_CHUNKS
+        prefill_attention_kernel[(min(len(items), usual) * cache.keys.shape[2],)](
+            *(out, queries, *cache, items, *self._tables, len(items)),
+            **self._options(self._tiles.prefill, cache, window),
+        )
+
+    def _verify(self, out: Tensor, queries: Tensor, cache: LayerCache, window: int) -> None:
+        batch = self._batch
+        verify_attention_kernel[(len(batch.decode_items) * cache.keys.shape[2],)](
+            *(out, queries, *cache, batch.decode_items, *self._tables),
+            *(batch.query_starts, self._split(cache)),
+            **self._options(self._widened(self._tiles.decode), cache, window),
+        )
+
+    def _read_prefixes(self, queries: Tensor, cache: LayerCache, window: int) -> Results | None:
+        """Attend to the prefixes that decodes share, if the step has room to list any."""
+        batch, (_, heads, dim) = self._batch, queries.shape
+        if not len(batch.prefix_items):
+            return None
+        shared = self._results(len(batch.sharers) * tiles.PREFIX_PARTS * heads, dim)
+        shared_prefix_attention_kernel[(len(batch.prefix_items) * cache.keys.shape[2],)](
+            *(shared, queries, *cache, batch.prefix_items, *self._tables, batch.sharers),
+            PREFIX_PARTS=tiles.PREFIX_PARTS,
+            **self._options(self._tiles.prefix, cache, window),
+        )
+        return shared
+
+    def _decode(
+        self, out: Tensor, queries: Tensor, cache: LayerCache, window: int, shared: Results | None
+    ) -> None:
+        batch, split = self._batch, self._split(cache)
+        many = not len(batch.prefill_items) and len(queries) >= tiles.MANY_DECODES
+        tile = self._tiles.many_decodes if many else self._tiles.decode
+        decode_attention_kernel[(len(batch.decode_items) * cache.keys.shape[2],)](
+            *(out, queries, *cache, batch.decode_items, *self._tables, shared or split[:2], split),
+            PREFIX_PARTS=tiles.PREFIX_PARTS if shared else 0,
+            GROUP_BLOCK=padded(self._attention.group),
+            **self._options(tile, cache, window),
+        )
 
     def rotate_and_attend(
         self, qkv: Tensor, rotary: Rotary, cache: LayerCache, window: int
@@ -124,31 +144,35 @@ class _BoundAttention:
         return tile._replace(rows=self._vectors, warps=max(4, tile.warps))
 
     def _split(self, cache: LayerCache) -> tuple[Tensor, Tensor, Tensor]:
-        """Where the parts of a decode meet."""
+        """Make the buffers in which the parts of a decode meet."""
         _, _, kv_heads, dim = cache.keys.shape
         programs = len(self._batch.decode_items) * kv_heads
         if self._arrivals is None:
             self._arrivals = self._batch.rows.new_zeros(programs)
         return *self._results(programs * self._vectors, dim), self._arrivals
 
-    def _results(self, vectors: int, dim: int) -> tuple[Tensor, Tensor]:
-        """Room for results that are still to be merged, and for their log-sums."""
+    def _results(self, vectors: int, dim: int) -> Results:
+        """Make room for results that are still to be merged, and for their log-sums."""
         results = self._batch.rows.new_empty((vectors, dim), dtype=torch.float32)
         return results, results.new_empty(vectors)
 
     def _options(self, tile: tiles.Tile, cache: LayerCache, window: int) -> dict[str, float]:
+        return self._shape(tile, cache) | {
+            "WINDOW": window,
+            "DIM_BLOCK": max(32, padded(cache.keys.shape[3])),
+            "ROWS": tile.rows,
+            "num_stages": tile.stages,
+        }
+
+    def _shape(self, tile: tiles.Tile, cache: LayerCache) -> dict[str, float]:
         _, block_size, kv_heads, dim = cache.keys.shape
         return {
             "SCALE": math.log2(math.e) / math.sqrt(dim),  # The kernels use powers of 2, not of e.
-            "WINDOW": window,
             "BLOCK_SIZE": block_size,
             "KV_HEADS": kv_heads,
             "GROUP": self._attention.group,
             "DIM": dim,
-            "DIM_BLOCK": max(32, padded(dim)),
-            "ROWS": tile.rows,
             "KEYS": tile.keys,
             "num_warps": tile.warps,
-            "num_stages": tile.stages,
             **launch_options(self._attention.early),
         }

@@ -1,9 +1,10 @@
 """FlashAttention behind the same interface as our kernels, for prefill, decode or both."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,28 +16,27 @@ from engine_ref.kernels.batch import Attend, Batch, LayerCache, RotateAttend
 
 class FlashBuild(NamedTuple):
     name: str
-    varlen: Callable[..., Tensor]
+    varlen: Callable[..., Any]
     bundled: bool  # vLLM's FlashAttention-3, whose arguments differ from the package's.
 
 
-def find_flash(block_size: int, dtype: torch.dtype, capability: tuple[int, int]) -> FlashBuild:
+def find_flash(dtype: torch.dtype, capability: tuple[int, int]) -> FlashBuild:
+    """Find the `flash-attn-4` package or, failing that, the build that comes with vLLM."""
     if dtype == torch.float32:
         raise ConfigError("FlashAttention needs --dtype bfloat16 or float16.")
-    if capability < (8, 0):
-        raise ConfigError("FlashAttention needs an Ampere GPU or later. Use --attention triton.")
+    if capability[0] != 9:
+        raise ConfigError("--attention flash needs a Hopper GPU. Use --attention triton.")
     try:
-        if capability[0] == 9 and find_spec("vllm"):
+        if find_spec("vllm") and not (find_spec("flash_attn") and find_spec("flash_attn.cute")):
             module = import_module("vllm.vllm_flash_attn")
             return FlashBuild("vllm-flash-attn-3", module.flash_attn_varlen_func, bundled=True)
-        module = import_module("flash_attn")
+        module = import_module("flash_attn.cute")
     except ImportError as error:
         raise ConfigError(
-            f"FlashAttention does not import ({error}). Install the `flash` extra or, on Hopper, "
-            "vLLM; or use --attention triton."
+            f"FlashAttention does not import ({error}). Install the `flash` extra or vLLM, "
+            "or use --attention triton."
         ) from None
-    if block_size % 256:
-        raise ConfigError("The flash-attn package needs a --block-size that is a multiple of 256.")
-    return FlashBuild("flash-attn", module.flash_attn_varlen_func, bundled=False)
+    return FlashBuild("flash-attn-4", module.flash_attn_varlen_func, bundled=False)
 
 
 class FlashAttention:
@@ -45,7 +45,7 @@ class FlashAttention:
     ) -> None:
         self.build, self.ours = build, ours
         self.decodes, self.prefills = decodes, prefills
-        self.prefill_tokens = ours.prefill_tokens
+        self.prefill_tokens, self.decode_splits = ours.prefill_tokens, ours.decode_splits
         self.prefix_decodes = 0 if prefills else ours.prefix_decodes
         prefill, decode = (build.name if used else ours.name for used in (prefills, decodes))
         self.name = prefill if prefill == decode else f"{prefill} for prefill, {decode} for decode"
@@ -61,24 +61,26 @@ class FlashAttention:
         last = (batch.query_starts[1:] - 1).clamp(min=0)
         lengths = torch.where(batch.query_starts.diff() > 0, batch.positions[last] + 1, 0)
         table = batch.block_table[batch.rows[last]]
-        key_starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-        if self.build.bundled:
-            own = {"seqused_k": lengths, "fa_version": 3, "num_splits": 1 if mixed else 0}
-        else:
-            own = {"cu_seqlens_k": key_starts}
+        shape = {"cu_seqlens_q": batch.query_starts, "seqused_k": lengths, "causal": True}
 
         def attend(queries: Tensor, cache: LayerCache, window: int) -> Tensor:
-            return self.build.varlen(
-                q=queries.contiguous(),
-                k=cache.keys,
-                v=cache.values,
-                cu_seqlens_q=batch.query_starts,
+            call = partial(
+                self.build.varlen,
+                *(queries.contiguous(), cache.keys, cache.values),
                 max_seqlen_q=len(queries) if mixed else batch.width,
                 max_seqlen_k=table.shape[1] * cache.keys.shape[1],
-                block_table=table,
-                causal=True,
-                window_size=(window - 1, 0) if window else (-1, -1),
-                **own,
+                **shape,
             )
+            attended: Tensor
+            if self.build.bundled:
+                sides = (window - 1, 0) if window else (-1, -1)
+                splits = 1 if mixed else 0  # With 0 it chooses for itself.
+                attended = call(
+                    block_table=table, window_size=sides, fa_version=3, num_splits=splits
+                )
+            else:
+                left = window - 1 if window else None
+                attended = call(page_table=table, window_size=(left, None))[0]
+            return attended
 
         return attend

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from engine_ref.kernels import fp8
+from engine_ref.kernels import fp8, tiles
 from engine_ref.kernels.batch import Batch, Experts
 from engine_ref.kernels.launch import Pointer, jit, launch_options, wait_for_inputs
 from engine_ref.kernels.tiles import padded
@@ -21,6 +21,7 @@ def moe(
     counts: Tensor,
     batch: Batch,
     early: bool = False,
+    shared_bytes: int = 0,
 ) -> Tensor:
     (tokens, hidden), num_experts = inputs.shape, len(counts)
     pairs, size = tokens * experts.per_token, experts.down.shape[2]
@@ -33,25 +34,28 @@ def moe(
         **shape,
     )
 
-    # Few tokens an expert make this a matter of reading weights; many, of arithmetic.
-    rows, columns, depth = (16, 32, 128) if pairs <= 16 * num_experts else (64, 64, 64)
-    depth = depth * 2 // inputs.element_size()
-    most_tiles = min(num_experts, pairs) + pairs // rows
     middle, out = inputs.new_empty(pairs, size), inputs.new_empty(pairs, hidden)
-    for target, source, matrices, scales in (
-        (middle, inputs, experts.gate_up, experts.gate_up_scales),
-        (out, middle, experts.down, experts.down_scales),
+    first, second = tiles.expert_tiles(pairs / num_experts, shared_bytes)
+    for target, source, matrices, scales, tile in (
+        (middle, inputs, experts.gate_up, experts.gate_up_scales, first),
+        (out, middle, experts.down, experts.down_scales, second),
     ):
-        gated = target is middle
-        block = columns if gated else 2 * columns
-        group = depth if scales is None else fp8.group_width(source.shape[1], scales)
-        moe_matmul_kernel[(-(-target.shape[1] // block), most_tiles)](
+        height, width, gated = target.shape[1], source.shape[1], target is middle
+        depth = tile.depth_bytes // inputs.element_size()
+        group = depth if scales is None else fp8.group_width(width, scales)
+        most_tiles = min(num_experts, pairs) + pairs // tile.rows
+        moe_matmul_kernel[(-(-height // tile.columns), most_tiles)](
             *(target, source, matrices, scales, weights, members, counts, experts.per_token, gated),
-            *(target.shape[1], source.shape[1], rows, block, max(16, min(depth, group)), group),
-            num_stages=3,
+            *(height, width, tile.rows, tile.columns, max(16, min(depth, group)), group),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
             **shape,
         )
-    return out.view(tokens, -1, hidden).sum(1)
+    summed, block = torch.empty_like(inputs), min(padded(hidden), 1024)
+    moe_sum_kernel[(tokens, -(-hidden // block))](
+        summed, out, experts.per_token, hidden, block, **launch_options(early)
+    )
+    return summed
 
 
 @jit
@@ -110,12 +114,12 @@ def moe_matmul_kernel(
     tile, every = tl.program_id(1), tl.arange(0, EXPERT_BLOCK)
     wait_for_inputs(EARLY)
     lengths = tl.load(counts + every, every < EXPERTS, 0)
-    tiles = tl.cdiv(lengths, ROWS)
-    before = tl.cumsum(tiles, 0) <= tile
+    sizes = tl.cdiv(lengths, ROWS)
+    before = tl.cumsum(sizes, 0) <= tile
     expert = tl.sum(before.to(tl.int32))
     if expert >= EXPERTS:
         return
-    places = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    places = (tile - tl.sum(tl.where(before, sizes, 0))) * ROWS + tl.arange(0, ROWS)
     real = places < tl.sum(tl.where(every == expert, lengths, 0))
     pairs = tl.load(members + places * EXPERTS + expert, real, 0).to(tl.int64)
 
@@ -158,3 +162,20 @@ def _product(
         scale = tl.load(scales + rows * tl.cdiv(WIDTH, GROUP) + first // GROUP, wanted, 0.0)
         total += tl.dot(left, right.to(left.dtype), input_precision="ieee") * scale
     return total
+
+
+@jit
+def moe_sum_kernel(
+    out: Pointer,
+    products: Pointer,  # [token, choice, WIDTH]
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    wait_for_inputs(EARLY)
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(CHOICES):
+        total += tl.load(products + (token * CHOICES + choice) * WIDTH + columns, columns < WIDTH)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)

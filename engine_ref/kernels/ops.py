@@ -38,6 +38,10 @@ class Attention(Protocol):
     def prefix_decodes(self) -> int:
         """The most decodes that read a shared prefix together, or 0 if each reads its own."""
 
+    @property
+    def decode_splits(self) -> int:
+        """The number of parts into which a few long decodes are cut, to fill the card."""
+
     def bind(self, batch: Batch) -> Attend: ...
 
     def bind_fused(self, batch: Batch) -> RotateAttend | None:
@@ -119,8 +123,11 @@ def triton_ops(config: EngineConfig, attention: Attention, card: Card, early: bo
         return partial(kernel, early=early) if wanted else twin
 
     rope = choose(config.fuse_rope, fused.rope_store_kv, plain.rope_store_kv)
-    product = matmul.Matmul(card, config.small_matmul, early)
-    fuses_gate = config.small_matmul and config.fuse_activation
+    streams = card.is_hopper and config.stream_weights
+    if streams:
+        from engine_ref.kernels.hopper.matmul import HopperMatmul
+    product = (HopperMatmul if streams else matmul.Matmul)(card, config.small_matmul, early)
+    fuses_gate = config.small_matmul and config.fuse_activation and not streams
     return Ops(
         attention,
         embed=fused.embed,
@@ -130,7 +137,7 @@ def triton_ops(config: EngineConfig, attention: Attention, card: Card, early: bo
         bind_rope=lambda batch: partial(rope, batch=batch),
         silu_mul=choose(config.fuse_activation, fused.silu_mul, plain.silu_mul),
         quantise=partial(fused.quantise, early=early),
-        moe=partial(moe.moe, early=early),
+        moe=partial(moe.moe, early=early, shared_bytes=card.shared_bytes),
         sample=choose(config.fuse_sampler, sample.sample, plain.sample),
         add_rms_norm_fp8=choose(config.fuse_norm, fused.add_rms_norm_fp8, None),
         silu_mul_fp8=choose(config.fuse_activation, fused.silu_mul_fp8, None),

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from engine_ref.kernels import fp8
 from engine_ref.kernels.batch import Attend, Batch, LayerCache
+from engine_ref.kernels.tiles import DECODE_SPLITS
 
 MAX_GATHERED_POSITIONS = 1 << 15  # In one call, which bounds the memory that padding takes.
 # Keys are padded to a multiple of this. A CPU rounds the ragged end of a row differently, which
@@ -19,6 +20,7 @@ class PlainAttention:
     name = "torch"
     prefill_tokens = 128
     prefix_decodes = 0
+    decode_splits = DECODE_SPLITS
 
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size

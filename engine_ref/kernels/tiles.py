@@ -6,6 +6,7 @@ from typing import NamedTuple
 class Card(NamedTuple):
     processors: int
     shared_bytes: int  # That one program may have.
+    is_hopper: bool = False  # It runs the kernels of `hopper/`.
 
 
 class Tile(NamedTuple):
@@ -37,9 +38,11 @@ USUAL_CHUNKS = 8  # In a step.
 SHORT_DECODES, SHORT_ITEMS = 16, 32  # The most in a step that takes the fused kernel.
 MANY_DECODES = 128  # From here on, programs of one warp are enough to fill the card.
 SMALL_TOKENS, SMALL_FP8_TOKENS = 64, 256  # Past these, torch's products are the faster.
+STREAM_BYTES = 208 << 10  # Of shared memory. A short kernel must fit beside the product.
 
 # A decode is split over several programs when there are too few to fill the card.
-DECODE_SPLITS = 64  # Work items to aim at, for each KV head.
+DECODE_SPLITS = 64  # Work items to aim at, for each KV head, and the most of one sequence.
+ONE_WARP_DECODE_SPLITS = 128  # The same aim for a kernel whose programs are single warps.
 SPLIT_POSITIONS = 128  # An item has a whole number of these.
 
 # So is a shared prefix.
@@ -74,7 +77,7 @@ class MatmulTile(NamedTuple):
 
 def matmul_tile(tokens: int, height: int, width: int, itemsize: int, card: Card) -> MatmulTile:
     """About one program a processor, each with much in flight; or, if more, several that fit."""
-    processors, shared_bytes = card
+    processors, shared_bytes, _ = card
     rows, per_tile = 64, min(128, max(16, padded(tokens)))
 
     def programs() -> int:
@@ -92,6 +95,59 @@ def matmul_tile(tokens: int, height: int, width: int, itemsize: int, card: Card)
     room = shared_bytes if is_alone else shared_bytes // 2
     stages = max(2, min(5, room // ((rows + per_tile) * depth_bytes)))
     return MatmulTile(rows, per_tile, depth_bytes // itemsize, splits, stages)
+
+
+class StreamTile(NamedTuple):
+    rows: int  # Of the folded weights.
+    tokens: int  # Rows of the folded inputs.
+    depth: int
+    fold: int  # Rows that each row is read as.
+    stages: int
+    programs: int
+
+
+def streaming_pays(tokens: int) -> bool:
+    """Say whether Hopper's streaming product is the faster. At other sizes the portable one is."""
+    return tokens <= SMALL_TOKENS or 192 < tokens <= SMALL_FP8_TOKENS
+
+
+def stream_tile(tokens: int, height: int, itemsize: int, card: Card) -> StreamTile:
+    """Give each processor at most one program, with nearly all of its shared memory."""
+    rows, per_tile, fold = 64, min(128, max(8, padded(tokens))), 1
+
+    def tile_count() -> int:
+        return -(-height * fold // rows) * -(-tokens * fold // per_tile)
+
+    if 2 * tile_count() <= card.processors:
+        if tokens <= 32:
+            fold, per_tile = 2, max(8, padded(2 * tokens))
+        else:
+            per_tile //= 2
+    elif tile_count() > card.processors and tokens > SMALL_TOKENS:
+        rows = 128
+    depth_bytes = 512 if rows + per_tile <= 96 else 256 if rows + per_tile <= 128 else 128
+    budget = STREAM_BYTES - 2 * rows * per_tile  # The result passes through the rest.
+    stages = budget // ((rows + per_tile) * depth_bytes)
+    rounds = -(-tile_count() // card.processors)
+    programs = -(-tile_count() // rounds)
+    return StreamTile(rows, per_tile, depth_bytes // itemsize, fold, stages, programs)
+
+
+class ExpertTile(NamedTuple):
+    rows: int  # Of one expert's tokens.
+    columns: int
+    depth_bytes: int
+    warps: int
+    stages: int
+
+
+def expert_tiles(tokens_per_expert: float, shared_bytes: int) -> tuple[ExpertTile, ExpertTile]:
+    """Give the tiles of the gated product and of the one after it."""
+    if tokens_per_expert <= 16:  # Reading the weights is then all the work.
+        return ExpertTile(16, 32, 256, 4, 3), ExpertTile(16, 64, 256, 4, 3)
+    if tokens_per_expert <= 48 or shared_bytes < 200 << 10:
+        return ExpertTile(64, 64, 128, 4, 3), ExpertTile(64, 128, 128, 4, 3)
+    return ExpertTile(128, 128, 128, 8, 4), ExpertTile(128, 256, 128, 8, 4)
 
 
 def padded(size: int) -> int:

@@ -1,17 +1,21 @@
 """Chooses the device, the dtype and the kernels."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from msgspec.structs import replace
 
 from engine_ref.config import EngineConfig
 from engine_ref.errors import ConfigError
-from engine_ref.kernels import cpu, fp8
-from engine_ref.kernels.ops import Attention, Ops, triton_ops
+from engine_ref.kernels import cpu, fp8, hopper
+from engine_ref.kernels.ops import Ops, triton_ops
 from engine_ref.kernels.plain_attention import PlainAttention
 from engine_ref.kernels.tiles import Card, padded
 from engine_ref.model.config import ModelConfig
+
+if TYPE_CHECKING:
+    from engine_ref.kernels.attention import TritonAttention
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -60,23 +64,50 @@ def choose_ops(
             raise ConfigError(f"--attention {config.attention} needs a CUDA device.")
         return Ops(PlainAttention(config.block_size), pack=partial(cpu.pack, dtype=dtype))
 
-    from engine_ref.kernels.attention import TritonAttention
-    from engine_ref.runner.trials import choose_attention
+    from engine_ref.runner.trials import choose_attention  # A CPU install has no Triton.
 
-    card = torch.cuda.get_device_properties(device)
-    early = config.early_launch and card.major >= 9
-    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined,unused-ignore]
-    ours = TritonAttention(
-        group=model.num_heads // model.num_kv_heads,
-        vector_bytes=padded(model.head_dim) * dtype.itemsize,
-        # Exact float32 cannot use the tensor cores, and a large tile takes minutes to compile.
-        shared_bytes=0 if dtype == torch.float32 else shared_bytes,
-        early=early,
-        kv_dtype=choose_kv_dtype(config, dtype),
-        prefixes=config.shared_prefix_attention,
-    )
-    attention: Attention = choose_attention(config, model, ours, device, dtype)
+    card, is_new = describe_card(device, dtype), torch.cuda.get_device_capability(device) >= (9, 0)
+    early = config.early_launch and is_new
+    ours = _own_attention(config, model, dtype, card, early)
+    attention = choose_attention(config, model, ours, device, dtype)
     # Its tiles were measured on Hopper's tensor cores, which exact float32 cannot use.
-    small = config.small_matmul and card.major >= 9 and dtype != torch.float32
-    config = replace(config, small_matmul=small)
-    return triton_ops(config, attention, Card(card.multi_processor_count, shared_bytes), early)
+    config = replace(config, small_matmul=config.small_matmul and is_new and dtype != torch.float32)
+    if _streams_fp8(config, model, card):
+        config = replace(config, fuse_matvec=False)
+    return triton_ops(config, attention, card, early)
+
+
+def _streams_fp8(config: EngineConfig, model: ModelConfig, card: Card) -> bool:
+    """Say whether the streaming product beats the matrix-vector kernels even for one token.
+
+    Those spend their time widening FP8. On a narrow model they still win, by needing fewer kernels.
+    """
+    streams = card.is_hopper and config.small_matmul and config.stream_weights
+    return streams and config.quantization == "fp8" and model.hidden_size >= 4096
+
+
+def describe_card(device: torch.device, dtype: torch.dtype) -> Card:
+    card = torch.cuda.get_device_properties(device)
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined,unused-ignore]
+    is_hopper = dtype != torch.float32 and hopper.runs_on((card.major, card.minor))
+    return Card(card.multi_processor_count, shared_bytes, is_hopper)
+
+
+def _own_attention(
+    config: EngineConfig, model: ModelConfig, dtype: torch.dtype, card: Card, early: bool
+) -> "TritonAttention":
+    from engine_ref.kernels.attention import TritonAttention
+
+    group, kv_dtype = model.num_heads // model.num_kv_heads, choose_kv_dtype(config, dtype)
+    vector_bytes, prefixes = padded(model.head_dim) * dtype.itemsize, config.shared_prefix_attention
+    if card.is_hopper:
+        from engine_ref.kernels.hopper.attention import HopperAttention, takes
+
+        if takes(group, model.head_dim, config.block_size):
+            pipelined = config.pipelined_prefill and not any(model.windows)
+            return HopperAttention(
+                group, vector_bytes, card, early, prefixes, kv_dtype, pipelined, config.fp8_decode
+            )
+    # Exact float32 cannot use the tensor cores, and a large tile takes minutes to compile.
+    shared_bytes = 0 if dtype == torch.float32 else card.shared_bytes
+    return TritonAttention(group, vector_bytes, shared_bytes, early, prefixes, kv_dtype)

@@ -1,5 +1,6 @@
 """Lists a step's decode attention: the prefixes to read together, and each sequence's own parts."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -79,10 +80,11 @@ def is_short(positions: list[int]) -> bool:
     return sum(position // tiles.SPLIT_POSITIONS + 1 for position in positions) <= tiles.SHORT_ITEMS
 
 
-def list_decodes(starts: Ints, ends: Ints, prefix_parts: Ints, items: Ints) -> None:
+def list_decodes(starts: Ints, ends: Ints, prefix_parts: Ints, items: Ints, splits: int) -> None:
     """Cut the sequences into parts of equal length, if there are too few to fill the card."""
     lengths, unit = ends - starts, tiles.SPLIT_POSITIONS
-    span = -(-int(lengths.sum()) // (tiles.DECODE_SPLITS * unit)) * unit
+    least = max(int(lengths.sum()) / splits, int(lengths.max()) / tiles.DECODE_SPLITS)
+    span = math.ceil(least / unit) * unit
     order = np.argsort(-lengths)  # The longest go first, so that none runs alone at the end.
     parts = (lengths[order] + (span - 1)) // span
     tokens, first_items = order.repeat(parts), (parts.cumsum() - parts).repeat(parts)

@@ -13,6 +13,7 @@ from engine_ref.runner.inputs import SHORT_TOKENS, Shape
 
 MAX_TOKENS = 8192  # Past this, a step is long enough to hide its launches.
 MAX_VERIFYING_TOKENS = 4096  # Longer steps with drafts are too rare to be worth their graphs.
+MAX_FEW_DRAWS_TOKENS = 2048  # In a longer step, the head's padding costs under 1%.
 FEW_DRAWS = 128  # The output head takes no longer for this many tokens than for one.
 Outputs = TypeVar("Outputs")
 
@@ -26,7 +27,9 @@ def graph_shapes(capacity: Capacity) -> list[Shape]:
     shapes = {Shape(size, size, False) for size in _up_to(decode, rows)}
     shapes |= {shape._replace(short=True) for shape in shapes if shape.tokens <= SHORT_DECODES}
     shapes |= {
-        Shape(size, min(size, rows), True) for size in _up_to(mixed, min(budget, MAX_TOKENS))
+        Shape(size, min(size, rows, most), True)
+        for size in _up_to(mixed, min(budget, MAX_TOKENS))
+        for most in ((FEW_DRAWS, rows) if size <= MAX_FEW_DRAWS_TOKENS else (rows,))
     }
     if capacity.max_drafts:
         for size in _up_to(decode, draws):

@@ -66,7 +66,7 @@ class Layout:
     ) -> None:
         tokens, sequences, mixed, short, verifies = shape
         rows = min(sequences, state.spare_row)
-        decode_items = tiles.SHORT_ITEMS if short else rows + tiles.DECODE_SPLITS
+        decode_items = tiles.SHORT_ITEMS if short else rows + attention.decode_splits
         prefill_items = tokens // attention.prefill_tokens + rows if mixed else 0
         together = attention.prefix_decodes if mixed and not verifies else 0
         prefix_items = tiles.PREFIX_ITEMS + sequences // together if together else 0
@@ -116,7 +116,7 @@ class Packer:
         """Allocate the inbox. `width` is the most tokens that a decode has, drafts included."""
         self.largest = largest
         self._state, self._attention = state, attention
-        lists = 6 * tiles.DECODE_SPLITS + 5 * tiles.PREFIX_ITEMS
+        lists = 6 * attention.decode_splits + 5 * tiles.PREFIX_ITEMS
         size = 4 * largest.tokens + 24 * largest.sequences + lists + 64
         inbox = torch.zeros(size, dtype=torch.int32, device=state.device)
         self._layout = lru_cache(512)(lambda shape: Layout(shape, attention, inbox, state, width))
@@ -168,7 +168,7 @@ class Packer:
         if prefixes:
             lists = host["prefix_items"], host["sharers"][: len(lengths)]
             starts, parts = list_prefixes(prefixes, self._attention.prefix_decodes, *lists)
-        list_decodes(starts, lengths, parts, host["decode_items"])
+        list_decodes(starts, lengths, parts, host["decode_items"], self._attention.decode_splits)
 
     def _pack_chunks(self, plan: Plan, host: dict[str, Ints]) -> int:
         token = draw = plan.decode_tokens

@@ -14,8 +14,14 @@ from torch import Tensor
 
 
 def staged(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
-    tensor = torch.from_numpy(np.asarray(values, dtype))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    array = np.asarray(values, dtype)
+    tensor = torch.from_numpy(array)
+    if device.type != "cuda":
+        return tensor
+    # numpy copies on this thread. For a large array, torch would wake a thread on every core.
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    pinned.numpy()[...] = array
+    return pinned
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:

@@ -37,7 +37,7 @@ def choose_attention(
     try:
         if config.kv_cache_dtype != "auto":
             raise ConfigError("--attention flash cannot read an FP8 KV cache. Use triton.")
-        build = find_flash(config.block_size, dtype, torch.cuda.get_device_capability(device))
+        build = find_flash(dtype, torch.cuda.get_device_capability(device))
     except ConfigError:
         if config.attention == "flash":
             raise

@@ -12,9 +12,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine_ref.config import EngineConfig
-from engine_ref.kernels import drafts, fp8
+from engine_ref.kernels import drafts, fp8, masks
 from engine_ref.kernels.attention import TritonAttention
 from engine_ref.kernels.batch import Draws, Experts, Linear, Norm, Rotary
+from engine_ref.kernels.hopper.attention import HopperAttention
+from engine_ref.kernels.hopper.matmul import HopperMatmul
 from engine_ref.kernels.ops import triton_ops
 from engine_ref.kernels.tiles import Card
 from engine_ref.runner.trials import made_up_step
@@ -51,12 +53,25 @@ def launch_everything(shared_bytes, dtype, early, narrow):
     drafts.place(batch, 2, batch.rows, batch.rows, batch.rows, 0)
     drafts.look_up(batch, 2)
     drafts.accept(batch, 2, batch.rows, batch.rows, -1)
+    masks.masked(empty(8, 32000), batch.rows, batch.token_table, batch.rows)
     ops.silu_mul(hidden)
     ints, floats = batch.rows, torch.empty(8)
     ops.sample(empty(8, 32000), Draws(*[ints] * 3, floats, ints, floats, floats), batch.token_table)
     (gate_up, gate_up_scales), (down, down_scales) = matrix(8, 512, 1024), matrix(8, 1024, 256)
     experts = Experts(gate_up, down, 2, True, gate_up_scales, down_scales)
     ops.moe(empty(100, 1024), empty(100, 8), experts, ints, batch)
+
+
+def launch_hopper_kernels(card, dtype, narrow):
+    kind = fp8.DTYPE if narrow else dtype
+    attention = HopperAttention(4, 256, card, early=True, kv_dtype=kind)
+    spans, cpu = [(9, 1), (0, 7)], torch.device("cpu")
+    batch, cache = made_up_step(spans, (16, 8, 128), attention, cpu, kind)
+    attention.bind(batch)(torch.empty(8, 32, 128, dtype=dtype), cache, 0)
+    for tokens in (3, 256):
+        inputs = fp8.Scaled(torch.empty(tokens, 4096, dtype=kind), torch.empty(tokens, 1), dtype)
+        layer = Linear(torch.empty(4096, 4096, dtype=kind), None, torch.empty(4096, 1), True)
+        HopperMatmul(card, small=True, early=True)(inputs, layer, None)
 
 
 def main(capability, shared_kib, dtype, narrow=False):
@@ -75,6 +90,9 @@ def main(capability, shared_kib, dtype, narrow=False):
     triton.JITFunction.run = compile_only
     early = int(capability) >= 90
     launch_everything(int(shared_kib) << 10, getattr(torch, dtype), early, narrow == "fp8")
+    if int(capability) == 90:
+        card = Card(132, int(shared_kib) << 10, is_hopper=True)
+        launch_hopper_kernels(card, getattr(torch, dtype), narrow == "fp8")
     print(json.dumps(shared))
 
 

@@ -24,7 +24,8 @@ def test_every_kernel_compiles_and_fits_the_card(capability, shared_kib, precisi
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
-    source = "".join(path.read_text() for path in (ROOT / "engine_ref/kernels").glob("*.py"))
+    files = (ROOT / "engine_ref/kernels").glob("**/*.py" if capability == 90 else "*.py")
+    source = "".join(path.read_text() for path in files)
     kernels = set(re.findall(r"@jit.*\ndef (\w+_kernel)", source))
     fused = {"fused_decode_attention_kernel", "fused_verify_attention_kernel"}
     too_large = fused if shared_kib < 227 else set()

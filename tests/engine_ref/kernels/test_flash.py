@@ -1,4 +1,4 @@
-"""FlashAttention needs a GPU, so stand-ins check what we pass it.
+"""Without a GPU, stand-ins check what we pass to FlashAttention.
 
 Each has the parameter list of the real `flash_attn_varlen_func`, makes the checks that the real one
 makes, and computes attention from its arguments alone, as its documentation defines them.
@@ -32,17 +32,15 @@ STEPS = {
 
 # fmt: off
 def package_varlen(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0,
-    softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None,
-    deterministic=False, return_attn_probs=False, block_table=None,
+    q, k, v, qv=None, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None,
+    min_seqlen_k=None, seqused_q=None, seqused_k=None, gather_kv_indices=None, page_table=None,
+    softmax_scale=None, causal=False, window_size=(None, None),
 ):
-    """flash-attn 2.8.3.post2."""
-    assert k.shape[1] % 256 == 0 and cu_seqlens_k[0] == 0
-    assert cu_seqlens_k.dtype == torch.int32 and cu_seqlens_k.is_contiguous()
-    if max_seqlen_q == 1:  # It then takes row i of q for sequence i, and ignores cu_seqlens_q.
-        assert len(q) == len(block_table)
-    layout = cu_seqlens_q, cu_seqlens_k.diff(), max_seqlen_q, max_seqlen_k, block_table
-    return attention(q, k, v, *layout, softmax_scale, causal, window_size)
+    """The first parameters of flash-attn-4 4.0.0b43, which returns a log-sum too."""
+    assert cu_seqlens_k is None
+    layout = cu_seqlens_q, seqused_k, max_seqlen_q, max_seqlen_k, page_table
+    window = [-1 if side is None else side for side in window_size]
+    return attention(q, k, v, *layout, softmax_scale, causal, window), None
 
 
 def bundled_varlen(
@@ -82,25 +80,23 @@ def attention(q, k, v, starts, lengths, most_queries, most_keys, table, scale, c
     return out
 
 
-@pytest.fixture(autouse=True)
-def stand_ins(monkeypatch):
-    for name, module in {
-        "flash_attn": SimpleNamespace(flash_attn_varlen_func=package_varlen),
-        "vllm": SimpleNamespace(__spec__=ModuleSpec("vllm", None)),
-        "vllm.vllm_flash_attn": SimpleNamespace(flash_attn_varlen_func=bundled_varlen),
-    }.items():
-        monkeypatch.setitem(sys.modules, name, module)
+def install(monkeypatch, package, module, varlen):
+    for name in (package, f"{package}.{module}"):
+        stand_in = SimpleNamespace(__spec__=ModuleSpec(name, None), flash_attn_varlen_func=varlen)
+        monkeypatch.setitem(sys.modules, name, stand_in)
 
 
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize(("window", "padding"), [(0, 0), (0, 3), (37, 3)])
-@pytest.mark.parametrize(
-    ("card", "block_size", "varlen"), [(AMPERE, 256, package_varlen), (HOPPER, 16, bundled_varlen)]
-)
+@pytest.mark.parametrize("varlen", [package_varlen, bundled_varlen])
 def test_flash_is_asked_for_what_the_twin_computes(
-    name, window, padding, card, block_size, varlen, device
+    name, window, padding, varlen, device, monkeypatch
 ):
-    build, spans = find_flash(block_size, torch.bfloat16, card), STEPS[name]
+    install(monkeypatch, "vllm", "vllm_flash_attn", bundled_varlen)
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    if varlen is package_varlen:
+        install(monkeypatch, "flash_attn", "cute", package_varlen)
+    build, spans, block_size = find_flash(torch.bfloat16, HOPPER), STEPS[name], 16
     assert build.varlen is varlen
     real = sum(count for _, count in spans)
     shape = Shape(real + padding, len(spans) + padding, mixed=name != "decodes")
@@ -114,14 +110,27 @@ def test_flash_is_asked_for_what_the_twin_computes(
     torch.testing.assert_close(actual[:real], expected[:real], atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [0, 37])
+def test_the_real_build_equals_the_twin(window, device):
+    try:
+        build = find_flash(torch.bfloat16, torch.cuda.get_device_capability())
+    except ConfigError:
+        pytest.skip("needs FlashAttention")
+    for name, spans in STEPS.items():
+        real = sum(count for _, count in spans)
+        shape = Shape(real + 3, len(spans) + 3, mixed=name != "decodes")
+        batch, cache = made_up_step(spans, (16, 2, 128), OURS, device, torch.bfloat16, shape)
+        queries = torch.randn(len(batch.rows), 6, 128, device=device, dtype=torch.bfloat16)
+        actual = FlashAttention(build, OURS, True, True).bind(batch)(queries, cache, window)
+        expected = PlainAttention(16).bind(batch)(queries, cache, window)
+        torch.testing.assert_close(actual[:real], expected[:real], atol=3e-2, rtol=2e-2)
+
+
 @pytest.mark.parametrize(
-    ("block_size", "dtype", "card", "cause"),
-    [
-        (16, torch.bfloat16, AMPERE, "multiple of 256"),
-        (256, torch.float32, AMPERE, "bfloat16 or float16"),
-        (256, torch.float16, (7, 5), "Ampere"),
-    ],
+    ("dtype", "card", "cause"),
+    [(torch.float32, HOPPER, "bfloat16 or float16"), (torch.float16, AMPERE, "Hopper")],
 )
-def test_what_flash_cannot_run_is_refused_before_it_is_called(block_size, dtype, card, cause):
+def test_what_flash_cannot_run_is_refused_before_it_is_called(dtype, card, cause):
     with pytest.raises(ConfigError, match=cause):
-        find_flash(block_size, dtype, card)
+        find_flash(dtype, card)

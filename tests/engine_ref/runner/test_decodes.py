@@ -53,7 +53,7 @@ def test_the_lists_cover_each_position_once_and_fit_their_room(seed):
     starts = parts = np.zeros(count, np.int32)
     if prefixes:
         starts, parts = list_prefixes(prefixes, 16, prefix_items, sharers)
-    list_decodes(starts, positions + 1, parts, items)
+    list_decodes(starts, positions + 1, parts, items, tiles.DECODE_SPLITS)
 
     read, merged = np.zeros((count, 400 * BLOCK), int), np.zeros(count, int)
     for first, members, _, start, end in prefix_items[prefix_items[:, 0] >= 0]:

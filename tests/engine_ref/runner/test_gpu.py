@@ -40,6 +40,8 @@ FUSIONS = [
     "fuse_matvec",
     "fuse_sampler",
     "small_matmul",
+    "pipelined_prefill",
+    "fp8_decode",
 ]
 
 

@@ -69,7 +69,7 @@ def test_classes(expected):
 
 
 def test_every_kernel_that_the_reference_engine_launches_has_a_class():
-    sources = Path(engine_ref.__file__).with_name("kernels").glob("*.py")
+    sources = Path(engine_ref.__file__).with_name("kernels").rglob("*.py")
     launched = {
         node.func.value.id
         for source in sources
