@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -71,16 +71,12 @@ class FlashAttention:
                 max_seqlen_k=table.shape[1] * cache.keys.shape[1],
                 **shape,
             )
-            attended: Tensor
             if self.build.bundled:
                 sides = (window - 1, 0) if window else (-1, -1)
                 splits = 1 if mixed else 0  # With 0 it chooses for itself.
-                attended = call(
-                    block_table=table, window_size=sides, fa_version=3, num_splits=splits
-                )
-            else:
-                left = window - 1 if window else None
-                attended = call(page_table=table, window_size=(left, None))[0]
-            return attended
+                own = {"window_size": sides, "fa_version": 3, "num_splits": splits}
+                return cast(Tensor, call(block_table=table, **own))
+            left = window - 1 if window else None
+            return cast(Tensor, call(page_table=table, window_size=(left, None))[0])
 
         return attend
