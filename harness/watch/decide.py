@@ -19,17 +19,9 @@ from harness.watch.tracker import Tracker
 PEAK_S = 60.0  # A queue must last about this long to be diagnosed by itself.
 
 
-def whole(tracker: Tracker) -> Span:
-    """Add up a settled tracker's points."""
-    span = Span(tracker.dialect)
-    for point in tracker.points:
-        span.add(point)
-    return span
-
-
 def summarise(tracker: Tracker, engine: EngineRecord, models: Collection[str] = ()) -> Watch:
     """Describe a settled tracker. `models` are those that its pages named."""
-    span, points = whole(tracker), tracker.points
+    span, points = tracker.whole, tracker.points
     means, requests = span.moment(span.duration_s), span.requests
     ends_s = accumulate(point.duration_s for point in points)
     return Watch(
@@ -121,7 +113,7 @@ def _warnings(tracker: Tracker, span: Span, models: Collection[str]) -> Iterator
         )
     if tracker.restarts:
         times = "once" if tracker.restarts == 1 else f"{tracker.restarts:,} times"
-        yield f"It restarted {times}. The figures add up what it did before and after."
+        yield f"It restarted or was replaced {times}. The figures add up the time before and after."
     if missed := tracker.missed_scrapes:
         yield f"{missed:,} scrape{'' if missed == 1 else 's'} failed. {tracker.failure}"
     if not span.duration_s:

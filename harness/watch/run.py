@@ -24,9 +24,9 @@ from harness.results.run import Command, Results
 from harness.results.watch import WORKLOAD, Moment
 from harness.run.destination import locked, refuse_to_overwrite
 from harness.run.interrupts import run_to_end
-from harness.telemetry.rows import SamplingTarget, UnavailableError
+from harness.telemetry.rows import SamplingTarget, ServerSample, UnavailableError
 from harness.telemetry.scrape import ServerSource
-from harness.watch.decide import summarise, whole
+from harness.watch.decide import summarise
 from harness.watch.options import WatchOptions
 from harness.watch.tracker import Tracker
 from harness.watch.workload import Watched, derive
@@ -69,8 +69,11 @@ def run_watch(
     opened = run_to_end(_open_all(options))
     servers = [server for server, _ in opened]
     with locked(folder):
-        with suppress(KeyboardInterrupt):
+        try:
             run_to_end(_follow(opened, options, partial(save_watch, folder, blank), onlooker))
+        except KeyboardInterrupt:
+            with suppress(KeyboardInterrupt), ThreadPoolExecutor(len(opened)) as pool:
+                list(pool.map(lambda each: _record(each[0], _read(each[1])), opened))
         return save_watch(folder, blank, servers, complete=True)
 
 
@@ -154,11 +157,23 @@ async def _scrape(server: Server, source: ServerSource, interval_s: float, end: 
         due = min(began + max(interval_s, source.period_s), end)
         await asyncio.sleep(due - clock())
         began = max(clock(), due)
-        try:
-            server.tracker.take(await asyncio.to_thread(source.scrape))
-            server.models.update(source.models)
-        except UnavailableError as error:
-            server.tracker.miss(time.monotonic_ns(), str(error))
+        _record(server, await asyncio.to_thread(_read, source))
+        server.models.update(source.models)
+
+
+def _read(source: ServerSource) -> ServerSample | str:
+    """Return a scrape, or why it failed."""
+    try:
+        return source.scrape()
+    except UnavailableError as error:
+        return str(error)
+
+
+def _record(server: Server, read: ServerSample | str) -> None:
+    if isinstance(read, str):
+        server.tracker.miss(time.monotonic_ns(), read)
+    else:
+        server.tracker.take(read)
 
 
 def _trouble(tracker: Tracker) -> str | None:
@@ -175,7 +190,7 @@ def save_watch(
     for server in servers:
         tracker, record = server.tracker.settled(), server.record
         watches.append(summarise(tracker, record, server.models))
-        watched.append(Watched(whole(tracker), record.model, server.context, watches[-1].balanced))
+        watched.append(Watched(tracker.whole, record.model, server.context, watches[-1].balanced))
     derived, text = derive(watched) or (None, "")
     results = replace(
         blank,

@@ -1,6 +1,6 @@
 """Holds what a server did over a stretch of time, in sums that take the same room at any length."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness.engines.prometheus_names import Dialect
 from harness.results.telemetry import ServerUse
@@ -49,6 +49,11 @@ class Span:
         for name, value in other.peaks.items():
             self.peaks[name] = max(self.peaks.get(name, value), value)
         return self
+
+    def without_buckets(self) -> "Span":
+        """Keep only each histogram's sum and count, which are enough for its mean."""
+        kept = (name for name in self.grown if "_bucket{" not in name or name.endswith("Inf}"))
+        return replace(self, grown={name: self.grown[name] for name in kept})
 
     def lengths(self, which: str) -> Histogram:
         """Return the histogram of input_len or output_len."""

@@ -16,6 +16,7 @@ from harness.watch.span import COUNTER_ENDS, Span
 
 HELD_STEPS = 30  # A load balancer that shows within this many scrapes spoils all of them.
 LONGEST_GAP_S = 60.0  # Across a longer run of missed scrapes, a restart could go unnoticed.
+UNCOUNTED_REQUESTS = 500  # More than a server holds beyond what its gauges say.
 LIVE_S = 10.0
 FIRST_POINT_S = 2.0
 MOST_POINTS = 180
@@ -35,7 +36,8 @@ class Step:
 class Tracker:
     def __init__(self, dialect: Dialect, first: ServerSample, slo: Slo | None) -> None:
         self.dialect = dialect
-        self.points: list[Span] = []  # The whole watch, in order.
+        self.whole = Span(dialect)
+        self.points: list[Span] = []  # Its parts, in order.
         self.slo = SloClock(slo, dialect) if slo else None
         self.restarts = self.missed_scrapes = 0
         self.balanced_s = 0.0
@@ -64,10 +66,10 @@ class Tracker:
             sample = replace(sample, series=zeros | sample.series)
         seconds = (sample.time_ns - last.time_ns) / 1e9
         broken = mixed_servers(Samples((last, sample), last.time_ns, sample.time_ns)) is not None
+        span = Span.between(self.dialect, last, sample)
+        broken = broken or _leapt(span)
         if broken or (not self.is_answering and seconds > LONGEST_GAP_S):
             span = Span(self.dialect, seconds)
-        else:
-            span = Span.between(self.dialect, last, sample)
         change = _counted(sample) - _counted(last)
         self._held.append(Step(span, change, broken, abrupt=broken and self.is_answering))
         self._last, self._now_ns = sample, sample.time_ns
@@ -119,7 +121,18 @@ class Tracker:
                 self.points = [first.add(second) for first, second in pairs]
                 self._point_s = sum(point.duration_s for point in self.points) / len(self.points)
             self.points.append(Span(self.dialect))
-        self.points[-1].add(step.span)
+        self.points[-1].add(step.span.without_buckets())
+        self.whole.add(step.span)
+
+
+def _leapt(span: Span) -> bool:
+    """Notice a change to a replica with higher counters, which no counter going back reveals.
+
+    A request that took longer than the span was in flight at its start, so the server held it.
+    """
+    older, _ = span.times_ms("e2e").over(1e3 * span.duration_s)
+    held = span.peaks.get("batch", 0.0) + span.peaks.get("queue", 0.0)
+    return older > 2 * held + UNCOUNTED_REQUESTS
 
 
 def _counted(sample: ServerSample) -> float:

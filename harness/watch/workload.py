@@ -127,7 +127,10 @@ def _notes(
     servers: Sequence[Watched], requests: float, rate: float | None, prefix_len: int
 ) -> Iterator[str]:
     if rate is None:
-        yield "Not every server's requests could be counted, so the rate is unknown."
+        yield (
+            "Not every server's requests could be counted. The rate is unknown, and the lengths "
+            "are those of the requests that were."
+        )
     elif any(server.span.fell_behind for server in servers):
         yield "More requests arrived than ended, so the rate includes those still in flight."
     if requests < FEW_REQUESTS:

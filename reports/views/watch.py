@@ -87,7 +87,7 @@ def document(results: Results, run: Path | None, title: str) -> Document:
     # The table goes with the answer, so that the commands can follow it.
     summary = Summary(
         answer=[*answer, table, *note_list([*alarms, *_known_first(watches)]), *workload],
-        findings=[*unshown, *remarks],
+        findings=[*remarks, *unshown],
         rest=["the percentiles"],
     )
     return Document(title, blocks, _subtitle(results), summary)
@@ -142,6 +142,9 @@ def _slo_lines(watches: Sequence[Watch]) -> list[Block]:
 def _slo_line(engine: str, slo: SloTime) -> Paragraph:
     if slo.met_share is None:
         return Paragraph(f"{engine} had no request by which to judge {slo.slo}.", Tone.WARN)
+    if slo.unknown_share == 1:
+        text = f"Whether {engine} met {slo.slo} is unknown. {next(iter(slo.unknown))}"
+        return Paragraph(text, Tone.WARN)
     time = "the time"
     if slo.idle_s >= 1:
         time = f"the time, not counting {in_words(slo.idle_s)} of idling"
@@ -195,16 +198,25 @@ def _known_first(watches: Sequence[Watch]) -> list[Note]:
 def _workload(results: Results, derived: DerivedWorkload, run: Path | None) -> list[Block]:
     folder = Path() if run is None else run if run.is_dir() else run.parent
     lengths = f"{whole(derived.input_len)} tokens in and {whole(derived.output_len)} out"
-    text = f"{WORKLOAD} has no prompt in it. Its requests average {lengths}."
+    text = (
+        f"{WORKLOAD} averages {lengths}. It lacks what the metrics do not show: the text, "
+        "bursts, and which prompts go with which answers."
+    )
     if derived.lengths_assumed:
-        text = f"{WORKLOAD} assumes {lengths}. Only their ratio was measured."
+        text = (
+            f"{WORKLOAD} assumes {lengths}. The server counts no requests: it shows only the ratio."
+        )
+    if derived.rate is None:
+        text += " The request rate is unknown, so put your own in place of RATE."
     return [Paragraph(text), Code(_commands(results, derived, folder / WORKLOAD))]
 
 
 def _commands(results: Results, derived: DerivedWorkload, file: Path) -> str:
     """Suggest commands that start an engine of their own, and so never load a watched server."""
     pairs = zip(results.environment.engines, results.watch, strict=True)
-    engine, watch = max(pairs, key=lambda pair: pair[1].output_tokens_per_s or 0.0)
+    engine, watch = max(
+        pairs, key=lambda pair: (pair[1].requests or 0, pair[1].output_tokens_per_s or 0.0)
+    )
     model = one_line(engine.served_from or engine.model or "MODEL")
     common = ["--model", model, "--engine", engine.kind, "--workload", private(str(file))]
     common += ["--overflow", "clip"] if derived.may_overflow else []

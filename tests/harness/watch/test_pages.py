@@ -11,7 +11,7 @@ from harness.metrics.slo import parse_slo
 from harness.results.engines import EngineRecord
 from harness.telemetry.rows import ServerSample
 from harness.telemetry.scrape import read_series
-from harness.watch.decide import summarise, whole
+from harness.watch.decide import summarise
 from harness.watch.tracker import Tracker
 from harness.watch.workload import Watched, derive
 from tests.harness.watch.simulated import Replica
@@ -34,7 +34,7 @@ def watch(kind, *pages, slo="ttft.p50=1s"):
     for sample in rest:
         tracker.take(sample)
     done = tracker.settled()
-    derived, _ = derive([Watched(whole(done))]) or (None, "")
+    derived, _ = derive([Watched(done.whole)]) or (None, "")
     return summarise(done, EngineRecord(label=kind, kind=kind)), derived
 
 

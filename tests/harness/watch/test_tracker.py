@@ -34,7 +34,7 @@ def test_a_restart_is_named_and_costs_only_its_own_gap(served, down_s):
     seen = watcher.result()
     assert (seen.restarts, seen.balanced, seen.missed_scrapes) == (1, False, down_s)
     assert (seen.requests_per_s, seen.seen_s, seen.duration_s) == (2, 50, 51 + down_s)
-    assert "restarted once" in seen.warnings[0]
+    assert "restarted or was replaced once" in seen.warnings[0]
 
 
 def test_counters_make_up_for_missed_scrapes_but_a_server_that_stays_down_is_unknown():
@@ -72,6 +72,14 @@ def test_replicas_that_answer_in_turn_give_no_figures(order):
     seen = watcher.result()
     assert (seen.balanced, seen.restarts, seen.requests_per_s) == (True, 0, None)
     assert seen.slo.unknown_share == 1 and "own URL" in seen.warnings[0]
+
+
+def test_a_failover_to_a_busier_replica_does_not_count_its_past_as_traffic():
+    first, second = Replica(), Replica().serve(2000, output_len=300)
+    watcher = Watcher(first)
+    watcher.follow(first, 5, rate=2)
+    watcher.follow(second, 5, rate=2)
+    assert (watcher.result().restarts, watcher.result().requests_per_s) == (1, 2)
 
 
 def test_a_rolling_deployment_spoils_only_the_time_around_it():

@@ -6,7 +6,6 @@ from statistics import fmean, median
 import pytest
 
 from harness.results.watch import WORKLOAD, watched_rate
-from harness.watch.decide import whole
 from harness.watch.workload import Watched, derive
 from tests.harness.watch.simulated import Replica, Watcher
 from tokendyno_errors import WorkloadError
@@ -28,7 +27,7 @@ def watched(lengths, cached=0, waiting=0, **known):
     for input_len, output_len in lengths:
         replica.serve(1, input_len, output_len, cached=cached)
     watcher.see(replica, 100)
-    return Watched(whole(watcher.tracker.settled()), **known)
+    return Watched(watcher.tracker.settled().whole, **known)
 
 
 def built(folder, servers, count=256):
