@@ -30,6 +30,7 @@ DOUBT = 10
 # such a probe is rarely right with three other first lines too. This bounds that share of misses.
 NEAR_TIE_SHARE = 0.1
 LEAST_RECALL = 0.7  # A depth with less says too little about the engine.
+LEAST_RECALL_AFTER_A_FALL = 0.9  # At a depth that surely has less than the shallowest.
 COLLAPSED_RECALL = 0.5
 LEAST_AGREEMENT = 0.3  # On the first character. Sound engines agree on most prompts.
 LEAST_PROBES = 24
@@ -261,7 +262,10 @@ def _why_unknown(evidence: Evidence, found: Verification, doubts: list[Fault]) -
     if doubts:
         return f"{doubts[0].message} That may be chance. {more}"
     for each in found.depths:
-        if (both := _both(each)).total > 2 * LEAST_PER_DEPTH and (both.share or 0) < LEAST_RECALL:
+        both, shallowest = _both(each), _both(found.depths[0])
+        fell = as_few_right([(both, shallowest)]) <= DOUBT * COMPARISON_LEVEL
+        least = LEAST_RECALL_AFTER_A_FALL if fell else LEAST_RECALL
+        if both.total > 2 * LEAST_PER_DEPTH and (both.share or 0) < least:
             return (
                 f"Only {both.right} of {both.total} codes came back at {each.prompt_tokens:,} "
                 "tokens. The cause may be the model or the engine: compare another engine."

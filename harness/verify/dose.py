@@ -5,6 +5,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -239,5 +240,5 @@ class _Dose:
     async def _check_health(self) -> None:
         failures = (Symptom.ERROR, Symptom.UNANSWERED, Symptom.EARLY_END)
         if any(reply.symptom in failures for reply in self.evidence.replies):
-            await self.server.examine(self.budget.left_s)
+            await self.server.examine(math.inf)  # It may still be busy with what was cancelled.
             self.evidence.died = self.server.down

@@ -71,6 +71,14 @@ def test_thin_evidence_is_no_pass(thin):
     assert decide(thin).outcome == "unknown"
 
 
+def test_recall_that_surely_falls_with_depth_is_no_pass_although_it_does_so_alone_too():
+    found = evidence(alone=100, loaded=400)
+    for reply in [reply for reply in found.replies if reply.depth == DEPTHS[-2]][::5]:
+        reply.symptom, reply.right_alone = Symptom.WRONG_CODE, False
+    assert decide(found).outcome == "unknown"
+    assert "80 of 100 codes came back at 1,000 tokens" in decide(found).reason
+
+
 def test_an_engine_that_died_fails():
     assert decide(evidence(died="e ended.")).faults[0].kind == "died"
 
