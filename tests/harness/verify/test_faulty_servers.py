@@ -13,7 +13,7 @@ ENDPOINTS = ["completions", "chat", "responses", "messages"]
 
 @pytest.fixture
 def verified(tmp_path):
-    def verify(fault=lambda turn: None, probes=400, tells_cache=True, **settings):
+    def verify(fault=lambda turn: None, probes=1000, tells_cache=True, **settings):
         load = {"input_len": "700", "output_len": "24", "concurrency": [8], "telemetry": False}
         if "workloads" in settings:
             del load["input_len"], load["output_len"]
@@ -47,7 +47,8 @@ def every(count, change, when=lambda turn: turn.others):
 
 
 def swap(turn):
-    turn.tokens = [*turn.others[-1].tokens]
+    """Send the reply of a probe that is in flight, if there is one."""
+    turn.tokens = [*next(filter(is_probe, turn.others), turn).tokens]
 
 
 def splice(turn):
@@ -97,9 +98,9 @@ def probe_in_company(turn):
 
 
 FAULTS = {
-    "swapped replies": (every(60, swap), "crosstalk"),
+    "swapped replies": (every(60, swap, beside_a_probe), "crosstalk"),
     "a code in another's reply": (
-        every(40, swap, lambda turn: not is_probe(turn) and any(map(is_probe, turn.others[-1:]))),
+        every(40, swap, lambda turn: not is_probe(turn) and any(map(is_probe, turn.others))),
         "crosstalk",
     ),
     "spliced replies": (every(100, splice, beside_a_probe), "crosstalk"),
@@ -210,7 +211,7 @@ def test_a_weak_model_does_not_hide_garbage(verified):
 
 
 def test_half_of_the_recall_at_depth_is_no_pass(verified):
-    found = verified(misses(0.55, lambda turn: turn.prompt_tokens > 500), probes=100)
+    found = verified(misses(0.55, lambda turn: turn.prompt_tokens > 500), probes=50)
     assert found.outcome != "pass"
 
 
