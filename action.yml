@@ -123,6 +123,10 @@ runs:
           for name in results.json plan.toml report.md report.html charts gate.md gate.html junit.xml; do
             if [ -e "$OUT/$name" ]; then cp -R -- "$OUT/$name" "$path"; fi
           done
+          # A later gate needs these. They answer tokendyno's own prompts, never the workload's.
+          for file in "$OUT"/engines/*.answers.json; do
+            if [ -e "$file" ]; then mkdir -p "$path/engines" && cp -- "$file" "$path/engines"; fi
+          done
         fi
         # Two uploads of one name collide, as the jobs of a matrix would.
         echo "name=${NAME:-tokendyno-gate-$GITHUB_JOB-$RANDOM$RANDOM}" >>"$GITHUB_OUTPUT"

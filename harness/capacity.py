@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from harness.answers.acceptance import has_faulty_engine
 from harness.metrics.slo import (
     QUEUE_S,
     Slo,
@@ -91,7 +92,7 @@ def is_answered(results: Results) -> bool:
     return (
         all(each.label in measured for each in results.environment.engines)
         and all(map(is_finished, results.cells))
-        and not results.has_faulty_engine
+        and not has_faulty_engine(results)
     )
 
 

@@ -44,11 +44,11 @@ def run(
     **settings: Any,
 ) -> Run:
     """Run `tokendyno bench` silently. `settings` are keys of a plan, and override its file."""
+    from harness.bench import benchmark
     from harness.plan.schedule import make_schedule
-    from harness.run.bench import enumerate_cells
 
     asked = _asked(plan, settings, out, resume)
-    return _measure("run", make_schedule(asked.plan()), enumerate_cells, asked)
+    return _measure("run", make_schedule(asked.plan()), benchmark, asked)
 
 
 def verify(
@@ -169,8 +169,11 @@ def compare(
     guards: Mapping[str, float | None] | None = None,
     allow_different: str | Sequence[str] = (),
     max_kl: float | None = None,
+    agreement: bool = True,
 ) -> "Decision":
     """Run `tokendyno gate` on stored runs. `engines` picks one label from each."""
+    from msgspec.structs import replace
+
     from harness.gate.inputs import StoredRun, judge_runs
 
     if engines and (isinstance(engines, str) or len(engines) != 2):
@@ -182,7 +185,7 @@ def compare(
         StoredRun(each.folder, each.results, label)
         for each, label in zip(runs, engines or (None, None), strict=True)
     )
-    return judge_runs(old, new, rules)
+    return judge_runs(old, new, replace(rules, agreement=agreement))
 
 
 def gate(

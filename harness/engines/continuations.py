@@ -5,15 +5,24 @@ an engine continue real text in a full batch, and `score` has the reference engi
 """
 
 import asyncio
+import base64
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
 
 from harness.answers.agreement import Answer, Answers, ChosenToken, comparable
 from harness.answers.fidelity import Continuation, Pair
+from harness.answers.vectors import is_usable
+from harness.engines.client import as_objects
 from harness.engines.engine import Engine
-from harness.engines.logprobs import OPENAI_TOP_TOKENS, Choice, NoAnswer, Predictor, Prompt
+from harness.engines.logprobs import OPENAI_TOP_TOKENS, Choice, NoAnswer, Predictor, Prompt, parse
 from harness.engines.probe import Match, compare_tokenizers
+from harness.load.target import Target
+from harness.protocols import completions
 from harness.protocols.outcome import Outcome
 from tokendyno_errors import UsageError
 from tokendyno_waits import waiting
@@ -50,6 +59,16 @@ PROMPTS = (
     "Dear Mr Okafor,\n\nThank you for your letter of 4 March about the broken gate. I am sorry to "
     "say that",
 )
+# Each prompt, cut short in two places. These are streamed on the load's own endpoint.
+OPENINGS = tuple(
+    "".join(words[: round(len(words) * share)])
+    for words in (re.findall(r"\s*\S+", prompt) for prompt in PROMPTS)
+    for share in (0.4, 0.7)
+)
+OPENING_TOKENS = 8
+# As a JSON value, or in the error of a Python server that could not write it.
+NOT_A_NUMBER = r"[:,\[]\s*-?NaN\s*[,}\]]|not JSON compliant: nan"
+TRIES = 2  # One failed request may be the network's doing.
 
 Result = TypeVar("Result")
 
@@ -144,8 +163,60 @@ async def _in_a_batch(
     return [results[index] for index in range(count)]
 
 
-async def sample_answers(engine: Engine) -> Answers:
-    """Collect the engine's answers. A failed request gives None, and never raises."""
+async def sample_answers(engine: Engine, targets: Collection[Target] = ()) -> Answers:
+    """Collect the engine's answers for loads on these targets. A failed request gives None."""
+    model = engine.weights and engine.weights.partition(", ")[0]
+    found = Answers(
+        engine=engine.spec.label,
+        weights=engine.weights,
+        model=engine.weights if engine.random_weights else model,  # Each kind draws its own.
+    )
+    generating = next((each for each in targets if each.protocol.generates), None)
+    with waiting(f"{engine.spec.label} is answering a few prompts, to check agreement"):
+        if generating or not targets:
+            found = replace(found, answers=await _completions(engine))
+        if generating:
+            found = await _with_streamed(found, engine, generating)
+        if embedding := next((each for each in targets if not each.protocol.generates), None):
+            vectors = await _ask_each(PROMPTS, lambda prompt: _embed(engine, embedding, prompt))
+            found = replace(found, vectors=vectors)
+    return found
+
+
+async def _with_streamed(found: Answers, engine: Engine, target: Target) -> Answers:
+    async def stream(prompts: Sequence[str], tokens: int) -> tuple[str | None, ...]:
+        return await _ask_each(prompts, lambda prompt: _stream(engine, target, prompt, tokens))
+
+    answers, protocol = found.answers, target.protocol
+    templated = protocol.templated and not any(answers)  # It may have no completions route.
+    if templated:
+        texts = await stream(PROMPTS, ANSWER_TOKENS)
+        answers = tuple(None if text is None else Answer(text) for text in texts)
+    streamed = await stream(OPENINGS, OPENING_TOKENS)
+    has_logprobs = any(answer and answer.steps for answer in answers)
+    return replace(
+        found,
+        answers=answers,
+        templated=templated,
+        endpoint=protocol.name,
+        streamed=streamed,
+        streamed_again=() if has_logprobs else await stream(OPENINGS, OPENING_TOKENS),
+    )
+
+
+async def _ask_each(
+    prompts: Sequence[str], ask: Callable[[str], Awaitable[Result | None]]
+) -> tuple[Result | None, ...]:
+    """Send the prompts at once. If only some fail, send those again one at a time."""
+    found = await asyncio.gather(*map(ask, prompts))
+    for at in [at for at, each in enumerate(found) if each is None] * TRIES:
+        if found[at] is None and any(each is not None for each in found):
+            found[at] = await ask(prompts[at])
+    return tuple(found)
+
+
+async def _completions(engine: Engine) -> tuple[Answer | None, ...]:
+    """Ask for greedy completions, with logprobs if the server gives them."""
     body: dict[str, Any] = {
         "model": engine.served_name,
         "max_tokens": ANSWER_TOKENS,
@@ -162,40 +233,55 @@ async def sample_answers(engine: Engine) -> Answers:
         plain = body | {"prompt": tokenizer.encode(prompt).ids if tokenizer else prompt}
         try:
             choice = await predictor.send(plain | {"logprobs": OPENAI_TOP_TOKENS})
+            if choice is None and await _gives_nan(engine, plain):
+                return Answer("", not_finite=True)
             choice = choice or await predictor.send(plain)
         except NoAnswer:
             return None
         return _answer(choice, predictor.spell) if choice else None
 
-    with waiting(f"{engine.spec.label} is answering {len(PROMPTS)} prompts, to check agreement"):
-        answers = await asyncio.gather(*map(ask, PROMPTS))
-        protocol = engine.client.protocol
-        templated = protocol.templated and not any(answers)  # It may have no completions route.
-        if templated:
-            answers = await asyncio.gather(*(_ask_in_chat(engine, prompt) for prompt in PROMPTS))
-    return Answers(
-        engine=engine.spec.label,
-        weights=engine.weights,
-        answers=tuple(answers),
-        templated=templated,
-    )
+    return await _ask_each(PROMPTS, ask)
 
 
-async def _ask_in_chat(engine: Engine, prompt: str) -> Answer | None:
-    """Ask on the plan's endpoint, which gives only text."""
-    protocol = engine.client.protocol
-    body = {"model": engine.served_name, "temperature": 0, "stream": True}
-    body |= protocol.prompt_fields(prompt) | {protocol.limit_fields[0]: ANSWER_TOKENS}
+async def _gives_nan(engine: Engine, body: Mapping[str, Any]) -> bool:
+    """Return whether a request for logprobs fails because of NaN, which JSON does not allow."""
+    asked = {**body, "logprobs": OPENAI_TOP_TOKENS}
+    response = await engine.client.post(completions.PROTOCOL.route, asked, engine.patience_s)
+    return bool(re.search(NOT_A_NUMBER, response.text))
+
+
+async def _stream(engine: Engine, target: Target, prompt: str, tokens: int) -> str | None:
+    protocol = target.protocol
+    body = {"model": engine.served_name, **engine.spec.body, "temperature": 0, "stream": True}
+    body |= protocol.prompt_fields(prompt)
+    body[target.length_field] = max(tokens, protocol.least_limit)
     reply = (await engine.client.ask(protocol, body, engine.patience_s)).decoded(protocol)
-    return Answer(reply.texts[0]) if reply.outcome is Outcome.OK else None
+    answered = reply.outcome in (Outcome.OK, Outcome.NO_TOKENS)  # The model may end at once.
+    return "".join(reply.texts[:1]) if answered else None
+
+
+async def _embed(engine: Engine, target: Target, prompt: str) -> tuple[float, ...] | None:
+    body = {
+        "model": engine.served_name,
+        **engine.spec.body,
+        **target.protocol.prompt_fields(prompt),
+    }
+    response = await engine.client.ask(target.protocol, body, engine.patience_s)
+    given = next((each.get("embedding") for each in as_objects(response.json.get("data"))), None)
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = np.frombuffer(base64.b64decode(given), "<f4").tolist()
+    vector = parse(given, tuple[float, ...])
+    return vector if is_usable(vector) else None
 
 
 def _answer(choice: Choice, spell: Callable[[str], str]) -> Answer:
-    steps = []
+    steps, not_finite = [], False
     for position in choice.positions():
         top = position.top_logprobs
+        not_finite |= bool(top) and all(each.logprob is None for each in top)
         # The likeliest goes in last, to stand for all that have the same comparable form.
         ranked = sorted((each.logprob, each.token) for each in top if each.logprob is not None)
         best = {comparable(spell(name)): logprob for logprob, name in ranked}
         steps.append(ChosenToken(comparable(spell(position.token)), best))
-    return Answer(choice.text, tuple(steps))
+    return Answer(choice.text, tuple(steps), not_finite)

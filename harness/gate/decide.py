@@ -7,6 +7,7 @@ from statistics import geometric_mean
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from harness.answers.acceptance import Answered, Evidence, judge_answers
 from harness.conditions import (
     OF_THE_SERVER,
     Aspect,
@@ -30,7 +31,7 @@ from harness.gate.options import GUARDS, GateRules
 from harness.gate.slices import Round, on_time, unspoiled, whole_rounds
 from harness.metrics.catalog import GOODPUT, find_metric, spoiled_by
 from harness.metrics.statistics import LogRatio, SequentialLogRatio, holm, log_ratio, mean
-from harness.results.engines import Agreement, Fidelity
+from harness.results.engines import Fidelity
 from harness.results.findings import Severity, Verdict
 from harness.results.metrics import Estimate
 from harness.results.run import Cell
@@ -56,36 +57,16 @@ class Contrast(Struct, frozen=True):
 def decide(
     pairs: Sequence[tuple[Side, Side]],
     rules: GateRules,
-    agreement: Sequence[Agreement] = (),
+    answers: Sequence[Evidence] = (),
     looks: int = 1,
-    fidelity: Sequence[Fidelity] = (),
 ) -> Decision:
     """Judge each (baseline, candidate). `looks` is how often the data is judged in all."""
     found = [(pair, item) for pair in pairs for item in _examine(*pair, rules)]
     ruled = rule_on_all([item for _, item in found], rules.margin, ALPHA / looks)
     checks = [_explained(check, *pair) for (pair, _), check in zip(found, ruled, strict=True)]
-    if rules.max_kl:  # KL replaces the agreement check, which a lower precision would fail.
-        measured = {each.engine: each for each in fidelity}
-        checks += [
-            _limit_kl(new.engine, measured.get(new.engine), rules.max_kl) for _, new in pairs
-        ]
-        agreement = [each for each in agreement if each.engine not in measured]
-    checks += [
-        Check(
-            subject="agreement",
-            engine=result.engine,
-            outcome=Outcome.PASS if result.agrees else Outcome.FAIL,
-            reason=result.message,
-        )
-        for result in agreement
-        if result.agrees is not None
-    ]
-    notes = [result.message for result in agreement if result.agrees is None]
-    notes += [
-        f"{_describe_fidelity(each)} --max-kl would gate that."
-        for each in fidelity
-        if not rules.max_kl
-    ]
+    notes: list[str] = []
+    for evidence in answers:
+        checks += _check_answers(evidence, rules, notes)
     notes += [note for pair in pairs for note in _caveats(*pair, rules)]
     taken = [cell for _, new in pairs for group in new.cells().values() for cell in group]
     return Decision(
@@ -95,6 +76,32 @@ def decide(
         requests_failed=sum(cell.requests_failed for cell in taken),
         notes=tuple(dict.fromkeys(notes)),
     )
+
+
+def _check_answers(evidence: Evidence, rules: GateRules, notes: list[str]) -> Iterator[Check]:
+    """Check the candidate's answers, and add to `notes` what the checks do not cover."""
+    engine, fidelity = evidence.ours.record.label, evidence.fidelity
+    if rules.max_kl:
+        yield _limit_kl(engine, fidelity, rules.max_kl)
+    elif fidelity:
+        notes.append(f"{_describe_fidelity(fidelity)} --max-kl would gate that.")
+    other_model = Aspect.MODEL in rules.allow_different and not rules.max_kl
+    found = judge_answers(
+        replace(
+            evidence, max_kl=rules.max_kl, checked=rules.agreement, other_model_allowed=other_model
+        )
+    )
+    check = Check(subject="answers", engine=engine, outcome=Outcome.PASS, reason=found.reason)
+    if found.outcome is Answered.WRONG:
+        yield replace(check, outcome=Outcome.FAIL)
+    elif found.outcome is Answered.ACCEPTABLE:
+        yield check
+    elif found.waived or not rules.agreement:
+        notes.append(f"The gate does not cover {engine}'s answers. {found.reason}")
+    else:
+        reason = f"{found.reason} To gate on speed alone, give --no-agreement."
+        yield replace(check, outcome=Outcome.INCONCLUSIVE, reason=reason)
+    notes += [f"{engine}: {each.covered}" for each in evidence.ours.probes if not each.faults]
 
 
 def _explained(check: Check, baseline: Side, candidate: Side) -> Check:

@@ -2,13 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from harness.answers.agreement import agreement
 from harness.engines.spec import parse_spec
 from harness.gate.decide import MIN_SAMPLES, PAIRS, decide
 from harness.gate.decision import Decision, Side
@@ -18,11 +16,10 @@ from harness.plan.reading import listed_engines, make_plan
 from harness.plan.schedule import Schedule, make_schedule
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.plan.tables import Table
-from harness.results.engines import Agreement, Fidelity
 from harness.results.folder import PLAN, RESULTS, load_results
 from harness.results.run import Results
-from harness.run.agreement_check import stored_answers
 from harness.run.fidelity_check import stored_continuations
+from harness.run.pair_check import StoredEngine, evidence_against
 from tokendyno_errors import SpecError, UsageError, suggest
 
 ROLES = ("baseline", "candidate")
@@ -77,8 +74,16 @@ def judge_runs(
         (Side(baseline.results, old), Side(results, new))
         for old, new in _match(baseline, candidate)
     ]
-    answered = _agreement(baseline, candidate, pairs)
-    return decide(pairs, rules, answered, looks, _fidelity(baseline, candidate, pairs))
+    answers = [
+        evidence_against(
+            StoredEngine(baseline.folder, old.results, old.engine),
+            StoredEngine(candidate.folder, new.results, new.engine),
+        )
+        for old, new in pairs
+        if old.cells() and new.cells()
+        if old.results is not new.results or old.engine != new.engine
+    ]
+    return decide(pairs, rules, answers, looks)
 
 
 def _split(text: str) -> tuple[Path, str | None] | None:
@@ -104,45 +109,6 @@ def _match(baseline: StoredRun, candidate: StoredRun) -> list[tuple[str, str]]:
     if set(old) & set(new):
         return [(label, label) for label in dict.fromkeys(old + new)]
     return [(baseline.counterpart(""), candidate.counterpart(""))]
-
-
-def _fidelity(
-    baseline: StoredRun, candidate: StoredRun, pairs: Sequence[tuple[Side, Side]]
-) -> list[Fidelity]:
-    """Return each candidate's fidelity to its baseline, from their run or stored logprobs."""
-    before, after = stored_continuations(baseline.folder), stored_continuations(candidate.folder)
-    found: list[Fidelity | None] = []
-    for old, new in pairs:
-        together = new.results.fidelity if old.results is new.results else ()
-        scored = [f for f in together if (f.engine, f.reference) == (new.engine, old.engine)]
-        if not scored and old.engine in before and new.engine in after:
-            found.append(after[new.engine].against(before[old.engine]))
-        found += scored
-    return list(filter(None, found))
-
-
-def _agreement(
-    baseline: StoredRun, candidate: StoredRun, pairs: Sequence[tuple[Side, Side]]
-) -> list[Agreement]:
-    before, after = stored_answers(baseline.folder), stored_answers(candidate.folder)
-    found = []
-    for old, new in pairs:
-        if old.engine in before and new.engine in after:
-            found.append(agreement(after[new.engine], before[old.engine]))
-            continue
-        # A published run keeps only the outcome of its own check.
-        recorded = [each for each in new.results.agreement if each.engine == new.engine]
-        found += recorded or [
-            Agreement(
-                engine=new.engine,
-                reference=old.engine,
-                agrees=None,
-                matching_share=None,
-                logprob_gap=None,
-                message="The answers were not compared: one side has no stored answers.",
-            )
-        ]
-    return found
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class GateRules(Struct, frozen=True, kw_only=True):
     guards: dict[str, float | None] = field(default_factory=dict)  # Other margins. None is off.
     allow_different: frozenset[Aspect] = frozenset()
     max_kl: float | None = None  # From the baseline, in nats per token.
+    agreement: bool = True  # False: answers that cannot be compared do not prevent a pass.
 
     def __post_init__(self) -> None:
         if self.max_kl is not None:

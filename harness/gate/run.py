@@ -32,11 +32,13 @@ from harness.results.run import Cell, Point
 from harness.run.bench import PROFILE_REPEAT
 from harness.run.destination import Invocation
 from harness.run.runner import Chooser, Runner
+from harness.verify.side_dose import SHARE, probe_briefly
 from tokendyno_errors import UsageError
 
 # Time reserved from the budget, for stopping the engines and writing the report.
 WRAP_UP_S = 5.0
 WRAP_UP_SHARE = 0.02
+PROBING_SHARE_OF_REST = 0.9  # A dose that the budget cuts off would lose what it found.
 # An undecided gate restarts its sides once they have run for this long,
 RESTART_AFTER_S = 30.0
 RESTART_AFTER_STARTS = 4  # and for this many times as long as a start takes.
@@ -60,18 +62,21 @@ def run_gate(
     """Judge two stored runs, or else have `measure` run the sides that are live."""
     old, new = open_sides(texts, commands)
     if isinstance(old, StoredRun) and isinstance(new, StoredRun):
-        if asked.given_plan or asked.flags or asked.resume:
+        if asked.given_plan or asked.flags.keys() - {"agreement"} or asked.resume:
             raise UsageError(
                 "Two stored runs are only compared, so they take no plan or load flags."
             )
+        rules = replace(rules, agreement=asked.flags.get("agreement") is not False)
         return GateRun(judge_runs(old, new, rules), asked.out, [old.folder, new.folder])
     sides = plan_gate((old, new), commands, asked.plan_file, asked.flags, rules)
+    rules = replace(rules, agreement=sides.schedule.plan.agreement)
 
     async def choose(runner: Runner) -> Decision:
         gate = Gate(runner, sides, rules, budget)
         with suppress(TimeoutError):
             async with asyncio.timeout(gate.left_s if budget.total_s < math.inf else None):
                 await (gate.take_slices() if gate.alternates else gate.take_cells())
+                await gate.probe()
                 await gate.profile_failures()
         runner.servers.forgo_fidelity()  # No time is left to measure it.
         return gate.conclude()
@@ -136,7 +141,8 @@ class Gate:
         for point, whole in self._unbroken.items():
             pair_s = sum(expected_s(whole, taken) for taken in self._cells_at(point))
             self._pacer.efforts[whole.point].expected_s = pair_s
-        return self._pacer.next_load(decision, self._budget.spent_s, self.left_s)
+        for_probes_s = SHARE * self._budget.spent_s if self._rules.agreement else 0
+        return self._pacer.next_load(decision, self._budget.spent_s, self.left_s - for_probes_s)
 
     async def _take_whole(self, step: LoadStep, repeat: int) -> None:
         engines = self._schedule.engines
@@ -211,6 +217,12 @@ class Gate:
         size = slices[-1].requests_ok + slices[-1].requests_failed + slices[-1].requests_cancelled
         return PlannedCell(planned.engine, cut(step, size or None, planned.repeat), planned.repeat)
 
+    async def probe(self) -> None:
+        """Probe the live sides under their highest load, unless the candidate cannot pass."""
+        if self._judge().outcome in (Outcome.PASS, Outcome.INCONCLUSIVE):
+            seconds = min(SHARE * self._budget.spent_s, PROBING_SHARE_OF_REST * self.left_s)
+            await probe_briefly(self._runner, self._schedule.engines, seconds)
+
     async def profile_failures(self) -> None:
         """Profile the slower loads, if the plan asks for profiles, to show which kernels grew."""
         slower = {check.point for check in self._judge().checks if check.breakdown}
@@ -229,7 +241,7 @@ class Gate:
         )
         if self._starts:
             decision = replace(decision, notes=(self._coverage_note(), *decision.notes))
-        if decision.outcome is Outcome.INCONCLUSIVE:
+        if decision.undecided():
             return replace(
                 decision, out_of_time=time_needed(decision, efforts, self._budget.spent_s)
             )

@@ -42,7 +42,7 @@ DEFINITIONS = {
     "Total tok/s": "Input and output tokens together.",
     "Concurrency": "Requests in flight at the client, or sessions under way where requests are "
     "turns. Batch is the engine's own running count.",
-    "Goodput": "Requests per second that succeeded and met every limit of the SLO.",
+    "Goodput": "Requests per second that met every limit of the SLO, with a valid reply.",
     "Fairness": "Jain's index of the tenants' output tokens per second of waiting.",
 }
 
@@ -67,6 +67,8 @@ def measure(records: Records, slo: Slo | None = None) -> Metrics:
     if slo:
         arrived = latencies(records)
         good = good_requests(slo, metrics, arrived, hidden)
+        if good is not None:
+            good &= records.requests["grade"] <= Grade.VALID  # An ungraded reply has UNKNOWN.
         metrics = replace(metrics, over_limit=excesses(slo, arrived, hidden))
     tenants = _groups(records, "tenant", records.header.tenants, times, good)
     classes = _groups(records, "request_class", records.header.classes, times, good)

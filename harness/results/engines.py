@@ -61,7 +61,7 @@ class EngineRecord(Struct, frozen=True, kw_only=True):
 
 
 class Agreement(Struct, frozen=True, kw_only=True):
-    """One engine's greedy output against another's."""
+    """One engine's output against another's. Against itself, it is a defect of its own."""
 
     engine: str
     reference: str
@@ -69,6 +69,10 @@ class Agreement(Struct, frozen=True, kw_only=True):
     matching_share: float | None
     logprob_gap: float | None
     message: str
+    word_share: float | None = None  # How often they pick the same word, judging by the text.
+    cosine: float | None = None  # The lowest, between their embeddings of one input.
+    excusable: bool = True  # A lower precision could explain what was found.
+    same_model: bool = True  # As far as is known, and whatever its precision.
 
 
 class Fidelity(Struct, frozen=True, kw_only=True):
@@ -81,3 +85,4 @@ class Fidelity(Struct, frozen=True, kw_only=True):
     tokens: int
     # The reference's logprob of its own choice minus that of the engine's, in nats per token.
     regret: Estimate | None = None
+    unusable_share: float = 0.0  # Of the prompts: those with no answer, or no finite logprobs.

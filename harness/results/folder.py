@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from harness.keys import json_without_keys
-from harness.results.migrations import completed_from_plan, with_command
+from harness.results.migrations import completed_from_plan, with_command, with_other_models
 from harness.results.run import FORMAT, Results
 from tokendyno_errors import WRITE_FAILURES, UsageError, WriteError
 
@@ -75,6 +75,8 @@ def load_results(path: Path | str) -> Results:
         raise ResultsError(f"{file} is damaged: {error}.") from error
     if "made_by" not in document:
         results = with_command(results)
+    if any("same_model" not in check for check in document.get("agreement", ())):
+        results = with_other_models(results)
     earlier = "complete" not in document and file.name == RESULTS
     return completed_from_plan(results, file.with_name(PLAN)) if earlier else results
 

@@ -55,6 +55,18 @@ def with_command(results: Results) -> Results:
     return replace(results, made_by=(*shown, *named, Command.BENCH)[0])
 
 
+def with_other_models(results: Results) -> Results:
+    """Mark the agreement checks that went unjudged because the engines ran different models."""
+    models = {record.label: record.model for record in results.environment.engines}
+    checks = tuple(
+        replace(check, same_model=models.get(check.engine) == models.get(check.reference))
+        if "different weights" in check.message
+        else check
+        for check in results.agreement
+    )
+    return replace(results, agreement=checks)
+
+
 def completed_from_plan(results: Results, plan_file: Path) -> Results:
     """Fill in the SLOs, and whether the run ended, from its plan.
 

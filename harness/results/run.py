@@ -175,17 +175,6 @@ class Results(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
 
     @property
-    def unranked(self) -> set[str]:
-        """The engines whose answers differ from the reference's."""
-        return {check.engine for check in self.agreement if check.agrees is False}
-
-    @property
-    def has_faulty_engine(self) -> bool:
-        """Whether any engine failed to start, died during the run, or gave wrong answers."""
-        failed = any(engine.error for engine in self.environment.engines)
-        return failed or bool(self.unranked)
-
-    @property
     def shortfall(self) -> str | None:
         """What an incomplete run lacks, in words."""
         if self.complete:

@@ -8,10 +8,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from harness.answers.agreement import Answers, agreement
+from harness.answers.agreement import Answers, agreement, defect
+from harness.answers.vectors import is_constant
 from harness.paths import from_home
 from harness.results.engines import Agreement
 from harness.results.folder import engine_files, write_atomically
+from harness.results.run import Command
 from harness.run.journal import Journal
 
 SUFFIX = ".answers.json"
@@ -21,16 +23,18 @@ DIGEST = "sha256:"
 def store_answers(path: Path, answers: Answers) -> None:
     """Save an engine's answers. Runs get shared, so a model's full path is kept as a digest."""
     if answers.weights and os.path.isabs(answers.weights):
-        answers = replace(answers, weights=_digest(answers.weights))
+        answers = _digested(answers)
     write_atomically(path, msgspec.json.encode(answers))
 
 
 def stored_answers(folder: Path) -> dict[str, Answers]:
     """Read each engine's answers, by label. A published run has none."""
-    return {
-        answers.engine: replace(answers, weights=answers.weights and _digest(answers.weights))
-        for answers in engine_files(folder, SUFFIX, Answers)
-    }
+    return {each.engine: _digested(each) for each in engine_files(folder, SUFFIX, Answers)}
+
+
+def _digested(answers: Answers) -> Answers:
+    weights, model = (name and _digest(name) for name in (answers.weights, answers.model))
+    return replace(answers, weights=weights, model=model)
 
 
 def _digest(weights: str) -> str:
@@ -45,13 +49,34 @@ def judge_agreement(journal: Journal) -> None:
     with journal.aside("The agreement check"):
         stored = stored_answers(journal.folder)
         labels = [record.label for record in journal.results.environment.engines]
-        journal.change(agreement=agreements([stored[label] for label in labels if label in stored]))
+        answers = [stored[label] for label in labels if label in stored]
+        # In a gate or a search, the first engine is the baseline, and nothing can outvote it.
+        if journal.results.made_by not in (Command.GATE, Command.TUNE):
+            answers = most_trusted_first(answers)
+        journal.change(agreement=agreements(answers))
+
+
+def most_trusted_first(answers: Sequence[Answers]) -> list[Answers]:
+    """Move the engine with the least against it to the front, so that no wrong one is the judge."""
+
+    def trust(ours: Answers) -> tuple[bool, int, int]:
+        others = [other for other in answers if other is not ours]
+        against = [agreement(ours, other) for other in others]
+        theirs = [agreement(other, ours) for other in others]
+        sound = not defect(ours) and not is_constant(ours.vectors)
+        blamed = sum(each.agrees is False and not each.excusable for each in against)
+        return sound, -blamed, -sum(each.agrees is False for each in theirs)
+
+    first = max(answers, key=trust, default=None)
+    return sorted(answers, key=lambda each: each is not first)
 
 
 def agreements(answers: Sequence[Answers]) -> tuple[Agreement, ...]:
-    """Check each engine against the first earlier one with the same weights, or else the first."""
-    found = []
+    """Check each engine against the first earlier one with its weights, its model, or neither."""
+    found = list(filter(None, map(defect, answers[:1])))
     for index, ours in enumerate(answers[1:], 1):
-        alike = [other for other in answers[:index] if other.weights == ours.weights]
-        found.append(agreement(ours, (alike or answers)[0]))
+        earlier = [other for other in answers[:index] if not defect(other)]
+        same_weights = [other for other in earlier if other.weights == ours.weights]
+        same_model = [other for other in earlier if other.model == ours.model]
+        found.append(agreement(ours, (same_weights or same_model or answers)[0]))
     return tuple(found)

@@ -1,13 +1,13 @@
-"""The chooser of `bench` and `profile`, which measures every cell of the schedule in order."""
+"""Measures every cell of the schedule in order, for `bench` and `profile`."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
+from harness.answers.acceptance import unranked
 from harness.plan.schedule import PlannedCell
 from harness.plan.schema import PlannedEngine
 from harness.plan.steps import LoadStep
-from harness.results.findings import Verdict
-from harness.results.run import Addition, Results
+from harness.results.run import Addition
 from harness.run import extra_cells
 from harness.run.ray.placement import run_on_nodes
 from harness.run.runner import Runner
@@ -16,7 +16,11 @@ from harness.run.served_by_all import served_by_all
 PROFILE_REPEAT = -1  # Its warm-up must share no prompt with a timed cell's.
 
 
-async def enumerate_cells(runner: Runner, timed: bool = True) -> None:
+async def enumerate_cells(
+    runner: Runner,
+    timed: bool = True,
+    after_group: Callable[[Sequence[PlannedEngine]], Awaitable[None]] | None = None,
+) -> None:
     """Measure each cell that the run folder lacks, then any extra cells, then take any profiles."""
     schedule, journal = runner.schedule, runner.journal
     repeats = range(schedule.plan.repeats if timed else 0)
@@ -44,6 +48,8 @@ async def enumerate_cells(runner: Runner, timed: bool = True) -> None:
             await _retake_stalled(runner, group)
         for cell in profiles:
             await runner.profile(cell)
+        if after_group:
+            await after_group(group)
     await _compare_on_what_all_served(runner, repeats)
 
 
@@ -79,7 +85,7 @@ async def _repeat_undecided(runner: Runner) -> None:
     if not results.extra_repeats or len(schedule.groups) > 1:
         return
     loads = extra_cells.undecided_loads(
-        results.cells, results.extra_repeats, results.environment.alternated, results.unranked
+        results.cells, results.extra_repeats, results.environment.alternated, unranked(results)
     )
     repeats = range(schedule.plan.repeats, schedule.plan.repeats + results.extra_repeats)
     every = schedule.cells(schedule.engines, repeats)
@@ -91,9 +97,3 @@ async def _measure_extra(runner: Runner, cells: Sequence[PlannedCell], why: Addi
     runner.journal.expect(cells)
     for cell in cells:
         await runner.measure(replace(cell, added_for=why))
-
-
-def is_sound(results: Results) -> bool:
-    """Return whether no cell is invalid, and no engine failed or gave wrong answers."""
-    valid = all(cell.verdict is not Verdict.INVALID for cell in results.cells)
-    return valid and not results.has_faulty_engine

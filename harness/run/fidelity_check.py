@@ -10,8 +10,9 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from harness.answers.agreement import reconsidered, round_differently
+from harness.answers.acceptance import may_be_quantised
 from harness.answers.fidelity import (
     Continuation,
     Pair,
@@ -30,6 +31,7 @@ from harness.plan.schema import PlannedEngine
 from harness.progress import Progress
 from harness.results.engines import EngineRecord, Fidelity
 from harness.results.folder import engine_files, write_atomically
+from harness.results.run import Command
 from harness.run.journal import Journal
 from harness.run.server import Server
 from tokendyno_errors import UsageError
@@ -58,7 +60,19 @@ class EngineContinuations(Struct, frozen=True):
     def against(self, reference: "EngineContinuations") -> Fidelity | None:
         """Compute fidelity from fewer tokens, for when the reference cannot score."""
         prompts = list(map(until_they_part, reference.continuations, self.continuations))
-        return fidelity(self.engine, reference.engine, prompts)
+        return self.with_unusable(fidelity(self.engine, reference.engine, prompts), reference)
+
+    def with_unusable(
+        self, found: Fidelity | None, reference: "EngineContinuations"
+    ) -> Fidelity | None:
+        """Add the share of prompts that the averages lack, though the reference answered them."""
+
+        def usable(each: Continuation) -> bool:
+            return any(step.logprobs or not (found and found.kl) for step in each.predictions)
+
+        pairs = list(zip(self.continuations, reference.continuations, strict=False))
+        lacking = sum(usable(theirs) and not usable(ours) for ours, theirs in pairs)
+        return found and replace(found, unusable_share=lacking / len(pairs))
 
 
 def stored_continuations(folder: Path) -> dict[str, EngineContinuations]:
@@ -128,7 +142,6 @@ class FidelityCheck:
                     scored = await self._scored(await load(engines[record.label]), pending)
                 for ours in pending:
                     self._add(ours, reference, scored.get(ours.engine, []))
-        journal.change(agreement=reconsidered(journal.results))
 
     def forgo(self) -> None:
         if not self._judged and self._wanted():
@@ -144,11 +157,17 @@ class FidelityCheck:
         if self._schedule.measures_fidelity or self._schedule.plan.fidelity is False:
             return self._schedule.measures_fidelity
         records = self._records()
-        parted = any(check.agrees is False for check in self._journal.results.agreement)
-        attached = any(engine.url for engine in self._schedule.engines)
-        return (parted and round_differently(records)) or (
-            attached and differ(map(precision_of, records))
+        record_of = self._journal.record_of
+        parted = any(
+            may_be_quantised(record_of(check.engine), record_of(check.reference))
+            for check in self._journal.results.agreement
+            if not check.agrees and check.excusable and check.same_model
+            if check.logprob_gap is not None
         )
+        attached = any(engine.url for engine in self._schedule.engines)
+        if self._journal.results.made_by is Command.TUNE:  # Its trials measure what they need.
+            return False
+        return parted or (attached and differ(map(precision_of, records)))
 
     def _records(self) -> tuple[EngineRecord, ...]:
         return self._journal.results.environment.engines
@@ -196,7 +215,7 @@ class FidelityCheck:
     def _add(
         self, ours: EngineContinuations, reference: EngineContinuations, scored: list[list[Pair]]
     ) -> None:
-        figure = fidelity(ours.engine, reference.engine, scored)
+        figure = ours.with_unusable(fidelity(ours.engine, reference.engine, scored), reference)
         if figure is None and ours is not reference:
             figure = ours.against(reference)
             self._journal.note(_unscored(ours.engine, reference.engine, figure))

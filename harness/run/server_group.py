@@ -128,10 +128,9 @@ class Servers:
         await server.check(self._schedule.steps_of(spec))
         for warning in server.warnings:
             journal.tell(Progress(stage=f"checking {spec.label}", note=f"{spec.label}: {warning}"))
-        generates = any(target.protocol.generates for target in server.targets.values())
-        if plan.agreement and generates and not server.up.record.accept_length:
+        if plan.agreement and server.targets and not server.up.record.accept_length:
             with journal.aside("The agreement check"):
-                answers = await sample_answers(server.up)
+                answers = await sample_answers(server.up, server.targets.values())
                 store_answers(journal.engine_file(spec.label, SUFFIX), answers)
         if plan.telemetry and spec.telemetry and server.targets:
             with journal.aside("Telemetry"):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from harness.answers.acceptance import has_faulty_engine
 from harness.budget import parse_budget
 from harness.load.records import Records, read_records
 from harness.metrics.slo import SERVERS_OWN
@@ -88,7 +89,7 @@ def is_answered(results: Results) -> bool:
     return (
         all(each.label in calibrated for each in results.environment.engines)
         and all(fault.code in SERVERS_OWN for cell in trials for fault in cell.faults)
-        and not results.has_faulty_engine
+        and not has_faulty_engine(results)
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from harness.answers.acceptance import Answered, Evidence, Subject, judge_answers
 from harness.budget import Budget, in_words
 from harness.capacity import capacity_schedule
 from harness.paths import private
@@ -135,7 +136,7 @@ async def _tune(
     if not done:
         _record(trials, tuner, finished=False)
     _report_progress(trials, tuner.budget)
-    while move := search.next_move(done, share.left_s - _kept_for_slo_s(trials, tuner)):
+    while move := search.next_move(done, share.left_s - _kept_s(trials, tuner)):
         trial = await trials.attempt(move)
         reason = trial.reason and private(trial.reason)
         done.append(msgspec.structs.replace(trial, ended_s=spent_s + share.spent_s, reason=reason))
@@ -151,6 +152,10 @@ def _slo_trial(trials: Trials, tuner: Tuner, setting: Setting | None) -> SloTria
         return None
     cells, by_rate = trials.runner.journal.results.cells, tuner.objective.name == CAPACITY
     return SloTrial.of(tuner.whole, setting, trials.done, cells, by_rate)
+
+
+def _kept_s(trials: Trials, tuner: Tuner) -> float:
+    return trials.kept_for_probes_s + _kept_for_slo_s(trials, tuner)
 
 
 def _kept_for_slo_s(trials: Trials, tuner: Tuner) -> float:
@@ -262,8 +267,12 @@ def _record(trials: Trials, tuner: Tuner, finished: bool, slo: SloOutcome | None
 
 
 def has_answer(results: Results) -> bool:
-    """Return whether every engine ran with some setting."""
-    return all(each.baseline for each in results.tuning)
+    """Return whether every engine ran with some setting, and probes found no fault in it."""
+    chosen = (each.challenger if each.confirmed else each.baseline for each in results.tuning)
+    return all(
+        label and judge_answers(Evidence(ours=Subject.of(results, label))).outcome != Answered.WRONG
+        for label in chosen
+    )
 
 
 def meets_its_slo(results: Results) -> bool:

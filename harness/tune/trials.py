@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from harness.answers.acceptance import Acceptance, Answered, judge_answers, judge_run
 from harness.capacity import RateSearch
 from harness.engines.engine import fetch_weights
 from harness.engines.spec_fields import START_TIMEOUT_S
@@ -19,12 +20,18 @@ from harness.results.engines import LOG_ENDS
 from harness.results.run import Cell
 from harness.results.tuning import Ending, Setting, Stage, Trial
 from harness.run.cells import is_finished
+from harness.run.pair_check import StoredEngine, evidence_against
 from harness.run.runner import Runner
 from harness.tune import scores
 from harness.tune.objective import CAPACITY
 from harness.tune.options import precision_with, with_setting
 from harness.tune.search import Move, Search, hopeless_score, pace_of, patience_s
 from harness.verdict.rules.client import FELL_BEHIND
+from harness.verify.side_dose import probe_briefly
+
+# Of the budget, for the probes of the winner and again for those of the baseline.
+PROBING_SHARE = 0.03
+MOST_PROBING_S = 60.0
 
 
 class Unmeasured(Exception):
@@ -112,6 +119,9 @@ class Trials:
                 times, score = watch.times(), self.search.objective.score(value, cell)
                 watch.allow(math.inf)
                 await self._check_fidelity(move, score)
+                await self._check_answers(move, score)
+            if move.stage is Stage.CONFIRMATION:
+                await self._probe(move.setting)
             limits = tuple(found.bound for found in cell.diagnosis)
             return replace(trial, value=value, score=score, limits=limits, **times)
         except TimeoutError:
@@ -161,10 +171,68 @@ class Trials:
         if error := runner.journal.record_of(engine.label).error:
             cause, _, log = error.partition(LOG_ENDS)
             raise Unmeasured(Ending.FAILED, " ".join([cause, *log.strip().splitlines()[-1:]]))
-        for check in runner.journal.results.agreement:
-            if check.engine == engine.label and check.agrees is False:
-                reason = f"It does not give {check.reference}'s answers. {check.message}"
-                raise Unmeasured(Ending.FAILED, reason)
+        self._refuse_wrong(move.setting)
+
+    @property
+    def kept_for_probes_s(self) -> float:
+        """The time that the probes of the winner and of the baseline still need."""
+        probed = {each.engine for each in self.runner.journal.results.verification}
+        left = max(2 - len(probed & set(self._labels.values())), 0)
+        return left * self._probing_s if self.runner.schedule.plan.agreement else 0.0
+
+    @property
+    def _probing_s(self) -> float:
+        return min(PROBING_SHARE * self.search.budget_s, MOST_PROBING_S)
+
+    async def _probe(self, setting: Setting) -> None:
+        """Probe a finalist once, while it is loaded for its first confirmation pair."""
+        engine, results = self.engine_for(setting), self.runner.journal.results
+        if all(each.engine != engine.label for each in results.verification):
+            await probe_briefly(self.runner, [engine], self._probing_s)
+        if setting != scores.baseline(self.done):
+            self._refuse_wrong(setting)
+
+    def _answers_of(self, setting: Setting) -> Acceptance | None:
+        """Judge a setting's answers against the baseline's, and the baseline's by the run's."""
+        journal, base = self.runner.journal, scores.baseline(self.done)
+        label, results = self.engine_for(setting).label, journal.results
+        if base is None or base == setting:
+            return None if self._was_measured(setting) else judge_run(results).get(label)
+        sides = (
+            StoredEngine(journal.folder, results, self.engine_for(each).label)
+            for each in (base, setting)
+        )
+        checked = self.runner.schedule.plan.agreement
+        return judge_answers(replace(evidence_against(*sides), max_kl=self.max_kl, checked=checked))
+
+    def _was_measured(self, setting: Setting) -> bool:
+        return any(trial.setting == setting and trial.value is not None for trial in self.done)
+
+    def _refuse_wrong(self, setting: Setting) -> None:
+        if (found := self._answers_of(setting)) and found.outcome is Answered.WRONG:
+            raise Unmeasured(Ending.FAILED, f"Its answers are wrong. {found.reason}")
+
+    async def _check_answers(self, move: Move, score: float) -> None:
+        """Refuse wrong answers, and unknown ones in a setting that could win."""
+        base, setting = scores.baseline(self.done), move.setting
+        if base is None or base == setting:
+            return
+        found = self._answers_of(setting)
+        if found and found.outcome is Answered.UNKNOWN and not found.waived:
+            if not self._could_win(move, score):
+                return
+            engines = self.engine_for(setting), self.engine_for(base)
+            if all(
+                each.engine != engines[0].label for each in self.runner.journal.results.fidelity
+            ):
+                await self.runner.servers.compare_fidelity(*engines)  # That may decide.
+                found = self._answers_of(setting)
+        if found and not found.may_win:
+            raise Unmeasured(Ending.FAILED, f"Its answers are {found.outcome}. {found.reason}")
+
+    def _could_win(self, move: Move, score: float) -> bool:
+        best = max(scores.scores(self.done).values(), default=0)
+        return move.stage is not Stage.SEARCH or score >= best
 
     def _begin_load(self, watch: Stopwatch, hung: Ending) -> None:
         watch.load_began, load_s = time.monotonic(), patience_s(self.done)[1]
@@ -229,8 +297,7 @@ class Trials:
         if not self.max_kl or base in (None, setting) or self._known_kls(setting):
             return
         ours, theirs = (precision_with(self.runner.schedule, self.engine, s) for s in (setting, ()))
-        leading = score >= max(scores.scores(self.done).values(), default=0)
-        if (ours and ours == theirs) or (move.stage is Stage.SEARCH and not leading):
+        if (ours and ours == theirs) or not self._could_win(move, score):
             return
         engines = self.engine_for(setting), self.engine_for(base or ())
         await self.runner.servers.compare_fidelity(*engines)

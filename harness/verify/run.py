@@ -1,6 +1,7 @@
 """Runs `verify`: gives each engine a dose of probes under each workload's highest load."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +13,7 @@ from harness.budget import Budget, parse_budget
 from harness.keys import without_quotes
 from harness.paths import slug
 from harness.plan.schedule import PlannedCell, Schedule, arrange, step_maker
-from harness.plan.schema import Plan, PlanError
+from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.results.engines import EngineRecord
 from harness.results.folder import engine_files, write_atomically
 from harness.results.run import Results
@@ -53,7 +54,7 @@ class Verifier:
         """Verify the engines one after another. What one leaves of the budget goes to the rest."""
         journal, left_s = runner.journal, self.budget_s
         pending = []
-        for planned in _highest_loads(self.schedule):
+        for planned in highest_loads(self.schedule):
             if stored := self.stored.get(_key(planned)):
                 journal.set_engine(stored.record)
             if (
@@ -103,7 +104,7 @@ def plan_verifier(asked: Invocation, budget: str | float, probes: int | None) ->
     files = engine_files(asked.folder, SUFFIX, Stored) if asked.resume else ()
     stored = {(each.evidence.engine, each.evidence.workload): each for each in files}
     stored = {key: each for key, each in stored.items() if each.evidence.replies}
-    now = {_key(planned): _asked(plan, planned) for planned in _highest_loads(schedule)}
+    now = {_key(planned): _asked(plan, planned) for planned in highest_loads(schedule)}
     for (label, workload), each in stored.items():
         if now.get((label, workload)) != each.asked:
             refuse(asked.folder, f"it verified {label} on {workload} with other settings or loads")
@@ -141,10 +142,10 @@ def _with_request_saved(journal: Journal, found: Verification, fault: Fault) -> 
     return replace(fault, example=saved)
 
 
-def _highest_loads(schedule: Schedule) -> list[PlannedCell]:
+def highest_loads(schedule: Schedule, engines: Sequence[PlannedEngine] = ()) -> list[PlannedCell]:
     """List, for each engine and workload, the highest load that the engine takes."""
     highest = {}
-    for engine in (engine for group in schedule.groups for engine in group):
+    for engine in engines or (engine for group in schedule.groups for engine in group):
         steps = schedule.steps_of(engine)
         for step in sorted(steps, key=lambda step: step.load.concurrency or step.load.rate or 0):
             highest[engine.label, step.workload.name] = PlannedCell(engine, step)

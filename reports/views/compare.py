@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from msgspec.structs import replace
 
 from harness import conditions
+from harness.answers.acceptance import unranked
 from harness.conditions import OF_THE_SERVER, Aspect, Difference, conditions_of
 from harness.results.engines import Conditions, EngineRecord
 from harness.results.folder import RESULTS
@@ -261,8 +262,8 @@ def _doubts(runs: Runs, grid: Grid, allowed: Collection[Aspect]) -> list[Block]:
     if all(len(points) == 1 for points in loads.values()):
         doubts.append("The runs have no workload and load in common, so there are no ratios.")
     for run, results in runs.items():
-        if wrong := listed(sorted(results.unranked), MOST_NAMED):
-            doubts.append(f"In {run}, {wrong} failed the agreement check.")
+        if wrong := listed(sorted(unranked(results)), MOST_NAMED):
+            doubts.append(f"In {run}, the answers of {wrong} are wrong or unknown.")
     return [Paragraph(" ".join(dict.fromkeys(doubts)), Tone.BAD)] if doubts else []
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from harness.answers.acceptance import unranked
 from harness.results.run import Addition, Command, Environment, Results
 from reports.document import (
     Block,
@@ -93,7 +94,7 @@ def _blocks(results: Results, grid: Grid, opening: Sequence[Block]) -> list[Bloc
 def _goodput_ranking(results: Results, grid: Grid) -> list[Block]:
     if len(grid.engines) < 2 or columns.ranking(grid.points) is not columns.GOODPUT:
         return []
-    return section("Ranked by goodput", ranking.tables(results, grid, results.unranked)[:1])
+    return section("Ranked by goodput", ranking.tables(results, grid, unranked(results))[:1])
 
 
 def _answer(
@@ -102,7 +103,7 @@ def _answer(
     if not grid.points:
         return [Paragraph("This run has no finished cell.")]
     withheld = [Paragraph("No winner is named, because the missing cells could change the result.")]
-    ranked = rank(grid, results.unranked) if results.complete else withheld
+    ranked = rank(grid, unranked(results)) if results.complete else withheld
     return [*ranked, *findings.caveat(results)]
 
 
@@ -110,7 +111,7 @@ def _bench_summary(results: Results, grid: Grid) -> Summary:
     profiled = [Note(profiles.largest_classes(results.profiles))] if results.profiles else []
     return Summary(
         answer=_answer(results, grid, answer.in_brief),
-        tables=ranking.tables(results, grid, results.unranked),
+        tables=ranking.tables(results, grid, unranked(results)),
         fewest_rows=ranking.fewest_rows(grid),
         spare_columns=ranking.SPARE,
         limits=[*speculation.in_brief(results, grid), *bottlenecks.in_brief(grid), *profiled],

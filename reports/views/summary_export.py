@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from harness.answers.acceptance import Answered, judge_run, unranked
 from harness.results.findings import Verdict
 from harness.results.run import Cell, Results
 from reports.document import Block, Code, Document, Notes, Paragraph
@@ -40,7 +41,7 @@ def of_run(document: Document, results: Results) -> dict[str, object]:
 
 def rows(results: Results) -> list[dict[str, object]]:
     """Build a row per engine and load, and one for each engine that failed before any cell."""
-    grid, unranked = grid_of(results), results.unranked
+    grid, out, answers = grid_of(results), unranked(results), judge_run(results)
     kls = {each.engine: each.kl.value for each in results.fidelity if each.kl}
     errors = {
         each.label: each.error.split("\n")[0] for each in results.environment.engines if each.error
@@ -61,8 +62,9 @@ def rows(results: Results) -> list[dict[str, object]]:
         row["limit"] = next((limit.bound for limit in bottlenecks.met_at(point)), None)
         setting = bottlenecks.setting_at(point)
         row["held_back_by"] = setting and setting.bound
-        row["standing"] = answer.standing_at(grid, point, unranked)
-        row["wrong_answers"] = point.engine in unranked
+        row["standing"] = answer.standing_at(grid, point, out)
+        row["answers"] = answers[point.engine].outcome if point.engine in answers else None
+        row["wrong_answers"] = row["answers"] is Answered.WRONG
         found.append(row | {"error": errors.get(point.engine)})
     found += [
         {"engine": name, "error": why} for name, why in errors.items() if name not in grid.engines

@@ -88,6 +88,7 @@ def finalists(results: Results) -> Results:
         environment=replace(environment, engines=engines, alternated=len(results.tuning) == 1),
         cells=() if probes else tuple(cells_of(results, trials)),
         agreement=tuple(each for each in results.agreement if each.engine in labels),
+        verification=tuple(each for each in results.verification if each.engine in labels),
     )
 
 

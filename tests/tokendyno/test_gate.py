@@ -24,13 +24,14 @@ def no_charts(monkeypatch):
     monkeypatch.setattr("tokendyno.commands.running.write_report", lambda folder: folder)
 
 
-def store(name, cells, token=None):
+def store(name, cells, token="right"):
     Path(name, "engines").mkdir(parents=True)
     save_results(Path(name), side(cells).results)
     if token:
         step = ChosenToken(token, {"other": -9.0, "right": -9.0, "wrong": -9.0} | {token: 0.0})
-        answers = Answers(engine="e", weights="w", answers=(Answer(token, (step,)),))
-        Path(name, "engines/e.answers.json").write_bytes(msgspec.json.encode(answers))
+        for at, label in enumerate({cell.engine for cell in cells}):
+            answers = Answers(engine=label, weights="w", answers=(Answer(token, (step,)),))
+            Path(name, f"engines/{at}.answers.json").write_bytes(msgspec.json.encode(answers))
     return name
 
 
@@ -143,7 +144,7 @@ def test_a_live_candidate_is_sent_a_stored_baselines_own_work(cli):
         server.behave(Behaviour(ttft_ms=1, itl_ms=1))
         ended = cli("gate", "--baseline", stored.folder, "--candidate", server.url, "--out", "new")
     assert ended.code == 0
-    assert "✓ agreement" in ended.out and "did not run in alternation" in ended.out
+    assert "✓ answers" in ended.out and "did not run in alternation" in ended.out
     assert tokendyno.compare("new", stored).outcome == "fail"
 
 
@@ -215,7 +216,15 @@ def test_a_vllm_result_file_is_refused_for_what_it_is(cli):
 def test_stored_runs_whose_answers_differ_fail(cli):
     old, new = store("old", cells(STEADY), "right"), store("new", cells(STEADY, 2), "wrong")
     ended = cli("gate", "--baseline", old, "--candidate", new)
-    assert ended.code == 1 and "✗ agreement" in ended.out
+    assert ended.code == 1 and "✗ answers" in ended.out
+
+
+def test_stored_runs_without_answers_pass_only_on_request(cli):
+    old, new = store("old", cells(STEADY), None), store("new", cells(STEADY, 2))
+    ended = cli("gate", "--baseline", old, "--candidate", new)
+    assert ended.code == 3 and "no stored answers" in " ".join(ended.out.split())
+    assert cli("gate", "--baseline", old, "--candidate", new, "--no-agreement").code == 0
+    assert tokendyno.compare(old, new, agreement=False).outcome == "pass"
 
 
 def test_one_engine_of_a_run_is_picked_by_its_label(cli):

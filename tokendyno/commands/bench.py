@@ -34,10 +34,10 @@ def bench(
       tokendyno bench --engine ref --workload trace.csv --replay --window 0-5m --overflow clip
       tokendyno bench plan.toml --dry-run
     """
+    from harness.bench import benchmark, is_sound, ranks_all
     from harness.plan.preview import preview
     from harness.plan.schedule import make_schedule
     from harness.results.run import Command
-    from harness.run.bench import enumerate_cells, is_sound
     from reports.render.terminal import show
     from reports.views.dry_run import preview_document
     from tokendyno.commands.running import run_and_exit
@@ -47,4 +47,4 @@ def bench(
     if dry_run:
         show(preview_document(preview(schedule)))
     else:
-        run_and_exit(Command.BENCH, schedule, enumerate_cells, options, is_sound)
+        run_and_exit(Command.BENCH, schedule, benchmark, options, is_sound, ranks_all)

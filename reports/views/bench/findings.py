@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from harness.answers.acceptance import Answered, judge_run, unranked
 from harness.metrics import statistics
 from harness.metrics.standing import MARGIN
 from harness.results.engines import EngineRecord
@@ -20,6 +21,12 @@ MOST_SAMPLE_CHARACTERS = 200
 MOST_NAMED = 4  # Of the engines in one sentence. The tables mark every one.
 MOST_CAUSES = 2  # A summary explains this many failed engines, and this many invalid causes.
 
+ANSWER_STYLES = {
+    Answered.ACCEPTABLE: (Tone.GOOD, "✓"),
+    Answered.UNKNOWN: (Tone.WARN, "?"),
+    Answered.WRONG: (Tone.BAD, "✗"),
+}
+
 WIDE = 0.25  # An interval wider than this share of its figure says little.
 NARROW = 0.1  # The width that the recommended repeats aim for.
 USUAL_REPEATS = 3
@@ -28,13 +35,14 @@ MOST_REPEATS = 30  # Beyond this, a quieter machine or longer cells cost less.
 
 def warnings(results: Results) -> list[Block]:
     """Build the warnings that a reader must see before any figure."""
-    wrong = collected((c.reference, c.engine) for c in results.agreement if c.agrees is False)
-    sentences = [
-        f"{listed(labels)} give different answers from {reference}, so they are not ranked."
-        if labels[1:]
-        else f"{labels[0]} gives different answers from {reference}, so it is not ranked."
-        for reference, labels in wrong.items()
-    ]
+    found, out = judge_run(results), unranked(results)
+    references = {check.engine: check.reference for check in results.agreement if not check.agrees}
+    causes = collected(
+        ((each.outcome, references.get(label, label)), label)
+        for label, each in found.items()
+        if label in out and (each.outcome is Answered.WRONG or results.made_by is not Command.TUNE)
+    )
+    sentences = [_not_ranked(labels, *cause) for cause, labels in causes.items()]
     if shortfall := results.shortfall:
         sentences.insert(0, f"This run is incomplete: {shortfall}. --resume measures the rest.")
     invalid = sum(cell.verdict == Verdict.INVALID for cell in results.cells)
@@ -44,6 +52,14 @@ def warnings(results: Results) -> list[Block]:
         sentences.append(f"{invalid} of {cells} {verb} invalid (✗) and left out of comparisons.")
     unfair = handicaps(results)
     return [Paragraph(" ".join(sentences), Tone.BAD), *unfair] if sentences else unfair
+
+
+def _not_ranked(labels: Sequence[str], outcome: Answered, reference: str) -> str:
+    gives, it_is = ("give", "they are") if labels[1:] else ("gives", "it is")
+    if outcome is Answered.UNKNOWN:
+        return f"The answers of {listed(labels)} could not be judged, so {it_is} not ranked."
+    answers = "wrong answers" if reference in labels else f"different answers from {reference}"
+    return f"{listed(labels)} {gives} {answers}, so {it_is} not ranked."
 
 
 def handicaps(results: Results, where: str = "") -> list[Block]:
@@ -89,7 +105,8 @@ def trust(results: Results, grid: Grid, more: Sequence[Note] = ()) -> list[Block
         *_too_few_repeats(grid),
         *_extra_repeats(grid),
         *_footnotes(grid),
-        *_agreement(results),
+        *_answers(results),
+        *_probes(results),
         *(Note(note) for note in results.notes),
         *more,
     ]
@@ -125,8 +142,9 @@ def in_brief(results: Results, more: Sequence[Note] = ()) -> list[Note]:
     """List, for a summary, the findings that affect the answer, most important first."""
     grid = grid_of(results)
     suspect = _by_cause(grid.points, Severity.SUSPECT)
-    wrong = [note for note in _agreement(results) if note.tone is Tone.BAD]
-    return [
+    answers = list(_answers(results))
+    wrong = [note for note in answers if note.tone in (Tone.BAD, Tone.WARN)]
+    notes = [
         *wrong[:1],
         *(_cause(grid, *cause, Severity.SUSPECT) for cause in suspect.items()),
         *_failures([point for point in grid.points if point.usable]),
@@ -136,6 +154,7 @@ def in_brief(results: Results, more: Sequence[Note] = ()) -> list[Note]:
         *wrong[1:],
         *(Note(note) for note in results.notes),
     ] or ([] if results.made_by is Command.CAPACITY else _all_valid(results))
+    return [*notes, *(note for note in answers if note not in wrong)]
 
 
 def _all_valid(results: Results) -> list[Note]:
@@ -251,19 +270,32 @@ def _footnotes(grid: Grid) -> Iterator[Note]:
         )
 
 
-def _agreement(results: Results) -> Iterator[Note]:
-    agreeing = [check for check in results.agreement if check.agrees]
-    if len(agreeing) > 2:
-        engines = listed([check.engine for check in agreeing])
-        yield Note(f"{engines} agree with {agreeing[0].reference}.", tone=Tone.GOOD, mark="✓")
-    styles = {True: (Tone.GOOD, "✓"), False: (Tone.BAD, "✗"), None: (Tone.MUTED, "")}
-    measured = {found.engine for found in results.fidelity}
-    for check in results.agreement:
-        if check.agrees is None and {check.engine, check.reference} <= measured:
-            continue  # The fidelity table already compares these two.
-        if not check.agrees or len(agreeing) <= 2:
-            text = f"{check.engine} against {check.reference}: {check.message}"
-            yield Note(text, "", *styles[check.agrees])
+def _answers(results: Results) -> Iterator[Note]:
+    """Say of every engine whether its answers are acceptable, wrong or unknown, and why."""
+    references = {check.engine: check.reference for check in results.agreement}
+    found = judge_run(results)
+    vouched = {references.get(label) for label, each in found.items() if each.may_win}
+    alike = collected(
+        ((each, references.get(label)), label)
+        for label, each in found.items()
+        if label in references or label not in vouched or not each.may_win
+    )
+    for (each, reference), labels in alike.items():
+        against = f" against {reference}" if reference and reference not in labels else ""
+        tone, mark = (Tone.MUTED, "") if each.waived else ANSWER_STYLES[each.outcome]
+        outcome = "" if each.reason.startswith("Not judged") else f"{each.outcome.capitalize()}. "
+        yield Note(f"Answers of {listed(labels)}{against}: {outcome}{each.reason}", "", tone, mark)
+
+
+def _probes(results: Results) -> Iterator[Note]:
+    for each in results.verification:
+        if not each.faults:
+            yield Note(f"{each.engine}: {each.covered}", tone=Tone.MUTED)
+        for fault in each.faults:
+            file = fault.example and fault.example.request_file
+            advice = f"The request is in {file}. " if file else ""
+            advice += "`tokendyno verify` with the same options shows the conditions."
+            yield Note(f"{each.engine} under probes: {fault.message}", advice, Tone.WARN)
 
 
 def _repeats_for_mean(estimate: Estimate, repeats: int) -> int:

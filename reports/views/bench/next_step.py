@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from harness.answers.acceptance import unranked
 from harness.paths import private
 from harness.results.findings import Verdict
 from harness.results.folder import PLAN, RESULTS
@@ -58,7 +59,7 @@ def _has_faults(results: Results) -> bool:
         return not any(search.rate for search in results.capacity)
     invalid = any(cell.verdict == Verdict.INVALID for cell in results.cells)
     failed = any(engine.error for engine in results.environment.engines)
-    return invalid or failed or bool(results.unranked)
+    return invalid or failed or bool(unranked(results))
 
 
 def _next_question(results: Results, grid: Grid, folder: Path) -> NextCommand:
@@ -75,7 +76,7 @@ def _next_question(results: Results, grid: Grid, folder: Path) -> NextCommand:
         return step("measure the speed without the profiler", "bench", plan)
     if any(point.verdict == Verdict.SUSPECT for point in grid.points):
         return step("fix what made the figures suspect, then measure again", "bench", plan)
-    if repeats := answer.repeats_to_decide(grid, results.unranked):
+    if repeats := answer.repeats_to_decide(grid, unranked(results)):
         return step("run more repeats, to decide the lead", "bench", plan, "--repeats", repeats)
     if repeats := findings.repeats_wanted(grid):
         return step("run more repeats, to reduce the noise", "bench", plan, "--repeats", repeats)

@@ -1,6 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
+from harness.answers.acceptance import Evidence, Subject
 from harness.gate.decide import decide
 from harness.gate.decision import Outcome, Side
 from harness.gate.options import GateRules, parse_rules
@@ -97,8 +98,16 @@ def test_a_faster_candidate_with_wrong_answers_fails():
         engine="e", reference="e", agrees=False, matching_share=0, logprob_gap=9, message=""
     )
     pair = side(cells(STEADY)), side(cells(STEADY, 2))
-    assert decide([pair], GateRules(), [wrong]).outcome is Outcome.FAIL
-    assert decide([pair], GateRules(), [replace(wrong, agrees=None)]).outcome is Outcome.PASS
+    old, new = (Subject.of(each.results, each.engine) for each in pair)
+
+    def outcome(check, **rules):
+        evidence = Evidence(ours=new, peers=(old,), agreement=check)
+        return decide([pair], GateRules(**rules), [evidence]).outcome
+
+    assert outcome(wrong) is outcome(wrong, agreement=False) is Outcome.FAIL
+    assert outcome(replace(wrong, agrees=True)) is Outcome.PASS
+    assert outcome(replace(wrong, agrees=None)) is outcome(None) is Outcome.INCONCLUSIVE
+    assert outcome(None, agreement=False) is Outcome.PASS
 
 
 def test_latency_is_gated_on_request():

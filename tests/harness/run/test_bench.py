@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
+from harness.bench import is_sound
 from harness.load.records import read_records
 from harness.metrics.compute import measure
 from harness.results.folder import load_results
-from harness.run.bench import is_sound
 from tests.harness.run.runs import bench, workload_requests
 from tokendyno_errors import UsageError
 

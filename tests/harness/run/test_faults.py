@@ -4,10 +4,10 @@ import sys
 import psutil
 import pytest
 
+from harness.bench import is_sound
 from harness.engines.preflight import preflight
 from harness.mock.behaviour import Behaviour, Fault
 from harness.results.findings import Verdict
-from harness.run.bench import is_sound
 from tests.harness.run.runs import bench, codes, started_mock
 from tokendyno_errors import PreflightError
 
