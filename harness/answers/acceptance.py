@@ -28,8 +28,8 @@ class Distance(NamedTuple):
     regret: float  # Random weights spread their odds so thinly that only this shows a bug.
 
 
-# How far from 16 bits an engine may be, by the fewest bits that it keeps. Each limit is about twice
-# the worst sound engine in docs/answers.md. Rounding errors add up, so a pair gets the sum.
+# How far from 16 bits an engine may be, by the fewest bits that it keeps. The limits lie between
+# the sound and the broken engines in docs/answers.md. Errors add up, so a pair gets the sum.
 LIMITS = {
     16: Distance(kl=0.02, regret=0.03),
     8: Distance(kl=0.06, regret=0.10),
