@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from harness.answers.acceptance import has_faulty_engine
+from harness.budget import Budget
 from harness.metrics.slo import (
     QUEUE_S,
     Slo,
@@ -34,6 +35,7 @@ MAX_PROBES = 20
 MAX_RATE = 20_000.0
 PILOT_STREAMS = 16
 SOLO_REQUESTS = 8
+LEAST_PROBE_REQUESTS = 10
 LEAST_BUSY = 1 / 8  # On a server that is busy less of the time, requests hardly ever overlap.
 # At the capacity itself a figure equals its limit, and no trial could confirm it.
 CONFIRMED_SHARE = 0.9
@@ -42,18 +44,32 @@ LONG_PROBE_REQUESTS = 2  # Times the fewest that could confirm the SLO.
 RESERVING_SHARE = 2 / 3  # The confirming trial's time is kept from this share of the budget.
 
 
-def next_rate(probes: Sequence[Probe], start: float, lowest: float) -> float | None:
+@dataclass(frozen=True)
+class Pace:
+    """Says how thorough a search is. One that only ranks settings can be short and rough."""
+
+    precision: float = CAPACITY_PRECISION
+    enough: float = MAX_RATE  # No higher rate is probed.
+    probe_s: float = math.inf  # Probes are cut to this, if they keep a few requests.
+    clock: Budget = field(default_factory=Budget)  # Once it runs out, any bracket will do.
+
+
+def next_rate(
+    probes: Sequence[Probe], start: float, lowest: float, pace: Pace | None = None
+) -> float | None:
     """Pick the next rate to probe, no lower than `lowest`, or None when the search is over."""
+    pace = pace or Pace()
+    most = _rounded(min(pace.enough, MAX_RATE))
     passed = bracket(probes)[0]
     ceiling = min((probe.rate for probe in probes if not probe.passed), default=None)
     if passed and ceiling:
-        rate = math.sqrt(passed * ceiling) if ceiling > passed * (1 + CAPACITY_PRECISION) else None
+        rate = math.sqrt(passed * ceiling) if ceiling > passed * (1 + pace.precision) else None
     elif passed:
-        rate = min(passed * 2, MAX_RATE) if passed < MAX_RATE else None
+        rate = min(passed * 2, most) if passed < most else None
     elif ceiling:
         rate = ceiling / 2 if ceiling / 2 >= lowest else None
     else:
-        rate = min(start, MAX_RATE)
+        rate = min(start, most)
     return _rounded(rate) if rate and len(probes) < MAX_PROBES else None
 
 
@@ -108,6 +124,7 @@ class RateSearch:
     engine: PlannedEngine
     repeat: int = 0
     budget_s: float = math.inf
+    pace: Pace = field(default_factory=Pace)
     _probes: list[Probe] = field(default_factory=list)
     _cells: list[Cell] = field(default_factory=list)
 
@@ -129,10 +146,14 @@ class RateSearch:
         step, lowest = self._step, at_least or 0.0
         cell = pilot = await self._closed(PILOT_STREAMS, PILOT_STREAMS)
         start = at_least or (step.load.rate if step.planned.rate else pilot.requests_per_s)
-        while start and is_finished(cell) and (rate := next_rate(self._probes, start, lowest)):
+        while start and is_finished(cell):
+            if not (rate := next_rate(self._probes, start, lowest, self.pace)):
+                break
             usual_s = round(least_duration_s(rate, (pilot.e2e_ms.mean or 0) / 1000), 1)
+            usual_s = min(usual_s, max(self.pace.probe_s, LEAST_PROBE_REQUESTS / rate))
             seconds = slo_trials.stated_s(step.planned, rate) or usual_s
-            if self._probes and not self._can_search(seconds):
+            is_late = self.pace.clock.left_s < seconds and (at_least or all(bracket(self._probes)))
+            if self._probes and (is_late or not self._can_search(seconds)):
                 break
             cell = await self._probe(rate, seconds)
             if not self._probes[0].passed and len(self._probes) == 1 and not at_least:

@@ -89,6 +89,15 @@ def command_line(spec: EngineSpec, limits: Limits) -> tuple[str, ...]:
     return adapter.launch(adapter.weights_path(), SHOWN_PORT).command
 
 
+def whole_command(spec: EngineSpec, limits: Limits) -> tuple[str, ...]:
+    """Return the command line for a user to run, with every variable that `start` would set."""
+    adapter = adapter_for(spec, limits)
+    launch = adapter.launch(adapter.weights_path(), SHOWN_PORT)
+    if not (variables := [f"{name}={value}" for name, value in (launch.env | spec.env).items()]):
+        return launch.command
+    return ("env", *variables, *launch.command[launch.command[:1] == ("env",) :])
+
+
 async def fetch_weights(spec: EngineSpec, limits: Limits) -> None:
     """Fetch the weights ahead of a timed start. `start` reports any error."""
 

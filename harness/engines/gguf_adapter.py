@@ -33,6 +33,12 @@ class GgufAdapter(Adapter):
     def refusal(self) -> str | None:
         if not self.brings_gguf and (refusal := export_refusal(self.model)):
             return refusal
+        if self.limits.production and (window := self._ignored_window):
+            return (
+                f"tokendyno's GGUF file ignores the model's sliding window of {window:,} tokens, "
+                f"so longer requests would get other answers. Give --context {window}, or your "
+                "own file, as in 'llamacpp -m FILE.gguf'."
+            )
         if self.wanted_type is None:
             return None
         if self.brings_gguf and (self.model.quantisation or not self.model.gguf):
@@ -41,7 +47,9 @@ class GgufAdapter(Adapter):
 
     def weights(self) -> Path:
         def original() -> Path:
-            return self._original if self.brings_gguf else export_gguf(self.model, self.dtype)
+            if self.brings_gguf:
+                return self._original
+            return export_gguf(self.model, self.dtype, self.limits.production)
 
         if self.wanted_type is None:
             return original()
@@ -61,7 +69,7 @@ class GgufAdapter(Adapter):
         """The GGUF file before tokendyno quantises it."""
         if self.brings_gguf:
             return self.model.gguf or self.model.folder
-        return gguf_path(self.model, self.dtype)
+        return gguf_path(self.model, self.dtype, self.limits.production)
 
     @property
     def wanted_type(self) -> str | None:
@@ -119,6 +127,13 @@ class GgufAdapter(Adapter):
         """The size of the KV cache in tokens. Without paging, each slot owns a whole context."""
         return self.slots * self.slot_tokens
 
+    @property
+    def _ignored_window(self) -> int:
+        """The model's sliding window, if the context is longer and our export leaves it out."""
+        layers = self.model.architecture.attentions if self.model.architecture else ()
+        window = 0 if self.brings_gguf else max((layer.window for layer in layers), default=0)
+        return window if window < self.limits.context else 0
+
     def notes(self) -> tuple[str, ...]:
         """Describe where this engine's settings have to differ from the others'."""
         notes, slots, wanted = [], self.slots_that_fit, self.limits.slots
@@ -127,8 +142,6 @@ class GgufAdapter(Adapter):
             notes.append(f"It runs {slots} requests at a time, not {wanted}: {limit}.")
         if self.stored_type == "float32" and self.kv_types[0] == "f16":
             notes.append("Its KV cache is float16, which is its default and its fastest.")
-        layers = self.model.architecture.attentions if self.model.architecture else ()
-        window = 0 if self.brings_gguf else max((layer.window for layer in layers), default=0)
-        if 0 < window < self.limits.context:
+        if window := self._ignored_window:
             notes.append(f"It ignores the model's sliding window of {window:,} tokens.")
         return tuple(notes)

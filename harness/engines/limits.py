@@ -31,6 +31,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     uneven: bool = False  # Answers of different lengths run side by side.
     accept_length: float | None = None  # The tokens per step to pin speculative decoding to.
     other_device: bool = False  # The engine may use an accelerator that is not NVIDIA's.
+    production: bool = False  # Users will deploy the command, so nothing may be only for a test.
     profile_dir: Path | None = None
 
 

@@ -75,6 +75,13 @@ def without_variants(plan: Plan) -> Plan:
     return replace(plan, engines=tuple(originals.values()) or plan.engines)
 
 
+def origin_of(plan: Plan, label: str) -> str:
+    """Return the label of the engine that this one is a variant of, or else its own."""
+    return next(
+        (each.label for each, scheme in _pairs(plan) if _label(each, scheme) == label), label
+    )
+
+
 def scheme_flags(plan: Plan, engine: PlannedEngine, scheme: Scheme) -> tuple[str, ...]:
     """Return the flags that a scheme adds to an engine, or none if the engine cannot use it."""
     if _kind_refusal(engine, scheme) or _model_refusal(plan, engine, scheme):

@@ -84,6 +84,9 @@ def _read_plan(file: Path | None, flags: Table, repeats: int, spread: bool) -> P
     if not (taken := tuple(filter(None, workloads))):
         raise PlanError("None of the chosen engines takes any of the chosen workloads.")
     plan = build(Plan, settings, name, engines=tuple(engines), workloads=taken)
+    if plan.production and "context" in flags:  # It can only raise the servers' context.
+        longest = max(plan.production.context, *(each.spec.context or 0 for each in taken))
+        plan = replace(plan, production=replace(plan.production, context=longest))
     return _with_reference(with_variants(plan))
 
 

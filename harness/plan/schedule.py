@@ -13,7 +13,7 @@ from harness.devices.nvidia import gpus
 from harness.engines.continuations import CONTEXT as FIDELITY_CONTEXT
 from harness.engines.limits import Limits
 from harness.engines.memory_budget import Sharing, share_device
-from harness.engines.registry import adapters, broken_plugins
+from harness.engines.registry import adapter_or_generic, adapters, broken_plugins
 from harness.engines.spec import adapter_for, check_specs
 from harness.models.resolve import Model, resolve
 from harness.plan.defaults import loads_plans_model
@@ -84,10 +84,17 @@ class Schedule:
 
     def limits_of(self, engine: PlannedEngine) -> Limits:
         """Return an engine's limits, with no slots for loads above its max_concurrency."""
-        if not engine.max_concurrency or self.plan.slots:
+        if fills_the_gpu(self.plan, engine):
+            return replace(self.limits, kv_bytes=None)
+        if not engine.max_concurrency or self.plan.slots or self.plan.production:
             return self.limits
         each = max((step.sequences(engine) for step in self.steps), default=1)
         return replace(self.limits, slots=min(self.limits.slots, engine.max_concurrency * each))
+
+    def one_at_a_time(self, notes: Sequence[str] = ()) -> "Schedule":
+        """Give each engine the device to itself, for a search, which measures its own fidelity."""
+        alone = tuple((engine,) for engine in self.engines)
+        return Schedule(self.plan, self.steps, self.limits, alone, (*notes, *self.notes))
 
     def group_of(self, engine: PlannedEngine) -> tuple[PlannedEngine, ...]:
         """Return the engines loaded with this one. One that the plan does not list runs alone."""
@@ -118,9 +125,10 @@ def make_schedule(plan: Plan) -> Schedule:
 
 def step_maker(plan: Plan) -> LoadStepMaker:
     models = list(_models(plan))
+    contexts = [each.context for each in (*models, plan.production) if each and each.context]
     return LoadStepMaker(
         plan,
-        context=min((model.context for model in models if model.context), default=None),
+        context=min(contexts, default=None),
         tokenizer=next((model.tokenizer for model in models if model.tokenizer), None),
     )
 
@@ -136,21 +144,36 @@ def arrange(maker: LoadStepMaker, steps: Sequence[LoadStep], context: int = 0) -
     engines = {each.label: each for each in possible if any(s.takes(each) for s in steps)}
     if not engines:
         raise PlanError("No engine takes any of the loads: each is above its max_concurrency.")
-    limits = _limits(plan, steps)
+    limits = limits_for(plan, steps)
     if not plan.placed:
         check_specs(list(engines.values()), limits, installed=False)
     fidelity = _needs_fidelity(plan, list(engines.values()), limits)
-    if not limits.kv_bytes:  # In a fixed budget, a longer context would cost slots.
+    if (
+        not limits.kv_bytes and not plan.production
+    ):  # In a fixed budget, a longer context would cost slots.
         limits = replace(limits, context=max(limits.context, context, FIDELITY_CONTEXT * fidelity))
     sharing = (_by_node if plan.placed else share_device)(list(engines.values()), limits)
     groups = tuple(tuple(engines[spec.label] for spec in group) for group in sharing.groups)
+    if any(fills_the_gpu(plan, engine) for engine in engines.values()):
+        groups = tuple((engine,) for engine in engines.values())
+    # In production, the load's need for KV memory only serves the notes.
+    limits = replace(limits, kv_tokens=None, shared_tokens=0) if plan.production else sharing.limits
     idle = [f"{e.label} takes none of the loads." for e in possible if e.label not in engines]
     # An engine of such a kind says so itself, when it fails to start.
     started = {engine.kind for engine in engines.values() if not engine.url}
     broken = [why for kind, why in broken_plugins().items() if kind not in started]
     idle += _note_on_pinning(plan, list(engines.values()), limits)
     notes = (*why_missing, *sharing.notes, *idle, *broken)
-    return Schedule(plan, tuple(steps), sharing.limits, groups, notes, fidelity)
+    return Schedule(plan, tuple(steps), limits, groups, notes, fidelity)
+
+
+def fills_the_gpu(plan: Plan, engine: PlannedEngine) -> bool:
+    """Return whether an engine sizes its own KV cache, as it does in production on a GPU."""
+    own_choice = (
+        plan.production and not plan.kv_cache_gb and adapter_or_generic(engine.kind).program
+    )
+    fills = own_choice and not engine.url and adapter_or_generic(engine.kind).fills_memory
+    return bool(fills and gpus())
 
 
 def _note_on_pinning(plan: Plan, engines: Sequence[PlannedEngine], limits: Limits) -> list[str]:
@@ -205,7 +228,26 @@ def _models(plan: Plan) -> Iterator[Model]:
                 raise
 
 
-def _limits(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
+def limits_for(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
+    """Return the limits that the steps need, or else those that the plan fixes for production."""
+    needs, fixed = _needs(plan, steps), plan.production
+    if fixed is None:
+        return needs
+    return replace(
+        needs,
+        production=True,
+        context=fixed.context,
+        slots=plan.slots or fixed.slots,
+        kv_bytes=needs.kv_bytes or fixed.kv_bytes,
+        cache_tokens=fixed.context if fixed.reuses_prompts else 0,
+        chat=False,
+        verbatim=False,
+        ignore_eos=False,
+        uneven=True,
+    )
+
+
+def _needs(plan: Plan, steps: Sequence[LoadStep]) -> Limits:
     open_slots = plan.slots or (OPEN_LOOP_SLOTS_GPU if gpus() else OPEN_LOOP_SLOTS_CPU)
     context = slots = kv_tokens = sharing_tokens = 1
     for step in steps:

@@ -87,6 +87,15 @@ class PlannedWorkload(Loads, frozen=True, kw_only=True):
     engines: tuple[str, ...] = ()  # The labels of the engines that take it. Empty means all.
 
 
+class Production(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The limits of servers to deploy. With these, an engine's command ignores the load."""
+
+    context: Annotated[int, Meta(ge=2)]
+    slots: Count
+    kv_bytes: Annotated[int, Meta(ge=1)] | None = None
+    reuses_prompts: bool = False  # The traffic gains from a large prefix cache.
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     model: str | None = None
     dtype: str = "auto"
@@ -96,6 +105,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     slots: Count | None = None  # None: the highest concurrency.
     kv_cache_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None  # For each engine.
     prefix_cache: bool = True
+    production: Production | None = None  # None: the servers are sized for the plan's loads.
     accept_length: Annotated[float, Meta(ge=1, le=64)] | None = None  # Pins speculation.
     quant: tuple[str, ...] = ()  # Schemes. Their variants are among `engines`.
     agreement: bool = True

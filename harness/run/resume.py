@@ -17,7 +17,16 @@ from harness.telemetry.summary import cost_per_million_tokens
 from tokendyno_errors import ResumeError
 
 # What a plan asks of every engine. A change shows here before any of them has been started.
-SHARED_KEYS = ("model", "dtype", "seed", "slots", "kv_cache_gb", "prefix_cache", "accept_length")
+SHARED_KEYS = (
+    "model",
+    "dtype",
+    "seed",
+    "slots",
+    "kv_cache_gb",
+    "prefix_cache",
+    "accept_length",
+    "production",
+)
 
 
 def carry_over(folder: Path, schedule: Schedule, fresh: Results) -> Results:

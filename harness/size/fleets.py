@@ -14,6 +14,7 @@ from harness.load.spec import Load
 from harness.metrics.catalog import find_metric
 from harness.metrics.slo import Limit, Slo, SloStatus, screen_slo
 from harness.metrics.timing import Floats
+from harness.results.metrics import Metrics
 from harness.results.sizing import Calibration, Figures, Fleet, Routing, Tails
 from harness.size.simulator.simulation import (
     Simulation,
@@ -117,7 +118,7 @@ def capacity_per_s(calibration: Calibration, workload: Workload) -> float:
     return 1e3 * (last - first) / max(ends_ms[last] - ends_ms[first], 1e-3)
 
 
-def figure_ms(figures: Figures, limit: Limit) -> float | None:
+def figure_ms(figures: Figures | Metrics, limit: Limit) -> float | None:
     """Read a limit's figure for planning. Where TTFT is hidden, the whole time stands in for it."""
     if limit.name.startswith("ttft_ms.") and not figures.ttft_ms.count:
         return find_metric(limit.name.replace("ttft", "e2e")).read(figures)
@@ -128,7 +129,7 @@ def can_predict(slo: Slo) -> bool:
     return all(map(is_predictable, slo.limits))
 
 
-def tightest(figures: Figures, slo: Slo) -> tuple[Limit, float]:
+def tightest(figures: Figures | Metrics, slo: Slo) -> tuple[Limit, float]:
     """Return the limit that the figures come closest to, and figure ÷ limit. Over 1 misses it."""
     shares = [(limit, (figure_ms(figures, limit) or 0) / limit.limit_ms) for limit in slo.limits]
     return max(shares, key=lambda share: share[1])

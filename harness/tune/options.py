@@ -1,12 +1,12 @@
 """Reads a plan for `tune`: picks its one load, and the settings to search for each engine."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from harness.engines.engine import command_line
 from harness.engines.memory_budget import share_device
 from harness.engines.search_space import BATCH_LIMIT, Dimension
 from harness.engines.spec import adapter_for
@@ -14,7 +14,7 @@ from harness.plan.defaults import default_engines
 from harness.plan.engine_entries import grid_choices
 from harness.plan.quant_variants import Scheme, parse_scheme, scheme_flags, without_variants
 from harness.plan.reading import listed_engines, make_plan
-from harness.plan.schedule import Schedule
+from harness.plan.schedule import Schedule, fills_the_gpu
 from harness.plan.schema import Plan, PlanError, PlannedEngine
 from harness.plan.tables import Table
 from harness.precision import Precision
@@ -61,6 +61,11 @@ def plan_to_tune(
     )
     narrowed = replace(plan, engines=tuple(engines_used), workloads=(heaviest,))
     return replace(narrowed, fidelity=bounded, reference=None), notes
+
+
+def check_max_kl(max_kl: float | None) -> None:
+    if max_kl is not None and not 0 < max_kl < math.inf:
+        raise PlanError("--max-kl must be above 0, such as 0.02 nats per token.")
 
 
 def space_of(schedule: Schedule, engine: PlannedEngine, bounded: bool) -> Space:
@@ -130,17 +135,11 @@ def precision_with(schedule: Schedule, engine: PlannedEngine, setting: Setting) 
         return None
 
 
-def whole_command(schedule: Schedule, engine: PlannedEngine) -> tuple[str, ...]:
-    """Return the engine's command line, with the environment variables that it sets."""
-    command = command_line(engine, schedule.limits_of(engine))
-    if not (variables := [f"{name}={value}" for name, value in engine.env.items()]):
-        return command
-    return ("env", *variables, *command[command[:1] == ("env",) :])
-
-
 def fits_twice(schedule: Schedule, engine: PlannedEngine) -> bool:
     limits = schedule.limits_of(engine)
     if not engine.own_command and adapter_for(engine, limits).flags().given("--port"):
+        return False
+    if fills_the_gpu(schedule.plan, engine):
         return False
     return len(share_device([engine, engine], limits).groups) == 1
 

@@ -11,8 +11,10 @@ import msgspec
 from harness.answers.acceptance import Answered, Evidence, Subject, judge_answers
 from harness.budget import Budget, in_words
 from harness.capacity import capacity_schedule
+from harness.engines.engine import whole_command
 from harness.paths import private
-from harness.plan.schedule import Schedule, arrange, make_schedule, step_maker
+from harness.plan.production import for_production, kept_production
+from harness.plan.schedule import Schedule, make_schedule, step_maker
 from harness.plan.schema import PlanError, PlannedEngine
 from harness.plan.steps import LoadStep
 from harness.plan.tables import plan_text
@@ -29,11 +31,11 @@ from harness.tune.decide import conclude
 from harness.tune.objective import CAPACITY, Objective, parse_objective
 from harness.tune.options import (
     TUNED_PLAN,
+    check_max_kl,
     fits_twice,
     plan_to_tune,
     space_of,
     tuned_plan,
-    whole_command,
 )
 from harness.tune.search import MIN_PAIRS, Search, reopened
 from harness.tune.slo_trial import SloTrial
@@ -71,13 +73,18 @@ class Tuner:
             refuse(journal.folder, "it was not a run of `tune`")
         if any(each.work != self.work for each in earlier.values()):
             refuse(journal.folder, "it had another load, SLO, objective or --max-kl")
-        least_s, most_s = (share * self.budget.total_s for share in CLOSING_SHARES)
-        closing_s = min(max(CLOSING_S, least_s), most_s)
+        kept_s = closing_s(self.budget)
         for index, engine in enumerate(engines):
-            share_s = (self.budget.left_s - closing_s) / (len(engines) - index)
+            share_s = (self.budget.left_s - kept_s) / (len(engines) - index)
             await _tune(runner, self, engine, earlier.get(engine.label), share_s)
             with suppress(TimeoutError):  # An engine that stops too slowly is killed.
-                await asyncio.wait_for(runner.servers.aclose(), closing_s / 2)
+                await asyncio.wait_for(runner.servers.aclose(), kept_s / 2)
+
+
+def closing_s(budget: Budget) -> float:
+    """Return the time to keep for stopping the last engine and drawing the report."""
+    least_s, most_s = (share * budget.total_s for share in CLOSING_SHARES)
+    return min(max(CLOSING_S, least_s), most_s)
 
 
 def plan_tuner(
@@ -90,21 +97,17 @@ def plan_tuner(
         max_kl = earlier[0].max_kl if max_kl is None else max_kl
     if math.isinf(budget.total_s):
         budget.total_s = usual_s
-    if max_kl is not None and not 0 < max_kl < math.inf:
-        raise PlanError("--max-kl must be above 0, such as 0.02 nats per token.")
+    check_max_kl(max_kl)
     by_rate = (objective or "").strip().lower() == CAPACITY
-    plan, notes = plan_to_tune(asked.plan_file, asked.flags, bool(max_kl), picks_rates=by_rate)
+    flags = asked.flags | (kept_production(asked.folder) if asked.resume else {})
+    plan, notes = plan_to_tune(asked.plan_file, flags, bool(max_kl), picks_rates=by_rate)
     schedule = capacity_schedule(plan) if by_rate else make_schedule(plan)
     (step,) = schedule.steps
     whole = step if by_rate else None
     if step.slo and not by_rate:  # The SLO's trial draws from all requests, so they must all fit.
-        maker = step_maker(plan)
-        whole = whole_step(maker, step.planned, step.load)
-        schedule = replace(arrange(maker, [step, whole]), steps=(step,))
-    # Each trial has the device to itself. Trials measure fidelity themselves, when they need it.
-    alone = tuple((engine,) for engine in schedule.engines)
-    notes += schedule.notes
-    schedule = replace(schedule, groups=alone, notes=tuple(notes), measures_fidelity=False)
+        whole = whole_step(step_maker(plan), step.planned, step.load)
+    schedule = for_production(schedule.plan, [step, whole or step]).one_at_a_time(notes)
+    schedule = replace(schedule, steps=(step,))
     goal = parse_objective(objective, step.slo, step.workload.embeds)
     searches = {
         engine.label: Search(
@@ -234,7 +237,8 @@ def _record(trials: Trials, tuner: Tuner, finished: bool, slo: SloOutcome | None
     """Store the conclusion so far, so that an interrupted run has an answer too."""
     journal, schedule = trials.runner.journal, tuner.schedule
     found = conclude(tuner.objective, trials.done, finished)
-    command = whole_command(schedule, trials.engine_for(found.setting))
+    engine = trials.engine_for(found.setting)
+    command = whole_command(engine, schedule.limits_of(engine))
     labels = {trial.setting: trial.engine for trial in trials.done}
     tuning = Tuning(
         engine=trials.engine.label,

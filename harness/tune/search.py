@@ -47,6 +47,7 @@ class Search:
     seed: int = 0
     least_pairs: int = MIN_PAIRS
     can_share: bool = True  # Two copies of the engine fit on the device.
+    confirms: bool = True  # False: the caller checks the winner itself, so there are no pairs.
     propose: Callable[[Space, Sequence[Trial], int], Setting | None] = propose
 
     def next_move(self, trials: Sequence[Trial], left_s: float) -> Move | None:
@@ -72,7 +73,7 @@ class Search:
         pruned = scores.prune(trials)
         if stage is not Stage.CONFIRMATION and pruned and pruned.in_doubt and spare_s >= cost_s:
             return _move(Stage.ABLATION, pruned.in_doubt[0], trials, spare_s)
-        return self._next_confirmation(trials, left_s)
+        return self._next_confirmation(trials, left_s) if self.confirms else None
 
     def _first_success(self, trials: Sequence[Trial], left_s: float) -> Move | None:
         if len(trials) >= MOST_FAILURES or left_s <= 0:
@@ -117,6 +118,8 @@ class Search:
 
     def confirmation_s(self, trials: Sequence[Trial]) -> float:
         """Return the time to reserve for the confirmation pairs."""
+        if not self.confirms:
+            return 0.0
         once_s, pair_s = self._pair_costs(trials, self._plans_restarts(trials))
         affordable = int((self._share_s(CONFIRM_SHARE) - once_s) / pair_s)
         return once_s + pair_s * max(min(affordable, MAX_PAIRS), self.least_pairs)
@@ -125,6 +128,8 @@ class Search:
         return LEAST_TRIALS * SLACK * _first(trials).cost_s + self._least_confirmation_s(trials)
 
     def _least_confirmation_s(self, trials: Sequence[Trial]) -> float:
+        if not self.confirms:
+            return 0.0
         once_s, pair_s = self._pair_costs(trials, restarts=not self.can_share)
         return once_s + self.least_pairs * pair_s
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from harness.answers.acceptance import Acceptance, Answered, judge_answers, judge_run
-from harness.capacity import RateSearch
+from harness.capacity import Pace, RateSearch
 from harness.engines.engine import fetch_weights
 from harness.engines.spec_fields import START_TIMEOUT_S
 from harness.plan.schedule import PlannedCell
@@ -79,6 +79,8 @@ class Trials:
     search: Search
     max_kl: float | None
     done: list[Trial]
+    pace: Pace | None = None  # For a rough search of each setting's capacity.
+    judges_baseline: bool = True  # False: the caller judges it, once its rivals have run too.
     out_of_time: bool = False  # The budget ended the latest trial.
     _labels: dict[Setting, str] = field(default_factory=dict)
     _seen: dict[Setting, list[Progress]] = field(default_factory=dict)  # From each latest load.
@@ -197,7 +199,8 @@ class Trials:
         journal, base = self.runner.journal, scores.baseline(self.done)
         label, results = self.engine_for(setting).label, journal.results
         if base is None or base == setting:
-            return None if self._was_measured(setting) else judge_run(results).get(label)
+            is_new = self.judges_baseline and not self._was_measured(setting)
+            return judge_run(results).get(label) if is_new else None
         sides = (
             StoredEngine(journal.folder, results, self.engine_for(each).label)
             for each in (base, setting)
@@ -261,13 +264,17 @@ class Trials:
         self._begin_load(watch, Ending.DROPPED)
         rates = [trial.value or 0 for trial in self.done if move.stage is Stage.SEARCH]
         to_beat = max(rates, default=0) or None
-        search = RateSearch(self.runner, engine, move.repeat)
+        if to_beat and self.pace:  # A rough search cannot show a smaller gain.
+            to_beat = float(f"{to_beat * (1 + self.pace.precision):.3g}")
+        search = RateSearch(self.runner, engine, move.repeat, pace=self.pace or Pace())
         rate, cells = await search.bisect(to_beat), search.cells
         for cell in cells:
             if cell is cells[0] or not is_finished(cell):  # Overload may invalidate later probes.
                 _refuse_invalid(cell)
         if to_beat and not rate:
-            reason = f"It misses the SLO at {to_beat:g} req/s, which the best setting meets."
+            reason = (
+                f"It misses the SLO at {to_beat:g} req/s, so it does not beat the best setting."
+            )
             raise Unmeasured(Ending.DROPPED, reason, hopeless_score(to_beat, None))
         return next((c for c in cells if c.rate == rate), cells[0]), rate or 0.0
 

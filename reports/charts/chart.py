@@ -71,6 +71,7 @@ class Dot:
     x_range: tuple[float, float]
     y_error: float = 0.0  # Half the width of its interval.
     on_frontier: bool = False
+    hollow: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Scatter:
     x_label: str
     y_label: str
     dots: Sequence[Dot]
+    floor: tuple[float, str] | None = None  # The least y that is wanted, and its label.
+    hollow: str = ""  # What a hollow dot means.
 
 
 @dataclass(frozen=True)

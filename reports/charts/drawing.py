@@ -366,17 +366,24 @@ def _scatter(axes: Axes, panel: Scatter, legend: Legend) -> None:
         axes.plot(dot.x_range, [dot.y, dot.y], **style)
         axes.plot([dot.x, dot.x], [max(dot.y - dot.y_error, 0), dot.y + dot.y_error], **style)
         marker = legend.marker(dot.name)
-        (legend.handles[dot.name],) = axes.plot(dot.x, dot.y, marker, color=colour, markersize=6.5)
-    frontier = sorted((dot.x, dot.y) for dot in panel.dots if dot.on_frontier)
-    ring: dict[str, Any] = {"marker": "o", "markersize": 14, "markerfacecolor": "none"}
-    (legend.handles["frontier"],) = axes.plot(
-        *zip(*frontier, strict=True), color=INK, linestyle=(0, (4, 3)), linewidth=1, **ring
-    )
+        look: dict[str, Any] = {"color": colour, "markersize": 6.5}
+        axes.plot(dot.x, dot.y, marker, fillstyle="none" if dot.hollow else "full", **look)
+        (legend.handles[dot.name],) = axes.plot([], [], marker, **look)
+    if any(dot.hollow for dot in panel.dots):
+        (legend.handles[panel.hollow],) = axes.plot([], [], "o", color=INK, fillstyle="none")
+    if frontier := sorted((dot.x, dot.y) for dot in panel.dots if dot.on_frontier):
+        ring: dict[str, Any] = {"marker": "o", "markersize": 14, "markerfacecolor": "none"}
+        (legend.handles["frontier"],) = axes.plot(
+            *zip(*frontier, strict=True), color=INK, linestyle=(0, (4, 3)), linewidth=1, **ring
+        )
+    least_y, label = panel.floor or (0.0, "")
+    if label:
+        legend.handles[label] = axes.axhline(least_y, color=INK, linestyle=":", linewidth=1.4)
     axes.grid(axis="x")
     axes.set_xscale("log")
     axes.set_xlim(min(dot.x for dot in panel.dots) / 3, max(dot.x for dot in panel.dots) * 3)
     _logarithmic(axes.xaxis, *axes.get_xlim())
-    axes.set_ylim(0, 1.2 * max(dot.y for dot in panel.dots))
+    axes.set_ylim(0, 1.2 * max(least_y, *(dot.y for dot in panel.dots)))
     _linear(axes.yaxis, 6)
 
 

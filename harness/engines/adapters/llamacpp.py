@@ -385,7 +385,9 @@ class Llamacpp(GgufAdapter):
         if not self.cache_tokens or self.limits.verbatim:
             return 0
         # It stores each prompt whole, shared prefix and all, so it may outgrow the others' pools.
-        return min(HOST_CACHE_BYTES, host_memory().free_bytes // 4) // MIB
+        memory = host_memory()
+        room_bytes = memory.total_bytes if self.limits.production else memory.free_bytes
+        return min(HOST_CACHE_BYTES, room_bytes // 4) // MIB
 
 
 async def _end_tokens_to_ban(engine: RunningServer, target: Target) -> list[int]:

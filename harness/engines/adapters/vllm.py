@@ -257,6 +257,8 @@ class Vllm(Adapter):
         )
 
     def _environment(self) -> dict[str, str]:
+        if self.limits.production:
+            return unless_set(DEFAULT_ENV)
         # Two that start together would write the same files of compiled code.
         own_cache = cache_dir() / "vllm" / f"{zlib.crc32(self.spec.label.encode()):08x}"
         return unless_set(DEFAULT_ENV | {"VLLM_CACHE_ROOT": str(own_cache)})

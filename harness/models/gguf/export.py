@@ -1,5 +1,8 @@
 """Exports a checkpoint to GGUF, so that llama.cpp runs the same weights as the other engines.
 
+A faithful export is fit to deploy. The other kind gives no text for tokens that hold part of a
+character, so that no reply to a random prompt can fail.
+
 Quantised files are made from a GGUF file by llama.cpp's llama-quantize. All of them are cached.
 """
 
@@ -75,27 +78,28 @@ def export_refusal(model: Model) -> str | None:
     return None
 
 
-def gguf_path(model: Model, dtype: str) -> Path:
+def gguf_path(model: Model, dtype: str, faithful: bool = False) -> Path:
     """Return the export's cache path, which changes when a local folder's files change."""
     folder = model.weights_folder
     files = sorted(folder.iterdir()) if Path(model.name).expanduser().is_dir() else []
     stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
     digest = hashlib.sha256(repr((RECIPE, str(folder), stamps)).encode()).hexdigest()[:12]
     stem = re.sub(r"[^\w.]+", "-", Path(model.name).name).strip(".-")[:80] or "model"
-    return cache_dir() / "gguf" / f"{stem}-{STORAGE[dtype].lower()}-{digest}.gguf"
+    kind = STORAGE[dtype].lower() + ("-faithful" if faithful else "")
+    return cache_dir() / "gguf" / f"{stem}-{kind}-{digest}.gguf"
 
 
-def export_gguf(model: Model, dtype: str) -> Path:
+def export_gguf(model: Model, dtype: str, faithful: bool = False) -> Path:
     """Return the cached GGUF file, writing it if needed."""
     if refusal := export_refusal(model):
         raise CheckpointError(refusal)
     assert model.architecture is not None
-    path = gguf_path(model, dtype)
+    path = gguf_path(model, dtype, faithful)
     if path.exists():
         return path
     storage = STORAGE[dtype]
     size_bytes = model.architecture.parameters * np.dtype(NUMPY_TYPES[storage]).itemsize
-    write = partial(write_gguf, model.fetched(), storage)
+    write = partial(write_gguf, model.fetched(), storage, faithful=faithful)
     return make_once(path, write, size_bytes, f"exporting {model.name} to GGUF")
 
 
@@ -148,7 +152,7 @@ def quantise(program: str, source: Callable[[], Path], scheme: str, target: Path
     return make_once(target, write, size_of(original) // 2, doing, size_is_known=False)
 
 
-def write_gguf(model: Model, storage: str, path: Path) -> None:
+def write_gguf(model: Model, storage: str, path: Path, faithful: bool = False) -> None:
     config, tokenizer = model.config, model.tokenizer
     assert tokenizer is not None
     exports = list(_exports(model.folder, config, storage))
@@ -157,7 +161,7 @@ def write_gguf(model: Model, storage: str, path: Path) -> None:
         writer.add_name(model.name)
         writer.add_file_type(FILE_TYPES[storage])
         _add_shapes(writer, config)
-        _add_vocabulary(writer, tokenizer, config)
+        _add_vocabulary(writer, tokenizer, config, faithful)
         for export in exports:
             kind = np.dtype(NUMPY_TYPES[export.storage])
             size_bytes = math.prod(export.shape) * kind.itemsize
@@ -298,10 +302,12 @@ def partial_tokens(raw: dict[str, Any]) -> list[int]:
     return sorted(set(partial) - added)
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer_path: Path, config: Config) -> None:
+def _add_vocabulary(
+    writer: gguf.GGUFWriter, tokenizer_path: Path, config: Config, faithful: bool
+) -> None:
     raw = read_byte_level_bpe(tokenizer_path)
     assert raw is not None
-    tokens, types = _tokens(raw, config.vocab_size)
+    tokens, types = _tokens(raw, config.vocab_size, faithful)
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in raw["model"]["merges"]]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_split_name(_steps(raw)))
@@ -323,11 +329,12 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer_path: Path, config: Confi
         writer.add_chat_template(template)
 
 
-def _tokens(raw: dict[str, Any], vocab_size: int) -> tuple[list[str], list[int]]:
+def _tokens(raw: dict[str, Any], vocab_size: int, faithful: bool) -> tuple[list[str], list[int]]:
     known = {at: (token, gguf.TokenType.NORMAL) for token, at in raw["model"]["vocab"].items()}
     # llama-server fails a request whose text is not valid UTF-8. An unused token is sampled and
     # read like any other but has no text, so this costs no time and changes no token.
-    known |= {at: (known[at][0], gguf.TokenType.UNUSED) for at in partial_tokens(raw)}
+    if not faithful:
+        known |= {at: (known[at][0], gguf.TokenType.UNUSED) for at in partial_tokens(raw)}
     for added in raw.get("added_tokens", ()):
         kind = gguf.TokenType.CONTROL if added.get("special") else gguf.TokenType.USER_DEFINED
         known[added["id"]] = (added["content"], kind)

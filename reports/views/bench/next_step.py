@@ -28,7 +28,7 @@ def after(results: Results, grid: Grid, run: Path | None) -> NextCommand | None:
     if results.made_by is Command.GATE or not (folder / PLAN).is_file():
         return _see_more(run, folder)
     if not results.complete:
-        return step("measure the rest", *_resuming(results, folder))
+        return resume(results, folder)
     if _has_faults(results):
         return step("read what went wrong", "report", run, "--full")
     return _next_question(results, grid, folder)
@@ -41,6 +41,10 @@ def _see_more(run: Path, folder: Path) -> NextCommand:
             "see every table (report.html in that folder has the charts)", "report", run, "--full"
         )
     return step("see the charts", "report", run, "--output", "report.html")
+
+
+def resume(results: Results, folder: Path) -> NextCommand:
+    return step("measure the rest", *_resuming(results, folder))
 
 
 def _resuming(results: Results, folder: Path) -> list[object]:

@@ -21,15 +21,30 @@ TERMS = {
     "✗ Invalid": "The figures do not describe the work asked for, so comparisons leave them out.",
 }
 MAJOR_FACTS = ("model", "revision", "dtype")
+ASSIGNED = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
+EXPANDED = re.compile(r"(\$\{\w+\}|\$TOKENDYNO_CACHE\b|(?<![^:])~(?=/))", re.ASCII)
 CPU_NAME_FILLER = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
 
 
 def shell_line(command: Sequence[str]) -> str:
-    """Quote a command for a shell, leaving `~/` and `$TOKENDYNO_CACHE/` for it to expand."""
-    words = []
-    for word in command:
-        folder = next(filter(word.startswith, ("~/", "$TOKENDYNO_CACHE/")), "")
-        words.append(folder + shlex.quote(word.removeprefix(folder)))
+    """Quote a command for a shell, leaving `~/` and `$TOKENDYNO_CACHE/` for it to expand.
+
+    After `env`, the variables that a plan refers to as ${NAME} are left to the shell too.
+    """
+    words, assigning = [], command[:1] in (["env"], ("env",))
+    for at, word in enumerate(command):
+        name = ASSIGNED.match(word) if assigning and at else None
+        assigning &= bool(name) or not at
+        if name:
+            parts = EXPANDED.split(word[name.end() :])
+            quoted = (
+                f'"{"$HOME" if part == "~" else part}"' if index % 2 else part and shlex.quote(part)
+                for index, part in enumerate(parts)
+            )
+            words.append(name[0] + "".join(quoted))
+        else:
+            folder = next(filter(word.startswith, ("~/", "$TOKENDYNO_CACHE/")), "")
+            words.append(folder + shlex.quote(word.removeprefix(folder)))
     return " ".join(words)
 
 

@@ -3,8 +3,9 @@
 import pytest
 
 from harness.budget import Budget
+from harness.engines.engine import whole_command
 from harness.run.destination import Invocation
-from harness.tune.options import precision_with, tuned_plan, whole_command, with_setting
+from harness.tune.options import precision_with, tuned_plan, with_setting
 from harness.tune.run import plan_tuner
 from tests.tokendyno.manual import COMMANDS
 from tokendyno_errors import UsageError
@@ -33,7 +34,7 @@ def test_each_choice_reaches_the_command_line_once(kind, monkeypatch):
     offered = choices(kind)
     assert len(offered) >= 4
     for choice in offered:
-        command = whole_command(schedule, with_setting(schedule.engines[0], (choice,), "x"))
+        command = whole_command(with_setting(schedule.engines[0], (choice,), "x"), schedule.limits)
         assert " ".join(choice) in " ".join(command)
         assert [word.partition("=")[0] for word in command].count(choice[0].partition("=")[0]) == 1
 
