@@ -85,7 +85,8 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def user(cli, files, tmp_path):
+def user(cli, files, tmp_path, monkeypatch):
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", "only-for-a-dry-run")
     shutil.copytree(files, tmp_path, symlinks=True, dirs_exist_ok=True)
     return cli
 

@@ -27,7 +27,7 @@ STEPS = {
 def card(device):
     described = describe_card(device, torch.bfloat16)
     if not described.is_hopper:
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a CUDA device of the Hopper generation")
     return described
 
 
