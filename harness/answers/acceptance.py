@@ -108,6 +108,13 @@ def judge_run(results: Results) -> dict[str, Acceptance]:
     for label, evidence in every.items():
         if evidence.agreement is None:  # It is the reference, so the others speak for it.
             found[label] = judge_answers(replace(evidence, agreement=_echo(label, every, found)))
+    for check in results.agreement:  # Two wrong engines may agree with each other.
+        theirs = every.get(check.reference)
+        if theirs and theirs.agreement and found[check.engine].outcome is Answered.ACCEPTABLE:
+            doubt = _compared(theirs)
+            if not doubt.may_win and not every[check.engine].fidelity:
+                reason = f"It gives the answers of {check.reference}, which are {doubt.outcome}."
+                found[check.engine] = Acceptance(doubt.outcome, reason)
     return found
 
 

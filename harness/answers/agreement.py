@@ -121,7 +121,8 @@ def _by_generation(ours: Answers, reference: Answers, blank: Agreement) -> Agree
         if not any(side.answers) and all(text is None for text in side.streamed):
             message = f"Not judged: {side.engine} answered none of the prompts."
             return _beyond_excuse(blank, None, message)
-    alike = ours.templated == reference.templated
+    # A server that only streams has no whole answers.
+    alike = ours.templated == reference.templated and any(ours.answers) and any(reference.answers)
     streamed = _both(ours.streamed, reference.streamed, ours.endpoint == reference.endpoint)
     whole = _both(ours.texts, reference.texts, alike)
     our_texts, their_texts = [*whole[0], *streamed[0]], [*whole[1], *streamed[1]]

@@ -83,6 +83,11 @@ def judge_runs(
         if old.cells() and new.cells()
         if old.results is not new.results or old.engine != new.engine
     ]
+    if not rules.agreement:
+        answers = [
+            replace(each, agreement=None, fidelity=each.fidelity if rules.max_kl else None)
+            for each in answers
+        ]
     return decide(pairs, rules, answers, looks)
 
 

@@ -37,8 +37,12 @@ class Embeddings(ApiProtocol):
             reply = msgspec.json.decode(body, type=_Reply, strict=False)
         except UNREADABLE:
             return DecodedStream(Outcome.MALFORMED_REPLY, sample(body) or "The body was empty.")
-        if (vectors := sum(bool(each.embedding) for each in reply.data)) != inputs:
-            return DecodedStream(Outcome.MALFORMED_REPLY, f"{vectors} vectors for {inputs} inputs.")
+        # A vector of zeros has no direction, so no client can use it.
+        if (vectors := sum(any(each.embedding) for each in reply.data)) != inputs:
+            zeros = ", and others empty or all zeros" if vectors < len(reply.data) else ""
+            return DecodedStream(
+                Outcome.MALFORMED_REPLY, f"{vectors} vectors for {inputs} inputs{zeros}."
+            )
         tokens = read_usage(reply.usage).prompt
         return DecodedStream(Outcome.OK, input_tokens=tokens, output_tokens=0)
 

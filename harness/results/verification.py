@@ -91,10 +91,10 @@ class Verification(Struct, frozen=True, kw_only=True):
     def covered(self) -> str:
         """What a small dose of probes that found no fault has covered, in words."""
         if not self.probes:
-            return f"There was no time for probes at {self.load}. `tokendyno verify` sends them."
+            return f"There was no time for probes at {self.load}. Run tokendyno verify."
         found = f"{self.probes:,} probes at {self.load} found no fault"
         if not self.recall_alone:
             return f"{found}, but the model recalled no code, so they show little."
         deepest = max((each.prompt_tokens for each in self.depths if each.loaded.total), default=0)
-        more = "" if self.outcome == "pass" else " That is no pass: `tokendyno verify` sends more."
+        more = "" if self.outcome == "pass" else " That is no pass: for one, run tokendyno verify."
         return f"{found}, with prompts of up to {deepest:,} tokens.{more}"

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from harness.answers.agreement import Answers, agreement, defect
+from harness.answers.texts import ending_in_nonsense
 from harness.answers.vectors import is_constant
 from harness.paths import from_home
 from harness.results.engines import Agreement
@@ -59,13 +60,14 @@ def judge_agreement(journal: Journal) -> None:
 def most_trusted_first(answers: Sequence[Answers]) -> list[Answers]:
     """Move the engine with the least against it to the front, so that no wrong one is the judge."""
 
-    def trust(ours: Answers) -> tuple[bool, int, int]:
+    def trust(ours: Answers) -> tuple[bool, int, int, int]:
         others = [other for other in answers if other is not ours]
         against = [agreement(ours, other) for other in others]
         theirs = [agreement(other, ours) for other in others]
         sound = not defect(ours) and not is_constant(ours.vectors)
         blamed = sum(each.agrees is False and not each.excusable for each in against)
-        return sound, -blamed, -sum(each.agrees is False for each in theirs)
+        loops = sum(ending_in_nonsense(ours.streamed, other.streamed) for other in others)
+        return sound, -blamed, -sum(each.agrees is False for each in theirs), -loops
 
     first = max(answers, key=trust, default=None)
     return sorted(answers, key=lambda each: each is not first)

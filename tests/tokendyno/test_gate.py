@@ -217,6 +217,7 @@ def test_stored_runs_whose_answers_differ_fail(cli):
     old, new = store("old", cells(STEADY), "right"), store("new", cells(STEADY, 2), "wrong")
     ended = cli("gate", "--baseline", old, "--candidate", new)
     assert ended.code == 1 and "✗ answers" in ended.out
+    assert cli("gate", "--baseline", old, "--candidate", new, "--no-agreement").code == 0
 
 
 def test_stored_runs_without_answers_pass_only_on_request(cli):

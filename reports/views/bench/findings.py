@@ -288,13 +288,16 @@ def _answers(results: Results) -> Iterator[Note]:
 
 
 def _probes(results: Results) -> Iterator[Note]:
+    if results.made_by is Command.BENCH and results.cells and not results.verification:
+        text = "This run sent no probes, which check answers under load."
+        yield Note(text, "Run tokendyno verify for that.", Tone.MUTED)
     for each in results.verification:
         if not each.faults:
             yield Note(f"{each.engine}: {each.covered}", tone=Tone.MUTED)
         for fault in each.faults:
             file = fault.example and fault.example.request_file
             advice = f"The request is in {file}. " if file else ""
-            advice += "`tokendyno verify` with the same options shows the conditions."
+            advice += "To see the conditions, run tokendyno verify with the same options."
             yield Note(f"{each.engine} under probes: {fault.message}", advice, Tone.WARN)
 
 

@@ -150,6 +150,14 @@ def run(*checks, labels=("old", "new"), **more):
         (run(PARTED), {"new"}),
         (run(UNJUDGED), {"new"}),
         (run(replace(UNJUDGED, same_model=False)), set()),
+        (
+            run(
+                PARTED,
+                replace(AGREES, engine="twin", reference="new"),
+                labels=("old", "new", "twin"),
+            ),
+            {"new", "twin"},
+        ),
         (run(), set()),  # The user turned the check off.
         (run(labels=["old"]), set()),
         (run(AGREES, labels=["old", "new", "unasked"]), {"unasked"}),

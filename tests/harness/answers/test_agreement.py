@@ -112,6 +112,12 @@ def test_a_wrong_engine_that_is_listed_first_is_outvoted():
     assert found == {"wrong": False, "b": True}
 
 
+def test_of_two_engines_that_disagree_the_one_that_loops_is_blamed():
+    engines = [saying(["zzz " * 10] * len(TEXTS), "wrong"), saying(TEXTS, "sound")]
+    (found,) = agreements(most_trusted_first(engines))
+    assert (found.engine, found.agrees) == ("wrong", False)
+
+
 @pytest.mark.parametrize(
     ("vectors", "agrees"),
     [
