@@ -1,6 +1,6 @@
 """Checks `watch`: whether its workload is true to the traffic, and what a day of it costs.
 
-python -m benchmarks.watch replay --model synthetic:tiny --rate 8 --seconds 60
+python -m benchmarks.watch replay --model synthetic:tiny --rate 4 --seconds 60
 python -m benchmarks.watch day --servers 1
 """
 
@@ -101,12 +101,11 @@ async def replay(options: argparse.Namespace, folder: Path) -> list[Row]:
         await engine.stop()
     truth, (watched,), (cell,) = measure(records), results.watch, replayed.results.cells
     sent, derived = workload.requests, build(WorkloadSpec(name=str(file))).requests
-    means = [
-        (name, *(fmean(getattr(each, name) for each in side) for side in (sent, derived)), 0.05)
-        for name in ("input_tokens", "output_tokens")
-    ]
+    inputs = [fmean(each.input_tokens for each in side) for side in (sent, derived)]
+    outputs = [fmean(each.output_tokens for each in side) for side in (sent, derived)]
     return [
-        *((f"mean {name}", true, ours, limit) for name, true, ours, limit in means),
+        ("mean input tokens", inputs[0], inputs[1], 0.05),
+        ("mean output tokens", outputs[0], outputs[1], 0.05),
         ("requests per second", truth.requests_per_s, rate, 0.05),
         ("replayed output tok/s", watched.output_tokens_per_s, cell.output_tokens_per_s, 0.10),
         ("replayed TPOT p50, ms", watched.tpot_ms.p50, cell.tpot_ms.p50, 0.20),
@@ -157,7 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=("replay", "day"))
     parser.add_argument("--model", default="synthetic:tiny")
-    parser.add_argument("--rate", type=float, default=8.0)
+    parser.add_argument("--rate", type=float, default=4.0)
     parser.add_argument("--seconds", type=float, default=60.0)
     parser.add_argument("--servers", type=int, default=1)
     parser.add_argument("--out", type=Path, help="Keep the runs in this new folder.")

@@ -14,6 +14,10 @@ from workloads.generate.lengths import MAX_TOKENS
 ASSUMED_LEN = 256
 LEAST_PREFIX_SHARE = 0.05
 FEW_REQUESTS = 100
+HEADER = (
+    "Derived from /metrics, which shows no text, no bursts, and not which prompts go with which "
+    "answers."
+)
 
 Bins = dict[tuple[int, int], float]  # The requests from each shortest to each longest length.
 
@@ -142,10 +146,6 @@ def _notes(
             f"Cache hits are imitated by one prefix of {prefix_len:,} tokens that all prompts "
             "share. Real prefixes differ, and need more cache."
         )
-    yield (
-        "The metrics do not show which prompts go with which answers, how arrivals bunch, or any "
-        "text. Lengths are those of the requests that ended, and are estimated within a bucket."
-    )
 
 
 def _histogram(key: str, bins: Bins) -> list[str]:
@@ -168,6 +168,7 @@ def _toml(derived: DerivedWorkload, class_lines: Sequence[str]) -> str:
     )
     if derived.lengths_assumed:
         description += " Its lengths are assumed."
-    lines = [*(f"# {note}" for note in derived.notes), f"description = {json.dumps(description)}"]
+    lines = [f"# {note}" for note in (HEADER, *derived.notes)]
+    lines.append(f"description = {json.dumps(description)}")
     lines += [f"rate = {derived.rate:.6g}"] if derived.rate else []
     return "\n".join([*lines, "\n[[classes]]", *class_lines, ""])

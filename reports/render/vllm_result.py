@@ -17,6 +17,7 @@ from harness.results.folder import ResultsError
 from harness.results.run import Cell, Environment, Results, WorkloadRecord
 from harness.thresholds import MAX_FAILED_SHARE
 from harness.verdict.judge import verdict_of
+from tokendyno_errors import UsageError
 
 DATE = "%Y%m%d-%H%M%S"
 UNNAMED = "vllm bench serve"  # The workload of a result that tokendyno did not write.
@@ -40,6 +41,8 @@ STATISTICS = {"mean": "mean", "median": "p50", "std": "std", "p90": "p90", "p99"
 
 def render(results: Results) -> str:
     """Write one line of JSON per cell, as `--append-result` does."""
+    if results.watch:
+        raise UsageError("A watch has no figures in vLLM's format. Give --format csv or json.")
     return "".join(json.dumps(_entry(results, cell)) + "\n" for cell in results.cells)
 
 

@@ -85,6 +85,7 @@ def test_it_only_reads_and_prints_a_bench_command_that_works(cli, server, no_cha
     planned = cli(*shlex.split(bench)[1:], "--dry-run")
     assert planned.code == 0, planned.err
     assert str(seen["requests"]) in cli("report", "a run", "--format", "csv").out
+    assert cli("report", "a run", "--format", "vllm").code == 2
     for words in (["watch", server.url], ["bench", "--engine", server.url, "--resume"]):
         refused = cli(*words, "--out", "a run")
         assert refused.code == 2 and "holds a watch" in refused.err
