@@ -9,6 +9,7 @@ from tokendyno_errors import UsageError
 from workloads.time_units import SECONDS_PER_UNIT
 
 MAX_BUDGET_S = 7 * 24 * 3600
+CLOSING_SHARE, CLOSING_S = 0.2, (4.0, 20.0)
 _PART = r"(\d+\.?\d*|\.\d+) *(ms|s|min|m|h) *"
 
 
@@ -32,6 +33,12 @@ class Budget:
     @property
     def left_s(self) -> float:
         return max(self.total_s - self.spent_s, 0.0)
+
+    @property
+    def for_load_s(self) -> float:
+        """The time left for load, once some is kept back to stop the engines and write a report."""
+        closing_s = min(max(CLOSING_SHARE * self.total_s, CLOSING_S[0]), CLOSING_S[1])
+        return self.left_s - min(closing_s, self.total_s / 3)
 
 
 def parse_budget(given: str | float) -> float:

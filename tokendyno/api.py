@@ -39,16 +39,24 @@ class Run:
 def run(
     plan: Location | None = None,
     *,
+    budget: str | float | None = None,
+    token_limit: int | None = None,
     out: Location | None = None,
     resume: bool = False,
     **settings: Any,
 ) -> Run:
-    """Run `tokendyno bench` silently. `settings` are keys of a plan, and override its file."""
-    from harness.bench import benchmark
-    from harness.plan.schedule import make_schedule
+    """Run `tokendyno bench` silently. `settings` are keys of a plan, and override its file.
 
-    asked = _asked(plan, settings, out, resume)
-    return _measure("run", make_schedule(asked.plan()), benchmark, asked)
+    `plan` may be a server's URL. The answer of its checkup is in `results.checkup`.
+    """
+    from harness.bench import plan_benchmark
+    from harness.checkup.options import bench_options, is_url
+
+    if url := is_url(plan):
+        others = settings.get("engines") or []
+        settings["engines"] = [plan, *(others if isinstance(others, list | tuple) else [others])]
+    asked = _asked(None if url else plan, settings, out, resume)
+    return _measure("run", *plan_benchmark(bench_options(asked, url, budget, token_limit)), asked)
 
 
 def verify(

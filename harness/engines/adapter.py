@@ -80,6 +80,9 @@ class Adapter:
     has_profile_routes = False  # /start_profile and /stop_profile. Without them, CUPTI is used.
     dialect = Dialect()
     advice = Advice()
+    # The prompt tokens that it computes in one step by default. Only a longer prompt shows whether
+    # it chunks its prefill. None: even its defaults let a prompt hold up the streams.
+    prefill_chunk: int | None = 1024
 
     # These apply to any server of this kind.
 

@@ -17,7 +17,6 @@ from harness.conditions import (
     in_words,
     unknown_aspects,
 )
-from harness.gate.breakdown import break_down
 from harness.gate.decision import Check, Decision, Outcome, Side
 from harness.gate.guards import (
     LATENCY,
@@ -35,6 +34,7 @@ from harness.results.engines import Fidelity
 from harness.results.findings import Severity, Verdict
 from harness.results.metrics import Estimate
 from harness.results.run import Cell
+from harness.verdict.breakdown import Observed, break_down
 
 ALPHA = 0.05
 PAIRS = 5
@@ -112,7 +112,8 @@ def _explained(check: Check, baseline: Side, candidate: Side) -> Check:
         return replace(check, reason=f"{check.reason} {advice}")
     if check.outcome is not Outcome.FAIL or not (check.point and check.candidate):
         return check
-    return replace(check, breakdown=break_down(baseline, candidate, check.point))
+    sides = (Observed.of(s.cells()[check.point], s.results.profiles) for s in (baseline, candidate))
+    return replace(check, breakdown=break_down(*sides))
 
 
 def _examine(baseline: Side, candidate: Side, rules: GateRules) -> Iterator[Check | Contrast]:

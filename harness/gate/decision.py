@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from harness.results.metrics import Estimate
 from harness.results.run import Cell, Point, Results
+from harness.verdict.breakdown import Breakdown
 
 
 class Outcome(StrEnum):
@@ -37,20 +38,6 @@ class Side(Struct, frozen=True):
     def is_sliced(self) -> bool:
         """Whether a gate cut this side's loads into slices. Its other cells are unbroken loads."""
         return any(cell.is_slice for cell in self.results.cells)
-
-
-class Figure(Struct, frozen=True):
-    name: str
-    baseline: float
-    candidate: float
-
-
-class Breakdown(Struct, frozen=True, kw_only=True):
-    """A breakdown shows where a slower candidate's time went, at one load."""
-
-    summary: str
-    figures: tuple[Figure, ...]
-    kernels: tuple[Figure, ...] = ()  # The kernels that grew most, in µs per output token.
 
 
 class Check(Struct, frozen=True, kw_only=True):

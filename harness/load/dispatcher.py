@@ -85,6 +85,8 @@ class Dispatcher:
                 more = self._more(starting=False)
                 more.stop = until.is_set()
                 self.totals = await self.handle.ask(more, Totals)
+                if self.totals.rate_limited:
+                    until.set()  # The other workers stop too.
 
     async def collect(self, recorder: Recorder, endless: bool) -> None:
         with self._noting_loss():

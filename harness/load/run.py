@@ -126,6 +126,7 @@ def _job(
         proxy=proxy_for(target.url),
         keep_alive=target.keep_alive,
         timeout_s=load.timeout_s,
+        stops_at_rate_limit=target.stops_at_rate_limit,
         stream_offsets_ns=schedule.stream_offsets_ns(dispatcher.number, workers),
         stream_slots=list(slots) if pinned else [],
         stop_offset_ns=int(load.duration_s * 1e9) if load.duration_s and schedule.endless else None,

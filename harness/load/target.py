@@ -34,6 +34,7 @@ class Target(Struct, frozen=True, kw_only=True):
     # llama.cpp batches only slots with consecutive ids. In a closed loop of up to this many
     # streams, each asks for the slot of its own number.
     pinned_slots: int = 0
+    stops_at_rate_limit: bool = False  # After the first HTTP 429, nothing more is sent.
     refused: tuple[str, ...] = ()  # Features of the workload's requests that it does not take.
 
     @property

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from http import HTTPStatus
 from itertools import zip_longest
 
 import msgspec
@@ -191,6 +192,10 @@ class Driver:
         totals, reads = self._totals, len(raw.marks) // MARK.size
         timed_out = raw.outcome is Outcome.TIMEOUT
         self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if timed_out else 0
+        if raw.status == HTTPStatus.TOO_MANY_REQUESTS and self._job.stops_at_rate_limit:
+            totals.rate_limited = True
+            self._stopping.set()
+            self.has_news.set()
         totals.ended += 1
         totals.reads += reads
         if raw.outcome > Outcome.CANCELLED or b'{"error"' in raw.body[-512:]:

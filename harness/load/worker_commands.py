@@ -85,6 +85,7 @@ class Prepare(Struct, tag=True, kw_only=True):
     stream_slots: list[int]  # The server's slot for each, if they are pinned.
     stop_offset_ns: int | None
     spool_folder: str | None
+    stops_at_rate_limit: bool = False
 
 
 class Start(Struct, tag=True):
@@ -105,6 +106,7 @@ class Totals(Struct, kw_only=True):
 
     done: bool = False
     gave_up: bool = False
+    rate_limited: bool = False  # It stopped at an HTTP 429.
     backlog: int = 0
     backlog_bytes: int = 0
     wanted: list[int] = []  # The later turns that it will soon need, the most urgent first.

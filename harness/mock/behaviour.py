@@ -7,6 +7,7 @@ from msgspec import Struct
 
 class Fault(StrEnum):
     HTTP_ERROR = "http-error"  # 500, quoting the request's Authorization header as some proxies do.
+    RATE_LIMIT = "rate-limit"  # 429.
     DROP = "drop"  # Closes the connection without a reply.
     ERROR_EVENT = "error-event"  # Halfway, under HTTP 200.
     END_EARLY = "end-early"  # Halfway, cleanly, with no finish reason.

@@ -80,6 +80,8 @@ class Mock:
         assert transport is not None
         if served.fault is Fault.HTTP_ERROR:
             return _error(500, f"Failed for {request.headers.get('Authorization', 'anyone')}.")
+        if served.fault is Fault.RATE_LIMIT:
+            return _error(429, "Too many requests.")
         if served.fault is Fault.DROP:
             transport.close()
             return web.Response()

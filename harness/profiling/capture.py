@@ -16,13 +16,14 @@ from msgspec.structs import replace
 from harness.devices.nvidia import gpus
 from harness.engines.client import Client
 from harness.engines.engine import Engine
-from harness.engines.registry import adapter_of
+from harness.engines.registry import adapter_of, adapters
 from harness.engines.spec import EngineSpec
 from harness.load.pool import Pool
 from harness.load.records import Records
 from harness.load.run import run_load
 from harness.load.spec import MAX_REQUESTS, Load
 from harness.load.target import Target
+from harness.metrics.waves import mean_running
 from harness.profiling.cupti import (
     built_library,
     injection_environment,
@@ -184,26 +185,35 @@ async def capture(
         rate=load.rate,
         trace=str(trace.relative_to(run_folder)),
         output_tokens=tokens,
+        batch=mean_running(records, recording.began_ns, recording.ended_ns),
         summary=replace(summary, output_tokens=tokens),
     )
 
 
-def refuse_running_servers(specs: Sequence[EngineSpec]) -> None:
-    """Refuse, before any load is sent, a plan in which no engine can be profiled."""
-    if all(spec.url for spec in specs):
-        raise ProfileError(
-            "Only an engine that tokendyno starts can be profiled. For a running vLLM, POST "
-            "/start_profile and /stop_profile under load, and give its file to `tokendyno trace`."
-        )
+def refuse_unprofilable(specs: Sequence[EngineSpec]) -> None:
+    """Refuse, before anything starts, the first of these engines that cannot be profiled here."""
+    for spec in specs:
+        if spec.url:
+            raise ProfileError(
+                f"{spec.label} cannot be profiled. Only an engine that tokendyno starts can be "
+                "profiled. For a running vLLM, POST /start_profile and /stop_profile under load, "
+                "and give its file to `tokendyno trace`."
+            )
+        if spec.kind not in adapters() or adapter_of(spec.kind).has_profile_routes:
+            continue
+        try:
+            if not gpus():
+                raise ProfileError("It is profiled through CUPTI, which needs an NVIDIA GPU.")
+            built_library()
+        except ProfileError as error:
+            raise ProfileError(f"{spec.label} cannot be profiled here. {error}") from None
 
 
 def _recorder(engine: Engine, folder: Path) -> Recorder:
+    refuse_unprofilable([engine.spec])
     if adapter_of(engine.spec.kind).has_profile_routes:
         return RouteRecorder(engine.client, folder)
-    if not (devices := gpus()):
-        raise ProfileError("It is profiled through CUPTI, which needs an NVIDIA GPU.")
-    built_library()  # Raises the reason, if the engine had to start without it.
-    return CuptiRecorder(folder, devices[0].name)
+    return CuptiRecorder(folder, gpus()[0].name)
 
 
 class _Settling:

@@ -34,7 +34,8 @@ class Finding(Struct, frozen=True, kw_only=True):
 class Diagnosis(Struct, frozen=True, kw_only=True):
     """One limit on a cell's speed."""
 
-    # memory_bandwidth, compute, host, front_end, kv_capacity, batch_limit, cpu or unclear
+    # memory_bandwidth, compute, host, front_end, kv_capacity, batch_limit, cpu or unclear.
+    # A checkup adds prefix_cache, long_prompts and rate_limit.
     bound: str
     message: str
     advice: str = ""

@@ -88,6 +88,8 @@ class Metrics(Struct, frozen=True, kw_only=True):
     late_tokens_per_s: float | None = None  # Per request, over the last fifth of the load.
     steady_window_s: float | None = None
     achieved_concurrency: float | None = None  # Mean requests in flight, ramp and tail included.
+    most_streaming: int | None = None  # The most requests that got tokens at one time.
+    running_limit: int | None = None  # The same, if others had to wait for one of those to end.
     tokens_per_chunk: float | None = None
     ttft_ms: Distribution = Distribution()
     tpot_ms: Distribution = Distribution()

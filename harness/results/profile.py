@@ -57,4 +57,5 @@ class Profile(Struct, frozen=True, kw_only=True):
     rate: float | None = None
     trace: str  # Relative to the run folder.
     output_tokens: int | None
+    batch: float | None = None  # Mean requests that were streaming, as the client saw them.
     summary: TraceSummary

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
+from harness.results.checkup import Checkup
 from harness.results.engines import Agreement, EngineRecord, Fidelity
 from harness.results.findings import Diagnosis, Finding, Severity, Verdict
 from harness.results.metrics import Metrics
@@ -171,6 +172,8 @@ class Results(Struct, frozen=True, kw_only=True):
     verification: tuple[Verification, ...] = ()
     watch: tuple[Watch, ...] = ()
     derived_workload: DerivedWorkload | None = None
+    checkup: Checkup | None = None
+    checkup_probes: tuple[Cell, ...] = ()  # Its experiments. `cells` has only its ramp.
     profiles: tuple[Profile, ...] = ()
     notes: tuple[str, ...] = ()
 

@@ -10,6 +10,7 @@ from harness.load.records import Records
 from harness.metrics.compute import measure
 from harness.metrics.slo import Slo
 from harness.metrics.timing import sustained_rate
+from harness.metrics.waves import most_at_once, running_limit
 from harness.models.ceilings import ceiling
 from harness.models.loaded import LoadedModel
 from harness.plan.schedule import PlannedCell
@@ -117,6 +118,9 @@ def assess(
             return None
 
     metrics = measure(records, known.slo)
+    if metrics.ttft_ms.p50 is not None:  # Otherwise the stream hides when requests run.
+        limit = optional("The waves", lambda: running_limit(records))
+        metrics = replace(metrics, most_streaming=most_at_once(records), running_limit=limit)
     telemetry = chart = doubt = None
     attached = not (known.engine and known.engine.command)
     if samples and (screened := optional("Telemetry", lambda: screen(samples, records, attached))):

@@ -1,10 +1,13 @@
 """The runner measures one cell at a time. Each command has a chooser that picks the cells."""
 
+import asyncio
+import math
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +21,7 @@ from harness.load.run import run_load
 from harness.models.synthetic import PREFIX
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.precision import BYTES_PER_VALUE
-from harness.profiling.capture import capture, refuse_running_servers
+from harness.profiling.capture import capture, refuse_unprofilable
 from harness.progress import Progress
 from harness.protocols.outcome import Outcome
 from harness.results.findings import SERVED_BY_ALL, Verdict
@@ -45,7 +48,7 @@ def run(schedule: Schedule, choose: Chooser[Answer], setup: Setup) -> tuple[Resu
         async with open_runner(schedule, setup) as runner:
             answer = await choose(runner)
             await runner.servers.judge_fidelity()
-            runner.journal.change(complete=True)
+            runner.journal.change(complete=not runner.cut_short)
             return runner.journal.results, answer
 
     with writing_to(setup.folder):
@@ -81,6 +84,12 @@ def _scratch_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _may_be_down(records: Records) -> bool:
+    """Return whether requests failed, other than at a rate limit, which a probe would only hit."""
+    failed = records.requests[records.requests["outcome"] > Outcome.CANCELLED]
+    return bool((failed["status"] != HTTPStatus.TOO_MANY_REQUESTS).any())
+
+
 @dataclass
 class Runner:
     """Measures the cells that a chooser asks for, and records them in the run folder."""
@@ -91,6 +100,8 @@ class Runner:
     pool: Pool
     scratch: Path
     rates: DeviceRates | None = None
+    cut_short: bool = False  # A chooser sets this if it ran out of time with loads unmeasured.
+    announces_cells: bool = True  # False for a chooser that shows its cells in its own way.
 
     async def measure(self, planned: PlannedCell) -> Cell:
         """Measure one cell, starting its engine if needed. The cell need not be in the plan.
@@ -116,10 +127,20 @@ class Runner:
         if server.engine and server.engine.record.error:
             self.journal.set_engine(server.engine.record)
         self.journal.add_cell(cell)
-        if not cell.is_slice or cell.verdict is Verdict.INVALID:
+        if self.announces_cells and (not cell.is_slice or cell.verdict is Verdict.INVALID):
             brief = f"{planned}: {cells.in_brief(cell)}"
             self.journal.tell(Progress(stage=str(planned), note=brief))
         return cell
+
+    async def measure_within(self, planned: PlannedCell, seconds: float) -> Cell | None:
+        """Measure a cell, or drop it and return None if it does not end in time."""
+        if seconds == math.inf or self.journal.find(planned):
+            return await self.measure(planned)
+        try:
+            async with asyncio.timeout(seconds):
+                return await self.measure(planned) if seconds > 0 else None
+        except TimeoutError:
+            return None
 
     async def _warm_up(self, server: Server, planned: PlannedCell) -> None:
         """Warm up once per shape of load, or before every cell if the plan gives a count."""
@@ -183,7 +204,7 @@ class Runner:
         workload, load = (step.workload, step.load) if timed else step.warmup(server.spec.body)
         nonce = self._nonce(planned, f"{'repeat' if timed else 'warm-up'} {planned.repeat}")
         stage = str(planned) if timed else planned.doing("warming up")
-        fleeting = timed and step.is_slice
+        fleeting = timed and (step.is_slice or not self.announces_cells)
         watchdog = Watchdog(server, load.timeout_s)
 
         def relay(progress: Progress) -> None:
@@ -197,7 +218,7 @@ class Runner:
         records = await watchdog.watch(
             run_load(server.target(step), workload, load, nonce, folder, relay, self.pool)
         )
-        if records and (records.requests["outcome"] > Outcome.CANCELLED).any():
+        if records and _may_be_down(records):
             await server.examine(load.timeout_s)
         return records
 
@@ -243,7 +264,7 @@ class Runner:
         journal, step = self.journal, planned.step
         server = await self.servers.ready_for(planned)
         with journal.aside(f"Profiling {planned.engine.label}"):
-            refuse_running_servers([planned.engine])
+            refuse_unprofilable([planned.engine])
             await self._warm_up(server, planned)
             if obstacle := server.obstacle(step):
                 raise UsageError(f"There is no profile of {step.point}. {obstacle}")

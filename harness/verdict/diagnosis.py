@@ -3,7 +3,9 @@
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from harness.precision import Precision
 from harness.results.engines import EngineRecord
 from harness.results.findings import Diagnosis, Verdict
 from harness.results.run import Cell
@@ -41,22 +43,44 @@ class Advice(Struct, frozen=True, kw_only=True):
     host: str = "`tokendyno profile` shows the gaps between kernels."
     kv_capacity: str = "Give the KV cache more memory, or send fewer or shorter requests."
     batch_limit: str = "Raise the server's limit on concurrent sequences."
+    prefix_cache: str = "Switch on the server's prefix cache."
+    long_prompts: str = "Switch on chunked prefill, or make its chunks smaller."
+    rate_limit: str = "Ask whoever runs the server or its gateway for a higher limit."
+    static_batches: str = "Switch on continuous batching."
+    narrow_kv: str = ""  # The flags that quantise its KV cache.
+    # For a limit, a pattern of the flags that make it worse. Those in use are named.
+    harmful_flags: dict[str, str] = {}
+
+    def for_engine(self, engine: EngineRecord) -> "Advice":
+        """Add the steps that depend on the engine's settings, so that none is already taken."""
+        texts = {"host": self.host, "kv_capacity": self.kv_capacity}
+        if self.narrow_kv and engine.precision is None:
+            texts["kv_capacity"] += f" If the cache is not quantised yet, try {self.narrow_kv}."
+        elif self.narrow_kv and not _has_narrow_kv(engine):
+            texts["kv_capacity"] += f" Or try {self.narrow_kv}."
+        for bound, pattern in self.harmful_flags.items():
+            if used := re.findall(pattern, " ".join(engine.command)):
+                texts[bound] = f"Leave out {' and '.join(used)}."
+        return replace(self, **texts)
 
 
 def diagnose(
     cell: Cell, engine: EngineRecord | None, advice: Advice | None = None
 ) -> tuple[Diagnosis, ...]:
     """List what limited a cell, likeliest first. An invalid cell gets no diagnosis."""
-    telemetry = cell.telemetry
-    if telemetry is None or cell.verdict == Verdict.INVALID:
+    if cell.verdict == Verdict.INVALID:
         return ()
     engine = engine or EngineRecord(label=cell.engine, kind="")
-    advice = advice or Advice()
+    advice = (advice or Advice()).for_engine(engine)
+    if (telemetry := cell.telemetry) is None:
+        return tuple(filter(None, [_waves(cell, engine, advice)]))
     front_end = _front_end(cell, telemetry, advice)
     limits = [
         front_end,
-        _kv_capacity(cell, telemetry, advice) or _batch_limit(cell, telemetry, engine, advice),
-        None if front_end else _host(cell, telemetry, advice) or _device(cell, telemetry),
+        _kv_capacity(cell, telemetry, advice)
+        or _batch_limit(cell, telemetry, engine, advice)
+        or (_waves(cell, engine, advice) if telemetry.server.batch is None else None),
+        None if front_end else _host(cell, telemetry, advice) or _device(cell, telemetry, engine),
     ]
     found = [limit for limit in limits if limit]
     if not found and cell.inputs_per_s is None:  # Embeddings have no ceiling to be judged by.
@@ -80,8 +104,8 @@ def up_to_date(cell: Cell) -> tuple[Diagnosis, ...]:
 def bound_by_setting(cell: Cell) -> Diagnosis | None:
     """Return the limit on a cell that one of its engine's settings would lift, if there is one."""
     for limit in cell.diagnosis:
-        # A slow host is a matter of settings only for an engine that has CUDA graphs to size.
-        fixed = limit.bound == "host" and "graph" not in limit.advice.lower()
+        # A slow host is a matter of settings only where the advice names a flag.
+        fixed = limit.bound == "host" and "--" not in limit.advice
         spare = limit.message.startswith(NEARLY_SATURATED)
         if limit.bound in SETTING_LIMITS and not fixed and not spare:
             return limit
@@ -166,11 +190,11 @@ def _batch_limit(
     A queue alone is not enough, since a burst of prompts leaves one too.
     """
     server = telemetry.server
-    slots, in_flight = engine.settings.get("slots", "").replace(",", ""), cell.achieved_concurrency
-    if server.batch is None and slots.isdigit() and (in_flight or 0) * FULL > int(slots):
+    slots, in_flight = slots_of(engine), cell.achieved_concurrency
+    if server.batch is None and slots and (in_flight or 0) * FULL > slots:
         return Diagnosis(  # It has no counters, but its settings say enough.
             bound="batch_limit",
-            message=f"Bound by its own batch limit: it runs {int(slots):,} at once, and "
+            message=f"Bound by its own batch limit: it runs {slots:,} at once, and "
             f"{in_flight:,.1f} requests were in flight on average.",
             advice=advice.batch_limit,
         )
@@ -185,11 +209,11 @@ def _batch_limit(
             f"while {server.batch:,.1f} ran.",
             advice="Use --batching continuous.",
         )
-    if slots.isdigit() and cell.concurrency and peak <= cell.concurrency <= int(slots):
+    if cell.concurrency and peak <= cell.concurrency <= (slots or peak):
         return None  # Every stream had a slot.
-    if slots.isdigit() and peak >= FULL * int(slots):
-        evidence = f"its batch reached the limit of {int(slots):,}"
-    elif not slots.isdigit() and server.peak_batch and server.batch >= LEVEL_BATCH * peak:
+    if slots and peak >= FULL * slots:
+        evidence = f"its batch reached the limit of {slots:,}"
+    elif not slots and server.peak_batch and server.batch >= LEVEL_BATCH * peak:
         evidence = f"its batch stayed at {peak:,.0f} or just under"
     else:
         return None
@@ -198,6 +222,24 @@ def _batch_limit(
         message=f"Bound by its own batch limit: {evidence} while {waited}.",
         advice=advice.batch_limit,
     )
+
+
+def _waves(cell: Cell, engine: EngineRecord, advice: Advice) -> Diagnosis | None:
+    """Blame the batch limit if first tokens came in waves, or KV memory if slots stayed free."""
+    if not (running := cell.running_limit):
+        return None
+    evidence = f"it ran {running:,} at once, and the others waited for one of those to end"
+    if running < (slots := slots_of(engine) or 0):
+        message = f"Bound by KV capacity, probably: it has {slots:,} slots, yet {evidence}."
+        return Diagnosis(bound="kv_capacity", message=message, advice=advice.kv_capacity)
+    message = f"Bound by its own batch limit: {evidence}."
+    return Diagnosis(bound="batch_limit", message=message, advice=advice.batch_limit)
+
+
+def slots_of(engine: EngineRecord) -> int | None:
+    """Return the batch limit that the engine was given, or that the server told us."""
+    slots = engine.settings.get("slots", "").replace(",", "")
+    return int(slots) if slots.isdigit() else None
 
 
 def _host(cell: Cell, telemetry: Telemetry, advice: Advice) -> Diagnosis | None:
@@ -213,7 +255,7 @@ def _host(cell: Cell, telemetry: Telemetry, advice: Advice) -> Diagnosis | None:
     return Diagnosis(bound="host", message=f"{message}.", advice=advice.host)
 
 
-def _device(cell: Cell, telemetry: Telemetry) -> Diagnosis | None:
+def _device(cell: Cell, telemetry: Telemetry, engine: EngineRecord) -> Diagnosis | None:
     """Blame memory bandwidth or compute if either, or the two together, are near the peak."""
     shares = _device_shares(cell, telemetry)
     if shares is None:
@@ -226,31 +268,53 @@ def _device(cell: Cell, telemetry: Telemetry) -> Diagnosis | None:
         return Diagnosis(
             bound="memory_bandwidth",
             message=f"{mostly} by memory bandwidth: {evidence}.",
-            advice=_fewer_bytes(cell),
+            advice=_fewer_bytes(cell, engine),
         )
     return Diagnosis(
         bound="compute",
         message=f"{mostly} by compute: {evidence}.",
-        advice="A wider batch will add little. Prefix caching, or narrower matrix products such "
-        "as FP8, leave less to do.",
+        advice=_less_compute(engine),
     )
 
 
-def _fewer_bytes(cell: Cell) -> str:
+def _has_narrow_weights(engine: EngineRecord) -> bool:
+    if engine.precision:
+        return engine.precision.quantised
+    told = engine.settings.get("dtype", "")
+    return Precision.of(told).weight_bits is not None and Precision.of(told).quantised
+
+
+def _has_narrow_kv(engine: EngineRecord) -> bool:
+    return engine.precision is not None and engine.precision.quantised_kv
+
+
+def _less_compute(engine: EngineRecord) -> str:
+    steps = ["A wider batch will add little."]
+    if engine.settings.get("prefix cache") == "off":
+        steps.append("Prefix caching leaves less to do.")
+    if not _has_narrow_weights(engine):
+        unless = "" if engine.precision else ", if it does not use them yet"
+        steps.append(f"Narrower matrix products, such as FP8, are faster{unless}.")
+    return " ".join(steps if steps[1:] else [*steps, "It needs a faster device, or more of them."])
+
+
+def _fewer_bytes(cell: Cell, engine: EngineRecord) -> str:
     cache = cell.ceiling.cache_read_share if cell.ceiling else None
+    wide_weights, wide_kv = not _has_narrow_weights(engine), not _has_narrow_kv(engine)
     if cache is None:
-        return (
-            "A wider batch shares each read of the weights, and narrower weights or KV values "
-            "mean fewer bytes."
-        )
+        parts = [name for name, wide in (("weights", wide_weights), ("KV values", wide_kv)) if wide]
+        narrower = f", and narrower {' or '.join(parts)} mean fewer bytes" if parts else ""
+        return f"A wider batch shares each read of the weights{narrower}."
     if cache > 0.5:
+        steps = "Narrower KV values or shorter contexts" if wide_kv else "Shorter contexts"
         return (
             f"The requests' caches are an estimated {cache:.0%} of those bytes, so a wider batch "
-            "will add little. Narrower KV values or shorter contexts mean fewer."
+            f"will add little. {steps} mean fewer."
         )
+    narrower = ", and narrower weights mean fewer" if wide_weights else ""
     return (
         f"The weights are an estimated {1 - cache:.0%} of those bytes. A wider batch shares each "
-        "read of them, and narrower weights mean fewer."
+        f"read of them{narrower}."
     )
 
 

@@ -32,7 +32,7 @@ from reports.document import (
 from reports.grouping import grouped
 from reports.numbers import MISSING, listed
 from reports.views import capacity
-from reports.views.bench import answer, bottlenecks, findings, measurements, ranking, setup
+from reports.views.bench import answer, bottlenecks, causes, findings, measurements, ranking, setup
 from reports.views.bench.grid import Grid, grid_of
 from reports.views.bench.next_step import step
 from reports.views.report import title
@@ -146,9 +146,10 @@ def comparison_document(
     unfair = [
         each for name, run in runs.items() for each in findings.handicaps(run, f" (in {name})")
     ]
+    why = [Paragraph(sentence) for sentence in causes.sentences(grid)]
     blocks = [
         *unfair,
-        *(doubts or [*answer.blocks(grid), *findings.caveat(results)]),
+        *(doubts or [*answer.blocks(grid), *why, *findings.caveat(results)]),
         *intended,
         *section("What differs", differences(runs)),
         *section("Capacity", capacity.blocks(results.capacity)),
@@ -157,7 +158,7 @@ def comparison_document(
         FileOnly([*setup.definitions(), *section("Reproduce", commands)]),
     ]
     models = dict.fromkeys(title(found) for found in runs.values())
-    opening = doubts or [*answer.in_brief(grid), *findings.caveat(results)]
+    opening = doubts or [*answer.in_brief(grid), *why, *findings.caveat(results)]
     summary = _summary(
         runs,
         results,

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from harness.gate.decision import Breakdown, Check, Decision, Figure, Outcome
+from harness.gate.decision import Check, Decision, Outcome
 from harness.results.metrics import CONFIDENCE
+from harness.verdict.breakdown import Breakdown, Figure
 from reports.document import (
     Block,
     Document,

@@ -17,10 +17,11 @@ from reports.document import (
     with_cell_defined,
 )
 from reports.numbers import counted, listed
-from reports.views import capacity, size, tune, verify, watch
+from reports.views import capacity, checkup, size, tune, verify, watch
 from reports.views.bench import (
     answer,
     bottlenecks,
+    causes,
     columns,
     fidelity,
     findings,
@@ -57,8 +58,15 @@ def run_document(results: Results, run: Path | None = None) -> Document:
         case Command.PROFILE if results.profiles and not results.cells:
             own = profiles.summary(results.profiles)
             blocks = _blocks(results, grid, own.answer)
+        case Command.BENCH if results.checkup:
+            own = checkup.summary(results, results.checkup, grid)
+            blocks = _blocks(results, grid, checkup.opening(own))
         case _:
-            opening = [*_answer(results, grid, answer.blocks), *_goodput_ranking(results, grid)]
+            opening = [
+                *_answer(results, grid, answer.blocks),
+                *map(Paragraph, _why_slower(results, grid)),
+                *_goodput_ranking(results, grid),
+            ]
             blocks, own = _blocks(results, grid, opening), _bench_summary(results, grid)
     appendix = FileOnly([*setup.definitions(), *section("Reproduce", setup.reproduction(shown))])
     caveats = [*setup.major_differences(shown), *fidelity.caveats(shown)]
@@ -67,7 +75,7 @@ def run_document(results: Results, run: Path | None = None) -> Document:
         answer=[*findings.warnings(shown), *own.answer],
         alarms=[*findings.alarms(shown.environment.engines, grid), *own.alarms],
         findings=[*own.findings, *findings.in_brief(capacity.passed(shown), caveats)],
-        next_step=next_step.after(results, grid, run),
+        next_step=checkup.next_step(results, run) or next_step.after(results, grid, run),
     )
     return Document(
         title(results), with_cell_defined([*blocks, appendix]), subtitle(shown, grid), summary
@@ -85,7 +93,7 @@ def _blocks(results: Results, grid: Grid, opening: Sequence[Block]) -> list[Bloc
         *section("Capacity", capacity.blocks(results.capacity)),
         *measurements.blocks(grid),
         *section("Where the time goes", profiles.blocks(results.profiles, bool(grid.points))),
-        *section("What limits the speed", bottlenecks.blocks(grid)),
+        *section("What limits the speed", [] if results.checkup else bottlenecks.blocks(grid)),
         *late,
         *section("Findings", findings.trust(results, grid, setup.differences(results))),
     ]
@@ -107,6 +115,10 @@ def _answer(
     return [*ranked, *findings.caveat(results)]
 
 
+def _why_slower(results: Results, grid: Grid) -> list[str]:
+    return causes.sentences(grid, results.profiles, unranked(results)) if results.complete else []
+
+
 def _bench_summary(results: Results, grid: Grid) -> Summary:
     profiled = [Note(profiles.largest_classes(results.profiles))] if results.profiles else []
     return Summary(
@@ -114,7 +126,12 @@ def _bench_summary(results: Results, grid: Grid) -> Summary:
         tables=ranking.tables(results, grid, unranked(results)),
         fewest_rows=ranking.fewest_rows(grid),
         spare_columns=ranking.SPARE,
-        limits=[*speculation.in_brief(results, grid), *bottlenecks.in_brief(grid), *profiled],
+        limits=[
+            *map(Note, _why_slower(results, grid)),
+            *speculation.in_brief(results, grid),
+            *bottlenecks.in_brief(grid),
+            *profiled,
+        ],
         rest=["the other tables", *(["the profiles"] if results.profiles else [])],
     )
 

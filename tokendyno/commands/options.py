@@ -277,7 +277,7 @@ def with_run_options(command: Command, without: Collection[str] = ()) -> Command
     @functools.wraps(command)
     def gather(**values: Any) -> None:
         options = RunOptions(**{each.name: values.pop(each.name) for each in shared})
-        _refuse_model_as_plan(options.plan_file)
+        refuse_model_as_plan(options.plan_file)
         command(options, **values)
 
     gather.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -289,7 +289,7 @@ def with_run_options_but(*names: str) -> Callable[[Command], Command]:
     return functools.partial(with_run_options, without=names)
 
 
-def _refuse_model_as_plan(file: Path | None) -> None:
+def refuse_model_as_plan(file: Path | None) -> None:
     """Catch a model given in place of the plan file, which is where `serve` and `fit` take it."""
     if file and file.suffix.lower() != ".toml" and not os.path.exists(file):
         raise UsageError(f"There is no plan file {file}. If it is a model, write --model {file}")

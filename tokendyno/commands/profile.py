@@ -19,8 +19,8 @@ def profile(
     """Profile engines under steady load, and compare their kernels.
 
     It times nothing, because a profiler slows what it watches; `bench --profile` does both. The
-    traces go to the run folder's traces/, for Perfetto and TensorBoard. It exits with 4 if an
-    engine could not be profiled.
+    traces go to the run folder's traces/, for Perfetto and TensorBoard. It refuses an engine that
+    cannot be profiled here, and exits with 4 if a capture fails.
 
     \b
     Examples:
@@ -28,7 +28,7 @@ def profile(
       tokendyno profile --engine ref --engine 'eager=ref --no-graphs' --concurrency 1
     """
     from harness.plan.schedule import make_schedule
-    from harness.profiling.capture import default_streams, refuse_running_servers
+    from harness.profiling.capture import default_streams, refuse_unprofilable
     from harness.results.run import Command
     from harness.run.bench import enumerate_cells
     from tokendyno.commands.running import run_and_exit
@@ -37,7 +37,8 @@ def profile(
     if not (options.asked.plan_file or options.concurrency or options.rate or options.replay):
         settings["concurrency"] = default_streams()
     schedule = make_schedule(options.asked.plan(**settings))
-    refuse_running_servers(schedule.engines)
+    if not schedule.plan.placed:  # Only a node knows its own device.
+        refuse_unprofilable(schedule.engines)
     wanted = len(list(schedule.cells(schedule.engines, range(1))))
     choose = partial(enumerate_cells, timed=False)
     run_and_exit(

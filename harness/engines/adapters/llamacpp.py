@@ -142,9 +142,14 @@ class Llamacpp(GgufAdapter):
     advice = Advice(
         host="llama-server samples and streams each slot on the CPU between steps. "
         "llama-batched-bench shows what its kernels alone can do.",
-        kv_capacity="Raise --ctx-size, or try --cache-type-k q8_0 --cache-type-v q8_0.",
+        kv_capacity="Raise --ctx-size.",
+        narrow_kv="--cache-type-k q8_0 --cache-type-v q8_0",
         batch_limit="Raise --parallel, and --ctx-size with it.",
+        prefix_cache="Start it with --cache-prompt, in place of --no-cache-prompt.",
+        long_prompts="Lower --batch-size.",
+        static_batches="Start it without --no-cont-batching.",
     )
+    prefill_chunk = 2048
 
     @classmethod
     async def recognise(cls, client: Client, card: Json) -> Identity | None:

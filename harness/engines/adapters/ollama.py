@@ -71,7 +71,13 @@ class Ollama(GgufAdapter):
     context_flag = "OLLAMA_CONTEXT_LENGTH"
     kv_flags: ClassVar = {kv: ("--kv-cache-dtype", kv) for kv in ("q8_0", "q4_0")}
     predictor = RawPredictor
-    advice = Advice(batch_limit="Raise OLLAMA_NUM_PARALLEL, which is 1 unless it is set.")
+    advice = Advice(
+        batch_limit="Raise OLLAMA_NUM_PARALLEL, which is 1 unless it is set.",
+        prefix_cache="It has no switch for that, and keeps one prompt per slot. If it has other "
+        "users, raise OLLAMA_NUM_PARALLEL.",
+        long_prompts="Lower the model's num_batch parameter, which is 512 unless it is set.",
+    )
+    prefill_chunk = 512
 
     @classmethod
     async def recognise(cls, client: Client, card: Json) -> Identity | None:

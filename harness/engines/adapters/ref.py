@@ -76,10 +76,20 @@ class Ref(Adapter):
         ),
     )
     advice = Advice(
-        host="Leave out --no-graphs and --no-overlap, or else try a faster CPU.",
-        kv_capacity="Raise --kv-cache-bytes, and use --kv paged.",
+        host="Try a faster CPU.",
+        kv_capacity="Raise --kv-cache-bytes.",
         batch_limit="Raise --max-num-seqs.",
+        prefix_cache="Start it with --prefix-cache, in place of --no-prefix-cache.",
+        long_prompts="Start it with --chunked-prefill, in place of --no-chunked-prefill, or else "
+        "lower --max-num-batched-tokens.",
+        rate_limit="Raise --max-queue, or the limit of a gateway in front of it.",
+        static_batches="Use --batching continuous.",
+        harmful_flags={
+            "host": "--no-graphs|--no-overlap",
+            "kv_capacity": r"--kv[= ]contiguous\S*",
+        },
     )
+    prefill_chunk = 512
 
     @classmethod
     async def recognise(cls, client: Client, card: Json) -> Identity | None:

@@ -124,9 +124,12 @@ class Sglang(Adapter):
         front_end="Try 'sglang --tokenizer-worker-num {processes}'.",
         host="Give it CUDA graphs for its whole batch with --cuda-graph-max-bs-decode. If it has "
         "them and its overlap scheduler is on, only a faster CPU helps.",
-        kv_capacity="Raise --max-total-tokens, or try --kv-cache-dtype fp8_e4m3.",
+        kv_capacity="Raise --max-total-tokens.",
+        narrow_kv="--kv-cache-dtype fp8_e4m3",
         batch_limit="Raise --max-running-requests.",
+        prefix_cache="Start it without --disable-radix-cache.",
     )
+    prefill_chunk = None  # By default it runs all of a prompt's chunks before any stream.
 
     @classmethod
     async def recognise(cls, client: Client, card: Json) -> Identity | None:

@@ -118,11 +118,18 @@ class Vllm(Adapter):
     )
     advice = Advice(
         front_end="Try 'vllm --api-server-count {processes}'.",
-        host="Give it CUDA graphs for its largest steps with --cudagraph-capture-sizes, and no "
-        "--enforce-eager. If it has them, only a faster CPU helps.",
-        kv_capacity="Raise --kv-cache-memory-bytes, or try --kv-cache-dtype fp8.",
+        host="Give it CUDA graphs for its largest steps with --cudagraph-capture-sizes. "
+        "If it has them, only a faster CPU helps.",
+        kv_capacity="Raise --kv-cache-memory-bytes.",
+        narrow_kv="--kv-cache-dtype fp8",
         batch_limit="Raise --max-num-seqs.",
+        prefix_cache="Start it with --enable-prefix-caching, in place of "
+        "--no-enable-prefix-caching.",
+        long_prompts="Start it with --enable-chunked-prefill, in place of "
+        "--no-enable-chunked-prefill, or else lower --max-num-batched-tokens.",
+        harmful_flags={"host": "--enforce-eager"},
     )
+    prefill_chunk = 8192
 
     @classmethod
     async def recognise(cls, client: Client, card: Json) -> Identity | None:

@@ -8,16 +8,18 @@ from msgspec.structs import replace
 from harness.profiling.kernel_classes import CLASSES
 from harness.results.profile import Profile, TraceSummary
 from harness.results.run import Point
+from harness.verdict.breakdown import Observed, scheduling_cause
 from reports.charts.chart import Chart, Stack, Stacks
 from reports.document import Block, Details, Heading, Note, Notes, Paragraph, Summary, Table, Tone
 from reports.grouping import grouped
-from reports.numbers import counted, listed, percent
+from reports.numbers import counted, listed, number, percent
 from reports.views import trace
 
 TOP_KERNELS = 5
 MOST_NAMED = 6
 MOST_OVERVIEWS = 2  # More would crowd the table out of a summary.
 FEWEST_ROWS = 4
+NOTABLY_SLOWER = 1.15  # One window has no interval, so a smaller difference is not explained.
 
 
 def blocks(profiles: Sequence[Profile], folded: bool = True) -> list[Block]:
@@ -49,12 +51,35 @@ def largest_classes(profiles: Sequence[Profile]) -> str:
     return f"On {load}, the most time goes to {listed(largest, MOST_NAMED)}."
 
 
+def slowest(profiles: Sequence[Profile]) -> str | None:
+    """Say why the slowest engine at the last load takes longer per token than the fastest."""
+    *_, (load, rivals) = _by_load(profiles).items()
+    sides, per_token = trace.class_times(_summaries(rivals))
+    if len(rivals) < 2 or not per_token:
+        return None
+    by_time = sorted(zip(rivals, sides, strict=True), key=lambda pair: sum(pair[1].values()))
+    (fast, least), (slow, most) = by_time[0], by_time[-1]
+    ratio = sum(most.values()) / (sum(least.values()) or 1)
+    if load.concurrency is None or ratio < NOTABLY_SLOWER:
+        return None  # At a set rate, the arrivals set the time per token.
+    cause = scheduling_cause(Observed(profile=fast), Observed(profile=slow))
+    if cause is None:
+        grown = {name: time_us - least.get(name, 0) for name, time_us in most.items()}
+        name = max(grown, key=grown.__getitem__)
+        what = "the device waits" if name == trace.IDLE else f"its {name} kernels take"
+        cause = f"{what} {number(grown[name])} µs more per token"
+    return (
+        f"Under the profiler, {slow.engine} is slower than {fast.engine} on {load} "
+        f"({number(ratio)}× the time per token) because {cause}."
+    )
+
+
 def summary(profiles: Sequence[Profile]) -> Summary:
     """Summarise the profiles of the last load."""
     *others, rivals = _by_load(profiles).values()
     table = trace.side_by_side([profile.engine for profile in rivals], _summaries(rivals))
     return Summary(
-        answer=[Paragraph(largest_classes(profiles), Tone.STRONG)],
+        answer=[Paragraph(slowest(profiles) or largest_classes(profiles), Tone.STRONG)],
         tables=[
             _without_middle(table, count) for count in range(len(table.rows), FEWEST_ROWS - 1, -1)
         ]

@@ -1,0 +1,1 @@
+"""Checks a running server within a budget: how fast it is, and which setting holds it back."""
