@@ -58,7 +58,8 @@ def _diagnosis(span: Span, points: Iterable[Span], engine: EngineRecord) -> tupl
         return limits
     start_s, worst = max(_stretches(points), key=lambda each: each[1].areas.get("queue", 0.0))
     if worst.seen_s >= PEAK_S / 2 and (limits := _limits(worst, engine)):
-        when = f"That was {in_words(start_s)} into the watch, for {in_words(worst.duration_s)}."
+        stretch = f"from {in_words(start_s)} to {in_words(start_s + worst.duration_s)}"
+        when = f"That was when the queue was longest, {stretch} into the watch."
         return tuple(replace(limit, message=f"{limit.message} {when}") for limit in limits)
     use = span.use()
     seen = "the server reports no queue"

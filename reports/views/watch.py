@@ -90,7 +90,8 @@ def document(results: Results, run: Path | None, title: str) -> Document:
         findings=[*remarks, *unshown],
         rest=["the percentiles"],
     )
-    return Document(title, blocks, _subtitle(results), summary)
+    named = any(engine.model for engine in results.environment.engines)
+    return Document(title if named else "Watch", blocks, _subtitle(results), summary)
 
 
 def means_table(moments: dict[str, Moment], caption: str = "") -> Table:
