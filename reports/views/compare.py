@@ -126,6 +126,8 @@ def comparison_document(
     runs: Runs, allow_different: Collection[Aspect] = (), paths: Sequence[Path] = ()
 ) -> Document:
     """Build the comparison. `paths` are the runs' locations, for the suggested command."""
+    if watch := next((name for name, run in runs.items() if run.watch), None):
+        raise UsageError(f"{watch} is a watch, which has no cells to compare. Use `report` on it.")
     results = merged(runs)
     grid = _grid(runs, results)
     doubts = [

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -86,6 +87,8 @@ def test_it_only_reads_and_prints_a_bench_command_that_works(cli, server, no_cha
     assert planned.code == 0, planned.err
     assert str(seen["requests"]) in cli("report", "a run", "--format", "csv").out
     assert cli("report", "a run", "--format", "vllm").code == 2
+    shutil.copytree("a run", "another")
+    assert "is a watch" in cli("compare", "a run", "another").err
     for words in (["watch", server.url], ["bench", "--engine", server.url, "--resume"]):
         refused = cli(*words, "--out", "a run")
         assert refused.code == 2 and "holds a watch" in refused.err
