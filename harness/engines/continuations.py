@@ -22,6 +22,7 @@ from harness.engines.engine import Engine
 from harness.engines.logprobs import OPENAI_TOP_TOKENS, Choice, NoAnswer, Predictor, Prompt, parse
 from harness.engines.probe import Match, compare_tokenizers
 from harness.load.target import Target
+from harness.models.synthetic import PREFIX
 from harness.protocols import completions
 from harness.protocols.outcome import Outcome
 from tokendyno_errors import UsageError
@@ -193,6 +194,7 @@ async def _with_streamed(found: Answers, engine: Engine, target: Target) -> Answ
         texts = await stream(PROMPTS, ANSWER_TOKENS)
         answers = tuple(None if text is None else Answer(text) for text in texts)
     streamed = await stream(OPENINGS, OPENING_TOKENS)
+    is_random = engine.random_weights or (engine.record.model or "").startswith(PREFIX)
     has_logprobs = any(answer and answer.steps for answer in answers)
     return replace(
         found,
@@ -200,6 +202,7 @@ async def _with_streamed(found: Answers, engine: Engine, target: Target) -> Answ
         templated=templated,
         endpoint=protocol.name,
         streamed=streamed,
+        template_tokens=(target.prompt_overhead or 0) if is_random and protocol.templated else None,
         streamed_again=() if has_logprobs else await stream(OPENINGS, OPENING_TOKENS),
     )
 

@@ -74,6 +74,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     outcome: Literal["pass", "fail", "unknown"]
     reason: str
     probes: int = 0  # Sent under load.
+    unanswered: int = 0  # Of those.
     crosstalk: int = 0  # Replies that held another request's code.
     recall_alone: float | None = None
     recall_loaded: float | None = None
@@ -92,9 +93,12 @@ class Verification(Struct, frozen=True, kw_only=True):
         """What a small dose of probes that found no fault has covered, in words."""
         if not self.probes:
             return f"There was no time for probes at {self.load}. Run tokendyno verify."
-        found = f"{self.probes:,} probes at {self.load} found no fault"
+        if self.unanswered == self.probes:
+            return f"Probes at {self.load} showed nothing. {self.reason}"
+        lost = f", and {self.unanswered:,} more got no answer" if self.unanswered else ""
+        found = f"{self.probes - self.unanswered:,} probes at {self.load} found no fault{lost}"
         if not self.recall_alone:
-            return f"{found}, but the model recalled no code, so they show little."
+            return f"{found}. The model recalled no code, so they show little."
         deepest = max((each.prompt_tokens for each in self.depths if each.loaded.total), default=0)
         more = "" if self.outcome == "pass" else " That is no pass: for one, run tokendyno verify."
-        return f"{found}, with prompts of up to {deepest:,} tokens.{more}"
+        return f"{found}. Their prompts had up to {deepest:,} tokens.{more}"

@@ -85,6 +85,7 @@ def decide(evidence: Evidence) -> Verification:
         outcome="unknown",
         reason="",
         probes=len(loaded),
+        unanswered=len(loaded) - len(_answered(loaded)),
         crosstalk=sum(map(_is_crosstalk, evidence.replies)),
         recall_alone=_recalled(reply for reply in probes if not reply.loaded).share,
         recall_loaded=_recalled(loaded).share,

@@ -169,6 +169,8 @@ def _sentence(decision: Decision, allow_inconclusive: bool) -> str:
         Outcome.NOT_COMPARABLE: f"In {share}, the two sides cannot be compared.",
     }[outcome]
     advice = ADVICE.get(outcome, "")
+    if outcome is Outcome.INCONCLUSIVE and not decision.undecided():
+        advice = ""  # No load is in doubt, so more samples cannot help.
     if decision.out_of_time:
         sentence, advice = f"{sentence} {decision.out_of_time}", MORE_TIME
     if outcome is Outcome.INCONCLUSIVE and allow_inconclusive:

@@ -34,7 +34,9 @@ def no_charts(monkeypatch):
     monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: "<svg/>")
 
 
-def test_a_failed_write_stops_the_run_with_its_cause_and_the_run_resumes(cli, url):
+def test_a_failed_write_stops_the_run_with_its_cause_and_the_run_resumes(cli, url, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # The limit would cut .pyc files short.
+
     def limit_files():  # A worker's spool outgrows this, and results.json does not.
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
@@ -132,8 +134,10 @@ def test_a_run_that_recorded_neither_its_end_nor_its_slo_has_both_from_its_plan(
             plan.write(f'slo = "{slo}"\n')
     gate = ["gate", "--baseline", "strict", "--candidate", "lax", "--metric", "goodput_per_s"]
     assert cli(*gate).code == 4
-    assert cli(*gate, "--allow-different", "slo", "--margin", "90%").code == 0
-    meant = tokendyno.compare("strict", "lax", metrics=["goodput_per_s"], allow_different="slo")
+    assert cli(*gate, "--allow-different", "slo", "--margin", "90%", "--no-agreement").code == 0
+    meant = tokendyno.compare(
+        "strict", "lax", metrics=["goodput_per_s"], allow_different="slo", agreement=False
+    )
     assert meant.outcome == "pass"
 
     Path("lax/results.json").write_text(json.dumps(stored | {"cells": stored["cells"][:1]}))

@@ -119,9 +119,13 @@ def test_a_hopeless_trial_is_dropped_whatever_its_progress_is_called(cli, monkey
     assert slow.ending is Ending.DROPPED and "far behind the best" in slow.reason
 
 
-def test_a_faster_setting_with_other_answers_never_wins(cli, monkeypatch):
-    monkeypatch.setattr("harness.answers.agreement._judge_text", lambda share: (False, "No."))
-    assert "mock's answers" in lost_because("{ itl_ms = [2] }", agreement=True)
+@pytest.mark.parametrize(("agrees", "outcome"), [(False, "wrong"), (None, "unknown")])
+def test_a_faster_setting_with_other_answers_never_wins(cli, monkeypatch, agrees, outcome):
+    def judge(found, reference):
+        return replace(found, agrees=agrees, excusable=False, message="No.")
+
+    monkeypatch.setattr("harness.answers.agreement._judge_text", judge)
+    assert f"answers are {outcome}" in lost_because("{ itl_ms = [2] }", agreement=True)
 
 
 def test_a_faster_setting_over_the_kl_limit_never_wins(cli, monkeypatch):
