@@ -36,6 +36,7 @@ MAX_RATE = 20_000.0
 PILOT_STREAMS = 16
 SOLO_REQUESTS = 8
 LEAST_PROBE_REQUESTS = 10
+DRAINING = 1.5  # A probe may take this many times its length.
 LEAST_BUSY = 1 / 8  # On a server that is busy less of the time, requests hardly ever overlap.
 # At the capacity itself a figure equals its limit, and no trial could confirm it.
 CONFIRMED_SHARE = 0.9
@@ -51,7 +52,13 @@ class Pace:
     precision: float = CAPACITY_PRECISION
     enough: float = MAX_RATE  # No higher rate is probed.
     probe_s: float = math.inf  # Probes are cut to this, if they keep a few requests.
-    clock: Budget = field(default_factory=Budget)  # Once it runs out, any bracket will do.
+    wanted: Budget = field(default_factory=Budget)  # After this, twice the precision will do.
+    allowed: Budget = field(default_factory=Budget)  # No probe may run past this.
+
+    def has_time(self, probes: Sequence[Probe], seconds: float) -> bool:
+        passed, failed = bracket(probes)
+        is_narrow = passed and failed and failed <= passed * (1 + self.precision) ** 2
+        return (self.wanted if is_narrow else self.allowed).left_s >= DRAINING * seconds
 
 
 def next_rate(
@@ -152,8 +159,8 @@ class RateSearch:
             usual_s = round(least_duration_s(rate, (pilot.e2e_ms.mean or 0) / 1000), 1)
             usual_s = min(usual_s, max(self.pace.probe_s, LEAST_PROBE_REQUESTS / rate))
             seconds = slo_trials.stated_s(step.planned, rate) or usual_s
-            is_late = self.pace.clock.left_s < seconds and (at_least or all(bracket(self._probes)))
-            if self._probes and (is_late or not self._can_search(seconds)):
+            fits = self.pace.has_time(self._probes, seconds) and self._can_search(seconds)
+            if self._probes and not fits:
                 break
             cell = await self._probe(rate, seconds)
             if not self._probes[0].passed and len(self._probes) == 1 and not at_least:

@@ -147,6 +147,26 @@ def size(
     return _measure("size", *plan_sizing(asked, budget, routing, check), asked)
 
 
+def recommend(
+    plan: Location | None = None,
+    *,
+    budget: str | float | None = None,
+    max_kl: float | None = None,
+    out: Location | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Run:
+    """Run `tokendyno recommend` silently. Its answer is in `results.recommendation`."""
+    from harness.budget import Budget
+    from harness.recommend.options import plan_brief
+    from harness.recommend.run import choose
+
+    _check_max_kl(max_kl)
+    asked = _asked(plan, settings, out, resume)
+    brief = plan_brief(asked, Budget.of(budget), max_kl)
+    return _measure("recommend", brief.schedule, lambda runner: choose(brief, runner), asked)
+
+
 def predict(
     run: Run | Location, *, replicas: int = 1, routing: str = "round-robin", **settings: Any
 ) -> "list[Prediction]":

@@ -34,7 +34,8 @@ QUESTIONS = {
         "profile": "--engine ref --engine vllm --concurrency 64",
         "trace": "before.json.gz after.json.gz",
     },
-    "Which settings should I run?": {
+    "What should I deploy, and with which settings?": {
+        "recommend": "--engine vllm --rate 100 --slo ttft.p99=500ms",
         "tune": "--engine vllm --workload chat --budget 30m",
     },
     "How much hardware does it take, and at what price?": {

@@ -11,6 +11,7 @@ from harness.results.engines import Agreement, EngineRecord, Fidelity
 from harness.results.findings import Diagnosis, Finding, Severity, Verdict
 from harness.results.metrics import Metrics
 from harness.results.profile import Profile
+from harness.results.recommendation import Recommendation, Selection
 from harness.results.sizing import Calibration, Comparison, SizeOptions, Sizing
 from harness.results.telemetry import Ceiling, Telemetry, Timeline
 from harness.results.tuning import Tuning
@@ -32,6 +33,7 @@ class Command(StrEnum):
     SIZE = "size"
     GATE = "gate"
     VERIFY = "verify"
+    RECOMMEND = "recommend"
     WATCH = "watch"
 
 
@@ -174,6 +176,8 @@ class Results(Struct, frozen=True, kw_only=True):
     derived_workload: DerivedWorkload | None = None
     checkup: Checkup | None = None
     checkup_probes: tuple[Cell, ...] = ()  # Its experiments. `cells` has only its ramp.
+    recommendation: Recommendation | None = None
+    selection: Selection | None = None
     profiles: tuple[Profile, ...] = ()
     notes: tuple[str, ...] = ()
 

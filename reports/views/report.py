@@ -17,7 +17,7 @@ from reports.document import (
     with_cell_defined,
 )
 from reports.numbers import counted, listed
-from reports.views import capacity, checkup, size, tune, verify, watch
+from reports.views import capacity, checkup, recommend, size, tune, verify, watch
 from reports.views.bench import (
     answer,
     bottlenecks,
@@ -42,6 +42,8 @@ def run_document(results: Results, run: Path | None = None) -> Document:
     shown, grid = results, grid_of(results)
     if results.made_by is Command.VERIFY and results.verification:  # It measures no cell.
         return verify.document(results, run, title(results), subtitle(results, grid))
+    if results.made_by is Command.RECOMMEND and results.selection:
+        return recommend.document(results, run, title(results))
     if results.watch:
         return watch.document(results, run, title(results))
     # A command that stopped before it had an answer is shown as a plain benchmark.

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import pytest
 
 from engine_ref.config import EngineConfig
-from harness.budget import parse_budget
+from harness.budget import Budget, parse_budget
 from harness.capacity import capacity_schedule
 from harness.engines.spec import parse_spec
 from harness.gate.inputs import names_a_run
@@ -26,6 +26,7 @@ from harness.models.gguf.export import export_gguf
 from harness.models.resolve import resolve
 from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
+from harness.recommend.options import plan_brief
 from harness.results.folder import load_results, save_results
 from harness.run.destination import Invocation
 from harness.size.run import plan_sizing
@@ -43,7 +44,7 @@ from workloads.generate.mix import read_mix
 LINES = manual.shell_lines()
 TINY = "synthetic:tiny"
 LOCAL_SERVER = "http://127.0.0.1:8000"
-MEASURING = ("bench", "gate", "capacity", "profile", "tune", "size", "verify")
+MEASURING = ("bench", "gate", "capacity", "profile", "tune", "size", "verify", "recommend")
 SMALL = ("--input-len", "8", "--output-len", "4", "--requests-per-stream", "1", "--no-telemetry")
 # A busy machine may spoil a cell or hide a verdict. It may not turn a command into bad usage.
 RAN = (0, 1, 3, 4)
@@ -79,6 +80,7 @@ def files(tmp_path_factory):
     shutil.copy(ROOT / "examples/grid.toml", folder / "plan.toml")
     tuned = 'engines = ["ref", "ref-tuned=ref --policy sjf"]'
     (folder / "runs/NAME/tuned.toml").write_text(tuned)
+    (folder / "runs/NAME/recommended.toml").write_text('model = "M"\nengines = ["vllm"]')
     for name in ("benchmarks", "docs", "examples", "studies"):
         (folder / name).symlink_to(ROOT / name)
     return folder
@@ -130,6 +132,10 @@ def check_measuring(name, arguments):
         parse_objective(given["objective"], None)
     known = {key: value for key, value in given.items() if key in RunOptions.__annotations__}
     flags = RunOptions(**{key: value for key, value in known.items() if value != ()}).flags()
+    if name == "recommend" and not given["plan_file"]:
+        flags |= {"model": offline(flags.get("model", TINY))}
+        assert plan_brief(Invocation(None, flags), Budget.of(given["budget"]), given["max_kl"])
+        return
     if name == "size":
         flags |= {"model": offline(flags.get("model", TINY))}
         asked = Invocation(None, flags)

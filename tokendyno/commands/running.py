@@ -59,6 +59,8 @@ def run_watched(
             _say(_how_to_resume(folder))
         if made_by is Command.TUNE and results and any(each.trials for each in results.tuning):
             _show_run(options)  # The best setting so far is worth having.
+        elif made_by is Command.RECOMMEND and results and results.recommendation:
+            _show_run(options)
         raise typer.Exit(ExitCode.INTERRUPTED) from None
 
 

@@ -165,6 +165,8 @@ class Ollama(GgufAdapter):
             "OLLAMA_KEEP_ALIVE": -1,
             "OLLAMA_MAX_QUEUE": MAX_QUEUE,
         }
+        if self.limits.production:
+            defaults["OLLAMA_NOPRUNE"] = 1  # Replicas share the store.
         if self.on_gpu or self.kv_types[0] != "f16":  # A quantised cache needs it.
             defaults["OLLAMA_FLASH_ATTENTION"] = 1
         variables |= {name: value for name, value in defaults.items() if name not in own}
@@ -181,7 +183,7 @@ class Ollama(GgufAdapter):
                 kv_bytes=max(self.limits.kv_bytes or 0, used_bytes),
                 prefix_cache=True,
             ),
-            notes=self.notes(),
+            notes=(*self.notes(), *self._names_to_ask_for(weights)),
         )
 
     async def load(self, client: Client, weights: Path) -> None:
@@ -227,10 +229,17 @@ class Ollama(GgufAdapter):
             notes.append("Its prefix cache cannot be switched off.")
         return tuple(notes)
 
+    def _names_to_ask_for(self, weights: Path) -> tuple[str, ...]:
+        name = _name(weights)
+        note = f"Ask it for the model {name}:{CHAT_TAG} in a chat, or else for {name}:{RAW_TAG}."
+        return (note,) if self.limits.production else ()
+
     @property
     def _store(self) -> Path:
         """This engine's own folder of links and manifests, so that parallel starts do not clash."""
-        key = f"{self.spec.label} {self.weights_path()} {self.limits.ignore_eos}"
+        # A command to deploy must find its model again, whatever the engine is then called.
+        owner = self.spec.flags if self.limits.production else self.spec.label
+        key = f"{owner} {self.weights_path()} {self.limits.ignore_eos}"
         return cache_dir() / "ollama" / f"{zlib.crc32(key.encode()):08x}"
 
     def _link_into_store(self, weights: Path) -> str:

@@ -2,15 +2,22 @@
 
 import asyncio
 import json
+import os
+import re
+import signal
+import subprocess
 import sys
+import time
+import urllib.request
 from collections.abc import Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from harness.engines.engine import start
+from harness.engines.engine import SHOWN_PORT, start
 from harness.engines.limits import Limits
+from harness.engines.process import free_port
 from harness.engines.spec import EngineSpec
 from harness.models.synthetic import SHAPES, write_checkpoint
 from workloads.request import Request
@@ -133,3 +140,25 @@ def transformers_greedy(folder, prompts, count):
     tokens = torch.nn.utils.rnn.pad_sequence(rows, True, -1, padding_side="left")
     options = {"attention_mask": tokens >= 0, "max_new_tokens": count, "do_sample": False}
     return model.generate(tokens.clamp(0), **options)[:, tokens.shape[1] :].tolist()
+
+
+@contextmanager
+def in_a_shell(printed, log):
+    """Run a printed line at a free port, and yield its URL once it serves."""
+    port = free_port()
+    line = re.sub(rf"(?<=[ :]){SHOWN_PORT}\b", str(port), printed)
+    with log.open("w") as output:
+        shell = subprocess.Popen(
+            line, shell=True, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        for _ in range(1200):
+            assert shell.poll() is None, log.read_text()
+            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models"):
+                break
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+        shell.wait()

@@ -1,28 +1,24 @@
 """The commands that `tune` and `recommend` print, started in a shell and used as a client would."""
 
+import asyncio
 import json
-import os
 import re
-import signal
-import subprocess
-import time
 import urllib.request
-from contextlib import contextmanager, suppress
 
 import openai
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from harness.engines.engine import SHOWN_PORT, whole_command
-from harness.engines.process import free_port
+from harness.engines.engine import whole_command
 from harness.engines.spec import adapter_for
 from harness.paths import private
 from harness.plan.production import for_production
 from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
 from reports.views.bench.setup import shell_line
-from tests.harness.engines.fakes import transformers_greedy
+from tests.harness.engines.fakes import in_a_shell, running, transformers_greedy
 
 SCRIPTS = (
     "😀 日本 😀 日本 😀 日本",
@@ -34,28 +30,6 @@ SCRIPTS = (
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
 
 
-@contextmanager
-def in_a_shell(printed, log):
-    """Run a printed line at a free port, and yield its URL once it serves."""
-    port = free_port()
-    line = re.sub(rf"(?<=[ :]){SHOWN_PORT}\b", str(port), printed)
-    with log.open("w") as output:
-        shell = subprocess.Popen(
-            line, shell=True, stdout=output, stderr=output, start_new_session=True
-        )
-    try:
-        for _ in range(1200):
-            assert shell.poll() is None, log.read_text()
-            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models"):
-                break
-            time.sleep(0.1)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(shell.pid, signal.SIGKILL)
-        shell.wait()
-
-
 def post(url, body):
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
@@ -63,14 +37,20 @@ def post(url, body):
         return json.load(response)
 
 
+def deployed(kind, model):
+    """The load would make a benchmark's server ignore the end token."""
+    load = {"input_len": 16, "output_len": 8, "concurrency": 1, "endpoint": "messages"}
+    tried = make_schedule(make_plan(flags={"model": str(model), "engines": [kind]} | load))
+    schedule = for_production(tried.plan, tried.steps)
+    (engine,), limits = schedule.engines, schedule.limits
+    return engine, limits, shell_line([private(word) for word in whole_command(engine, limits)])
+
+
 @pytest.mark.llamacpp
 def test_llamacpp_serves_the_original_tokenizer_text_template_and_end_token(smollm2, tmp_path):
-    load = {"input_len": 16, "output_len": 8, "concurrency": 1, "endpoint": "messages"}
-    tried = make_schedule(make_plan(flags={"model": str(smollm2), "engines": ["llamacpp"]} | load))
-    schedule = for_production(tried.plan, tried.steps)
-    (engine,), tokenizer = schedule.engines, Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
-    adapter_for(engine, schedule.limits).weights()
-    printed = shell_line([private(word) for word in whole_command(engine, schedule.limits)])
+    engine, limits, printed = deployed("llamacpp", smollm2)
+    adapter_for(engine, limits).weights()
+    tokenizer = Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
     prompts = [tokenizer.encode(text).ids for text in SCRIPTS]
     template = AutoTokenizer.from_pretrained(smollm2).apply_chat_template
     chat = template(QUESTION, add_generation_prompt=True, tokenize=False)
@@ -94,4 +74,19 @@ def test_llamacpp_serves_the_original_tokenizer_text_template_and_end_token(smol
         (reply,) = client.chat.completions.create(
             messages=QUESTION, max_tokens=99, **greedy
         ).choices
+        assert "Paris" in reply.message.content and reply.finish_reason == "stop"
+
+
+@pytest.mark.ollama
+def test_ollama_keeps_the_measured_model_and_says_what_to_ask_for(smollm2, tmp_path):
+    engine, limits, printed = deployed("ollama", smollm2)
+
+    async def measured():
+        async with running(replace(engine, label="a trial"), limits, tmp_path) as server:
+            return " ".join(server.record.notes)
+
+    name = re.search(r"\S+:chat", asyncio.run(measured()))[0]
+    with in_a_shell(printed, tmp_path / "log") as url:
+        chats = openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions
+        (reply,) = chats.create(model=name, messages=QUESTION, max_tokens=99, temperature=0).choices
         assert "Paris" in reply.message.content and reply.finish_reason == "stop"

@@ -1,5 +1,7 @@
 """The flags that each kind of engine offers to `tune`."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from harness.budget import Budget
@@ -40,7 +42,8 @@ def test_each_choice_reaches_the_command_line_once(kind, monkeypatch):
 
 
 def test_the_reference_engine_takes_every_flag_that_it_offers_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("harness.engines.spec.gpus", lambda environment: ["a GPU"])
+    gpu = SimpleNamespace(lacks_bfloat16=False)
+    monkeypatch.setattr("harness.engines.spec.gpus", lambda environment: [gpu])
     offered = choices("ref", max_kl=0.1)
     assert ("--block-size", "32") in offered
     for choice in offered:
