@@ -26,7 +26,7 @@ from harness.progress import Progress
 from harness.protocols.outcome import Outcome
 from harness.results.findings import SERVED_BY_ALL, Verdict
 from harness.results.folder import writing_to
-from harness.results.run import Cell, Results
+from harness.results.run import Cell, Command, Results
 from harness.results.telemetry import DeviceRates
 from harness.run import cells
 from harness.run.interrupts import run_to_end
@@ -65,7 +65,8 @@ async def open_runner(schedule: Schedule, setup: Setup) -> AsyncIterator["Runner
     ):
         async with Pool() as pool, aclosing(Servers(schedule, journal, Path(scratch))) as servers:
             runner = Runner(schedule, journal, servers, pool, Path(scratch))
-            if schedule.plan.telemetry and (dtype := schedule.dtype):
+            has_ceilings = schedule.plan.telemetry and setup.made_by is not Command.VERIFY
+            if has_ceilings and (dtype := schedule.dtype):
                 journal.tell(Progress(stage="measuring the device's bandwidth and matrix rate"))
                 with journal.aside("Measuring the device"):
                     runner.rates = device_rates(dtype)
