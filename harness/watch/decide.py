@@ -145,6 +145,8 @@ def _notes(span: Span) -> Iterator[str]:
     traffic = span.dialect.traffic
     if span.requests is None:
         yield "Its /metrics counts no requests, and has no lengths or TTFT."
+    elif not traffic.unfinished:
+        yield "It does not show which requests failed, so an SLO covers only their latencies."
     if traffic.decode_s:
         yield "It counts an answer's tokens when the answer ends, and no cached prompt tokens."
     if span.tpot_ms and span.count(f"{traffic.tpot}_sum") is None:

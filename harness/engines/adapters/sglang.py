@@ -111,7 +111,7 @@ class Sglang(Adapter):
         traffic=Traffic(
             input_tokens="sglang:prompt_tokens_total",
             output_tokens="sglang:generation_tokens_total",
-            unfinished=("sglang:num_aborted_requests_total",),
+            # Its num_aborted_requests_total also counts streams that ended well.
             input_len="sglang:prompt_tokens_histogram",
             output_len="sglang:generation_tokens_histogram",
             ttft="sglang:time_to_first_token_seconds",

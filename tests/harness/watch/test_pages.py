@@ -60,26 +60,40 @@ def test_vllms_failed_requests_are_named_and_prevent_a_yes():
     assert seen.slo.unknown_share == 1 and seen.warnings[0].startswith("3 of its requests failed")
 
 
-def test_sglang_counts_each_request_once_and_series_that_appear_late_in_full():
+def test_sglang_agrees_with_the_client_that_loaded_it():
     seen, derived = watch("sglang", page("sglang-before"), page("sglang-after"))
-    assert (seen.requests_per_s, seen.output_tokens_per_s) == (4, 400)
-    assert (derived.input_len, derived.output_len) == (800, 100)
-    assert (seen.ttft_ms.count, seen.ttft_ms.mean) == (40, pytest.approx(237.5))
-    assert (seen.server.batch, seen.server.queue, seen.server.kv_usage) == (6, 1, 0.5)
-    assert seen.server.cache_hit_share == 6000 / 32_000
-    assert (seen.tpot_ms.mean, seen.tpot_ms.p50) == (pytest.approx(12), None)
+    assert (seen.requests, seen.server.batch, seen.server.kv_usage) == (
+        456,
+        63,
+        pytest.approx(0.44),
+    )
+    # The client's means, over 1,002 requests of which none failed.
+    assert (derived.input_len, derived.output_len) == pytest.approx((250.1, 100.2), rel=0.01)
+    assert (seen.ttft_ms.mean, seen.tpot_ms.mean) == pytest.approx((44.4, 10.1), rel=0.05)
+    assert seen.slo.met_share == 1 and not seen.warnings and seen.tpot_ms.p50 is None
 
 
-@pytest.mark.parametrize(("limit", "outcome"), [(20, "met"), (13, "unknown"), (8, "missed")])
+def test_sglangs_counters_count_from_zero_when_they_first_appear():
+    seen, _ = watch("sglang", page("sglang-idle"), page("sglang-idle"), page("sglang-before"))
+    assert (seen.requests, seen.restarts, seen.slo.idle_s) == (316, 0, 10)
+
+
+def test_a_series_that_every_rank_of_sglang_repeats_counts_once():
+    one = page("sglang-after")
+    ranked = [line for line in one.splitlines() if 'tp_rank="0"' in line]
+    two = one + "\n".join(ranked).replace('tp_rank="0"', 'tp_rank="1"')
+    assert ranked and watch("sglang", two, two)[0].server.batch == 63
+
+
+@pytest.mark.parametrize(("limit", "outcome"), [("8s", "met"), ("20ms", "unknown")])
 def test_sglangs_tpot_is_judged_only_by_bounds_on_its_gaps(limit, outcome):
-    seen, _ = watch("sglang", page("sglang-before"), page("sglang-after"), slo=f"tpot={limit}ms")
+    seen, _ = watch("sglang", page("sglang-before"), page("sglang-after"), slo=f"tpot={limit}")
     assert getattr(seen.slo, f"{outcome}_share") == 1
 
 
 def test_sglang_restarts_with_no_counters_at_all():
-    fresh = 'sglang:num_running_reqs{tp_rank="0",pp_rank="0"} 0'
-    seen, _ = watch("sglang", page("sglang-after"), fresh, page("sglang-before"))
-    assert (seen.restarts, seen.requests) == (1, 1)
+    seen, _ = watch("sglang", page("sglang-after"), page("sglang-idle"), page("sglang-before"))
+    assert (seen.restarts, seen.requests) == (1, 316)
 
 
 def test_llamacpp_has_token_rates_and_no_request_rate():
