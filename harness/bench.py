@@ -34,7 +34,8 @@ def plan_benchmark(options: BenchOptions) -> Benchmark:
         checker = plan_checker(options)
         return Benchmark(checker.schedule, checker.choose)
     schedule = make_schedule(options.asked.plan())
-    if not schedule.plan.placed:  # Only a node knows its own device.
+    named = options.asked.plan_file or options.asked.flags.get("engines")
+    if named and not schedule.plan.placed:  # Only a node knows its own device.
         refuse_unprofilable([engine for engine in schedule.engines if schedule.profiled(engine)])
     return Benchmark(schedule, partial(benchmark, budget=options.budget))
 

@@ -190,23 +190,28 @@ async def capture(
     )
 
 
+def why_unprofilable(spec: EngineSpec) -> str | None:
+    """Say why an engine cannot be profiled here, without starting it, or return None if it can."""
+    if spec.url:
+        return (
+            "Only an engine that tokendyno starts can be profiled. For a running vLLM, POST "
+            "/start_profile and /stop_profile under load, and give its file to `tokendyno trace`."
+        )
+    if spec.kind not in adapters() or adapter_of(spec.kind).has_profile_routes:
+        return None
+    if not gpus():
+        return "It is profiled through CUPTI, which needs an NVIDIA GPU."
+    try:
+        built_library()
+    except ProfileError as error:
+        return str(error)
+    return None
+
+
 def refuse_unprofilable(specs: Sequence[EngineSpec]) -> None:
-    """Refuse, before anything starts, the first of these engines that cannot be profiled here."""
     for spec in specs:
-        if spec.url:
-            raise ProfileError(
-                f"{spec.label} cannot be profiled. Only an engine that tokendyno starts can be "
-                "profiled. For a running vLLM, POST /start_profile and /stop_profile under load, "
-                "and give its file to `tokendyno trace`."
-            )
-        if spec.kind not in adapters() or adapter_of(spec.kind).has_profile_routes:
-            continue
-        try:
-            if not gpus():
-                raise ProfileError("It is profiled through CUPTI, which needs an NVIDIA GPU.")
-            built_library()
-        except ProfileError as error:
-            raise ProfileError(f"{spec.label} cannot be profiled here. {error}") from None
+        if why := why_unprofilable(spec):
+            raise ProfileError(f"{spec.label} cannot be profiled here. {why}")
 
 
 def _recorder(engine: Engine, folder: Path) -> Recorder:

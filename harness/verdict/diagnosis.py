@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from harness.precision import Precision
 from harness.results.engines import EngineRecord
 from harness.results.findings import Diagnosis, Verdict
-from harness.results.run import Cell
+from harness.results.run import Cell, Results
 from harness.results.telemetry import GpuUse, ProcessUse, Telemetry
 
 UNCLEAR = "unclear"
@@ -99,6 +99,25 @@ def up_to_date(cell: Cell) -> tuple[Diagnosis, ...]:
         else limit
         for limit in cell.diagnosis
     )
+
+
+def with_current_advice(results: Results) -> Results:
+    """Write the advice on a device's limits anew. Stored advice may suggest what was already on."""
+    engines = {engine.label: engine for engine in results.environment.engines}
+
+    def advised(cell: Cell, limit: Diagnosis) -> Diagnosis:
+        engine = engines.get(cell.engine)
+        if engine and limit.bound == "compute":
+            return replace(limit, advice=_less_compute(engine))
+        if engine and limit.bound == "memory_bandwidth":
+            return replace(limit, advice=_fewer_bytes(cell, engine))
+        return limit
+
+    cells = (
+        replace(cell, diagnosis=tuple(advised(cell, limit) for limit in cell.diagnosis))
+        for cell in results.cells
+    )
+    return replace(results, cells=tuple(cells))
 
 
 def bound_by_setting(cell: Cell) -> Diagnosis | None:

@@ -27,8 +27,10 @@ def profile(
       tokendyno profile --model synthetic:qwen3-0.6b --engine ref --engine vllm --concurrency 64
       tokendyno profile --engine ref --engine 'eager=ref --no-graphs' --concurrency 1
     """
+    from msgspec.structs import replace
+
     from harness.plan.schedule import make_schedule
-    from harness.profiling.capture import default_streams, refuse_unprofilable
+    from harness.profiling.capture import default_streams, refuse_unprofilable, why_unprofilable
     from harness.results.run import Command
     from harness.run.bench import enumerate_cells
     from tokendyno.commands.running import run_and_exit
@@ -36,7 +38,11 @@ def profile(
     settings = {"profile": True, "profile_window": profile_window, "fidelity": False}
     if not (options.asked.plan_file or options.concurrency or options.rate or options.replay):
         settings["concurrency"] = default_streams()
-    schedule = make_schedule(options.asked.plan(**settings))
+    plan = options.asked.plan(**settings)
+    if not (options.asked.plan_file or options.engines):  # These are the default engines.
+        able = tuple(engine for engine in plan.engines if not why_unprofilable(engine))
+        plan = replace(plan, engines=able)
+    schedule = make_schedule(plan)
     if not schedule.plan.placed:  # Only a node knows its own device.
         refuse_unprofilable(schedule.engines)
     wanted = len(list(schedule.cells(schedule.engines, range(1))))

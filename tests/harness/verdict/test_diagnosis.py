@@ -3,6 +3,7 @@
 import pytest
 
 from harness.engines.registry import adapter_of
+from harness.precision import Precision
 from harness.results.engines import EngineRecord
 from harness.results.findings import Diagnosis, Verdict
 from harness.results.run import Cell
@@ -26,6 +27,7 @@ def diagnosis(
     slots=256,
     command=(),
     cell=None,
+    precision=None,
     **server,
 ):
     """`gpu` is utilisation, DRAM activity and tensor activity. A core spins, as real ones do."""
@@ -50,7 +52,9 @@ def diagnosis(
     settings = {"slots": str(slots)} if slots else {}
     return diagnose(
         measured,
-        EngineRecord(label=kind, kind=kind, settings=settings, command=command),
+        EngineRecord(
+            label=kind, kind=kind, settings=settings, command=command, precision=precision
+        ),
         adapter_of(kind).advice,
     )
 
@@ -192,3 +196,29 @@ def test_an_idle_gpu_is_blamed_on_a_setting_where_the_engine_has_graphs_to_size(
     limits = diagnosis(kind=kind, gpu=(0.42, 0.2, 0.1))
     found = bound_by_setting(cell(kind, 64, 100, diagnosis=limits))
     assert flag in found.advice if flag else found is None
+
+
+@pytest.mark.parametrize(
+    "case",
+    [{"gpu": (0.97, 0.1, 0.7)}, {"gpu": (0.97, 0.7, 0.1)}, {"preemptions": 9}],
+    ids=["compute", "bandwidth", "KV"],
+)
+def test_an_fp8_engine_is_not_told_to_try_fp8(case):
+    def suggests_it(precision):
+        advice = diagnosis(precision=precision, **case)[0].advice.lower()
+        return "fp8" in advice or "narrower" in advice
+
+    assert suggests_it(Precision.of("bfloat16"))
+    assert not suggests_it(Precision.of("bfloat16", "fp8", "fp8"))
+
+
+def test_only_flags_that_are_in_use_are_to_be_left_out():
+    def advice(*command):
+        return diagnosis("ref", gpu=(0.4, 0.1, 0.1), command=command)[0].advice
+
+    assert advice("ref", "--no-graphs") == "Leave out --no-graphs."
+    assert "--" not in advice("ref")
+
+
+def test_a_queue_is_no_batch_limit_if_every_stream_got_in():
+    assert "batch_limit" not in bounds(slots=None, batch=54.0, peak_batch=64.0, queue=9.0)
