@@ -54,8 +54,6 @@ class Answers(Struct, frozen=True, kw_only=True):
     endpoint: str | None = None  # The load's own, on which it streamed these short answers:
     streamed: tuple[str | None, ...] = ()
     streamed_again: tuple[str | None, ...] = ()  # Its noise floor, if it gives no logprobs.
-    # What its chat template adds, if its weights are random: then any change alters every word.
-    template_tokens: int | None = None
     vectors: tuple[tuple[float, ...] | None, ...] = ()  # None: missing, zero or not finite.
 
     @property
@@ -125,12 +123,7 @@ def _by_generation(ours: Answers, reference: Answers, blank: Agreement) -> Agree
             return _beyond_excuse(blank, None, message)
     # A server that only streams has no whole answers.
     alike = ours.templated == reference.templated and any(ours.answers) and any(reference.answers)
-    same_prompts = ours.template_tokens == reference.template_tokens or None in (
-        ours.template_tokens,
-        reference.template_tokens,
-    )
-    same_route = ours.endpoint == reference.endpoint and same_prompts
-    streamed = _both(ours.streamed, reference.streamed, same_route)
+    streamed = _both(ours.streamed, reference.streamed, ours.endpoint == reference.endpoint)
     whole = _both(ours.texts, reference.texts, alike)
     our_texts, their_texts = [*whole[0], *streamed[0]], [*whole[1], *streamed[1]]
     words = matching_words(our_texts, their_texts)

@@ -22,7 +22,6 @@ from harness.engines.engine import Engine
 from harness.engines.logprobs import OPENAI_TOP_TOKENS, Choice, NoAnswer, Predictor, Prompt, parse
 from harness.engines.probe import Match, compare_tokenizers
 from harness.load.target import Target
-from harness.models.synthetic import PREFIX
 from harness.protocols import completions
 from harness.protocols.outcome import Outcome
 from tokendyno_errors import UsageError
@@ -194,7 +193,6 @@ async def _with_streamed(found: Answers, engine: Engine, target: Target) -> Answ
         texts = await stream(PROMPTS, ANSWER_TOKENS)
         answers = tuple(None if text is None else Answer(text) for text in texts)
     streamed = await stream(OPENINGS, OPENING_TOKENS)
-    is_random = engine.random_weights or (engine.record.model or "").startswith(PREFIX)
     has_logprobs = any(answer and answer.steps for answer in answers)
     return replace(
         found,
@@ -202,7 +200,6 @@ async def _with_streamed(found: Answers, engine: Engine, target: Target) -> Answ
         templated=templated,
         endpoint=protocol.name,
         streamed=streamed,
-        template_tokens=(target.prompt_overhead or 0) if is_random and protocol.templated else None,
         streamed_again=() if has_logprobs else await stream(OPENINGS, OPENING_TOKENS),
     )
 
@@ -255,7 +252,7 @@ async def _gives_nan(engine: Engine, body: Mapping[str, Any]) -> bool:
 
 async def _stream(engine: Engine, target: Target, prompt: str, tokens: int) -> str | None:
     protocol = target.protocol
-    body = {"model": engine.served_name, **engine.spec.body, "temperature": 0, "stream": True}
+    body = {"model": target.model, **engine.spec.body, "temperature": 0, "stream": True}
     body |= protocol.prompt_fields(prompt)
     body[target.length_field] = max(tokens, protocol.least_limit)
     reply = (await engine.client.ask(protocol, body, engine.patience_s)).decoded(protocol)
@@ -264,11 +261,7 @@ async def _stream(engine: Engine, target: Target, prompt: str, tokens: int) -> s
 
 
 async def _embed(engine: Engine, target: Target, prompt: str) -> tuple[float, ...] | None:
-    body = {
-        "model": engine.served_name,
-        **engine.spec.body,
-        **target.protocol.prompt_fields(prompt),
-    }
+    body = {"model": target.model, **engine.spec.body, **target.protocol.prompt_fields(prompt)}
     response = await engine.client.ask(target.protocol, body, engine.patience_s)
     given = next((each.get("embedding") for each in as_objects(response.json.get("data"))), None)
     if isinstance(given, str):

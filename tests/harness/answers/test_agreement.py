@@ -92,13 +92,6 @@ def test_right_logprobs_do_not_excuse_garbage_on_the_loads_own_route():
     assert found.agrees is False and not found.excusable
 
 
-def test_random_weights_under_another_chat_template_are_judged_by_their_logprobs():
-    theirs = replace(saying(TEXTS), answers=(CAT,) * 8, template_tokens=19)
-    ours = replace(theirs, streamed=tuple(parted_at(0)))
-    assert agreement(ours, theirs).agrees is False
-    assert agreement(replace(ours, template_tokens=0), theirs).agrees is True
-
-
 def test_only_the_references_noise_is_an_excuse():
     noisy = replace(saying(parted_at(0)), streamed_again=tuple(TEXTS))
     assert agreement(noisy, saying(TEXTS)).agrees is False

@@ -90,3 +90,12 @@ def test_it_has_the_answers_and_the_logprobs_of_llamacpp(tmp_path):
     found = agreement(ours[0], theirs[0])
     assert found.agrees is True and found.logprob_gap is not None
     assert len(ours[1]) == 2 and ours[1] == pytest.approx(theirs[1], abs=0.02)
+
+
+@pytest.mark.llamacpp
+def test_its_chat_answers_are_asked_of_the_tag_that_has_the_template(tmp_path):
+    async def use(engine):
+        return await sample_answers(engine, [await preflight(engine, workload(), "chat")])
+
+    ours, theirs = (using(use, "synthetic:tiny", tmp_path, kind) for kind in ("ollama", "llamacpp"))
+    assert all(ours.streamed) and agreement(ours, theirs).agrees is True

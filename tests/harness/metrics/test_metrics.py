@@ -1,5 +1,6 @@
 import pytest
 
+from harness.answers.structured_output import Grade
 from harness.load.records import Records
 from harness.load.spec import Load
 from harness.metrics.compute import measure
@@ -81,6 +82,12 @@ def test_goodput_counts_requests_that_met_every_limit():
         request(0, 50, [10], outcome=Outcome.ENDED_EARLY),
     ]
     assert measure(records_of(requests), parse_slo("ttft=0.5s,tpot=50ms")).goodput_per_s == 2
+
+
+def test_a_reply_that_is_not_valid_is_not_goodput():
+    requests = [request(0, 490, [10], grade=grade) for grade in Grade]
+    metrics = measure(records_of(requests), parse_slo("ttft=1s"))
+    assert (metrics.requests_per_s, metrics.goodput_per_s) == (16, 6)
 
 
 def test_a_starved_tenant_shows_behind_a_good_percentile():
