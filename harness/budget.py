@@ -26,6 +26,12 @@ class Budget:
         """Start the budget that the user gave, or an unlimited one if they gave none."""
         return cls() if given is None else cls(parse_budget(given))
 
+    def counting_from(self, earlier: "Budget") -> "Budget":
+        """Return a budget of this length that started when another did."""
+        budget = Budget(self.total_s, self._now)
+        budget._began = earlier._began
+        return budget
+
     @property
     def spent_s(self) -> float:
         return self._now() - self._began

@@ -220,7 +220,7 @@ def conclude(
     return replace(
         checkup,
         one_user_tokens_per_s=1000 / tpot_ms if tpot_ms else None,
-        peak_tokens_per_s=ramp.peak.output_tokens_per_s if ramp.peak else None,
+        peak_tokens_per_s=max(ramp.rates) if ramp.peak and ramp.peak.output_tokens_per_s else None,
         peak_streams=ramp.peak.concurrency if ramp.peak else None,
         take_off_streams=ramp.take_off.concurrency if ramp.take_off else None,
         ended=ended,

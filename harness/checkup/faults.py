@@ -133,7 +133,8 @@ def kv_capacity(seen: Evidence) -> Outcome:
 def batch_limit(seen: Evidence) -> Outcome:
     """Find a limit on the batch that costs throughput. Every server has some limit."""
     ramp, limit = seen.ramp, seen.running_limit
-    if seen.batches_are_static:
+    out_of_kv = kv_capacity(seen).found
+    if seen.batches_are_static and not out_of_kv:
         return Outcome(True, "a new request waits until the whole running batch has ended")
     if limit is None:
         hidden = any(cell.ttft_ms.p50 is None for cell in ramp.levels[-1:])
@@ -146,7 +147,7 @@ def batch_limit(seen: Evidence) -> Outcome:
             why = f"only {ran:,} of {streams_of(top):,} ran at once, which slow prefill may explain"
             return Outcome(None, why)
         return Outcome(False)
-    if kv_capacity(seen).found or (limit > FEW_AT_ONCE and not ramp.was_growing_at(limit)):
+    if out_of_kv or (limit > FEW_AT_ONCE and not ramp.was_growing_at(limit)):
         return Outcome(False)
     told = " (its own count of slots)" if limit == slots_of(seen.engine) else ""
     if limit == 1:

@@ -10,6 +10,7 @@ from harness.results.run import Cell
 MOST_STREAMS = 4096
 GROWTH = 1.1  # A level must beat every lower one by this much to count as growth.
 FLAT_LEVELS = 2  # One flat level could be noise.
+NEAR_PEAK = 0.95
 TAKE_OFF = 1.5  # Times one user's latency. Below that, it has not taken off.
 # Throughput is still growing at a limit if the last doubling gained this much, and if since one
 # stream it has grown like the streams to this power. One noisy cell does not pass both tests.
@@ -38,12 +39,14 @@ class Ramp:
     @property
     def rates(self) -> list[float]:
         """Each level's throughput: in tokens, or in requests if the server counts no tokens."""
-        counted = all(cell.output_tokens_per_s for cell in self.levels)
+        counted = any(cell.output_tokens_per_s for cell in self.levels)
         return [(c.output_tokens_per_s if counted else c.requests_per_s) or 0 for c in self.levels]
 
     @property
     def peak(self) -> Cell | None:
-        return self.levels[self.rates.index(max(self.rates))] if self.levels else None
+        """The lightest load that comes close to the most throughput."""
+        pairs = zip(self.levels, self.rates, strict=True)
+        return next((cell for cell, rate in pairs if rate >= NEAR_PEAK * max(self.rates)), None)
 
     @property
     def has_levelled_off(self) -> bool:

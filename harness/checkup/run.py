@@ -56,15 +56,22 @@ def plan_checker(options: BenchOptions) -> "Checker":
     endpoints = [planned.endpoint]
     if planned.endpoint == DEFAULT_ENDPOINT and not options.asked.flags.get("endpoint"):
         endpoints.append(chat.PROTOCOL.name)
-    endpoint, ignore_eos = run_to_end(_handshake(plan, planned, endpoints, options.budget))
-    planned = replace(planned, endpoint=endpoint)
-    plan = replace(plan, workloads=(replace(plan.workloads[0], endpoint=endpoint),))
     own = None
     if options.checkup.own_workload:
         own = step_maker(plan).make(planned, planned.at(concurrency=1)).workload
+    if options.checkup.tokens_sent + _preflight_tokens(own) > options.checkup.token_limit:
+        raise UsageError("The token limit leaves nothing to send. Give a higher --token-limit.")
+    endpoint, ignore_eos = run_to_end(_handshake(plan, planned, endpoints, options.budget))
+    planned = replace(planned, endpoint=endpoint)
+    plan = replace(plan, workloads=(replace(plan.workloads[0], endpoint=endpoint),))
     first = replace(probes.first_requests(), ignore_eos=ignore_eos)
     schedule = _schedule(plan, _step(plan, planned, Ask(first)))
     return Checker(schedule, options.budget, options.checkup, own)
+
+
+def _preflight_tokens(own: Workload | None) -> int:
+    """Bound what is sent before the ramp. Preflight may try a workload's longest request."""
+    return PREFLIGHT_TOKENS + (own.longest_context if own else 0)
 
 
 def _schedule(plan: Plan, step: LoadStep) -> Schedule:
@@ -126,7 +133,7 @@ class Checker:
     async def choose(self, runner: Runner) -> None:
         journal, (first,) = runner.journal, self.schedule.steps
         runner.announces_cells = False
-        self._count(runner, PREFLIGHT_TOKENS)
+        self._count(runner, _preflight_tokens(self.own_workload))
         journal.tell(Progress(stage="starting", left_s=self.budget.left_s))
         server = await runner.servers.ready_for(PlannedCell(self.schedule.engines[0], first))
         if obstacle := server.obstacle(first):

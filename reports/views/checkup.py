@@ -8,13 +8,13 @@ from harness.results.checkup import Checkup
 from harness.results.findings import Verdict
 from harness.results.folder import PLAN
 from harness.results.run import Cell, Results
-from reports.document import Block, NextCommand, Note, Notes, Paragraph, Summary, Tone, note_list
+from reports.document import Block, NextCommand, Note, Paragraph, Summary, Table, Tone, note_list
 from reports.grouping import collected
 from reports.numbers import counted, listed, number
 from reports.views.bench import columns
 from reports.views.bench.grid import Grid
 from reports.views.bench.next_step import EXAMPLE_SLO, step
-from reports.views.bench.tables import point_table
+from reports.views.bench.tables import with_figures
 
 COLUMNS = (
     columns.OUTPUT,
@@ -22,6 +22,7 @@ COLUMNS = (
     columns.BATCH,
     columns.GOODPUT,
 )
+MARKS = {Verdict.SUSPECT: " !", Verdict.INVALID: " ✗"}
 SUBJECTS = {
     "batch_limit": "batch size",
     "kv_capacity": "KV memory",
@@ -32,16 +33,33 @@ SUBJECTS = {
 
 
 def summary(results: Results, checkup: Checkup, grid: Grid) -> Summary:
+    notes = [*_causes(results, checkup), *_blind_spots(checkup)]
     return Summary(
-        answer=[*_figures(results, checkup), *_causes(results, checkup)],
-        tables=point_table(grid, COLUMNS, "Times are medians, in ms."),
+        answer=[*_figures(results, checkup), *note_list(notes)],
+        tables=[_table(grid)] if grid.points else [],
         fewest_rows=len(grid.points),
-        limits=list(_scope(checkup)),
+        limits=[_scope(checkup)],
     )
 
 
 def opening(own: Summary) -> list[Block]:
-    return [*own.answer, *note_list(own.limits)]
+    return [*own.answer, *own.tables, *note_list(own.limits)]
+
+
+def _table(grid: Grid) -> Table:
+    """Build the ramp's table with a short caption, to leave the screen to the diagnosis."""
+    shown = with_figures(grid.points, COLUMNS)
+    rows = [
+        [
+            point.level.figure + MARKS.get(point.verdict, ""),
+            *(column.write(point.mean(column.figure)) for column in shown),
+        ]
+        for point in grid.points
+    ]
+    caption = "Times in ms: to the first token (TTFT), per later token (TPOT), and in all (E2E)."
+    if any(point.verdict in MARKS for point in grid.points):
+        caption += " ! is suspect and ✗ invalid: see the findings."
+    return Table(["streams", *(column.heading for column in shown)], rows, caption=caption)
 
 
 def next_step(results: Results, run: Path | None) -> NextCommand | None:
@@ -66,8 +84,8 @@ def _figures(results: Results, checkup: Checkup) -> Iterator[Block]:
     rate = f"{number(checkup.peak_tokens_per_s)} output tok/s"
     if checkup.peak_tokens_per_s is None:
         rate = f"{number(cells[checkup.peak_streams].requests_per_s)} req/s"
-    peak = f"{rate}, at {counted(checkup.peak_streams, 'stream')}"
-    if checkup.peak_streams == top and not checkup.take_off_streams:
+    peak = f"{rate}, reached at {counted(checkup.peak_streams, 'stream')}"
+    if checkup.peak_streams == top:
         sentences.append(f"The peak throughput is at least {peak}.")
     else:
         sentences.append(f"The peak throughput is {peak}.")
@@ -101,30 +119,29 @@ def _slowdown(alone: Cell, loaded: Cell) -> str:
     return f", where {name} has gone from {before} to {after} ms"
 
 
-def _causes(results: Results, checkup: Checkup) -> Iterator[Block]:
-    notes = [Note(each.message, each.advice, Tone.WARN) for each in checkup.diagnosis]
-    if not notes and checkup.peak_streams:
+def _causes(results: Results, checkup: Checkup) -> Iterator[Note]:
+    yield from (Note(each.message, each.advice, Tone.WARN) for each in checkup.diagnosis)
+    if not checkup.diagnosis and checkup.peak_streams:
         so_far = "" if results.complete and not checkup.unchecked else " in what could be checked"
-        notes.append(Note(f"No fault was found{so_far}.", tone=Tone.GOOD))
+        yield Note(f"No fault was found{so_far}.", tone=Tone.GOOD)
     if limit := checkup.limit:
-        notes.append(Note(limit.message, limit.advice))
-    if notes:
-        yield Notes(notes)
+        yield Note(limit.message, limit.advice)
 
 
-def _scope(checkup: Checkup) -> Iterator[Note]:
-    """Say what the checkup covered, what it could not, and what would let it see more."""
-    if checkup.see_more:
-        yield Note(f"Without /metrics, this rests on the client's timings. {checkup.see_more}")
-    reasons = collected(
-        (why, SUBJECTS.get(bound, bound)) for bound, why in checkup.unchecked.items()
-    )
+def _blind_spots(checkup: Checkup) -> Iterator[Note]:
+    """Say what the checkup could not look for, and what would let it see more."""
+    reasons = collected((why, SUBJECTS.get(name, name)) for name, why in checkup.unchecked.items())
     if reasons:
         unchecked = (f"{listed(subjects)} ({why})" for why, subjects in reasons.items())
         yield Note(f"Not checked: {'; '.join(unchecked)}.")
+    if checkup.see_more:
+        yield Note(f"Without /metrics, this rests on the client's timings. {checkup.see_more}")
+
+
+def _scope(checkup: Checkup) -> Note:
     passed = [SUBJECTS.get(bound, bound) for bound in checkup.ruled_out]
-    yield Note(
-        (f"Checked and sound: {listed(passed)}. " if passed else "")
+    return Note(
+        (f"These loads showed no trouble with {listed(passed)}. " if passed else "")
         + f"The load went no higher because {checkup.ended}. It used at most "
         f"{checkup.tokens_sent:,} tokens, within a budget of {in_words(checkup.budget_s)}."
     )

@@ -57,6 +57,9 @@ def bench(
       tokendyno bench --engine ref --workload trace.csv --replay --window 0-5m --overflow clip
       tokendyno bench plan.toml --dry-run
     """
+    from harness.budget import Budget
+
+    started = Budget()  # The imports below are part of the budget.
     from harness.bench import is_sound, plan_benchmark, ranks_all
     from harness.checkup.options import bench_options, is_url
     from harness.checkup.run import announcement
@@ -76,6 +79,7 @@ def bench(
     given = {key: value for key, value in settings.items() if value is not None}
     asked = replace(options.asked, flags=options.asked.flags | given)
     chosen = bench_options(asked, bool(url), budget, token_limit)
+    chosen = replace(chosen, budget=chosen.budget.counting_from(started))
     if chosen.checkup:
         print(announcement(chosen.checkup), file=sys.stdout if dry_run else sys.stderr)
     elif dry_run:
