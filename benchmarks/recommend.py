@@ -1,6 +1,6 @@
 """Counts how often `recommend` finds the known cheapest deployment among mocks, in real time.
 
-    python -m benchmarks.recommend [--runs 10] [--first-seed 0] [--budget 6m] [--at-once 10]
+    python -m benchmarks.recommend [--runs 10] [--first-seed 0] [--budget 8m] [--at-once 10]
 
 Each run has other mocks, in another order. The fastest gives wrong answers. The best needs one flag
 of its grid, and without it loses to a third. A mock mostly sleeps, so the runs share the machine.
@@ -15,7 +15,6 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -133,13 +132,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--budget", type=parse_budget, default="6m")
+    parser.add_argument("--budget", type=parse_budget, default="8m")
     parser.add_argument("--at-once", type=int, default=10)
     parser.add_argument("--out", type=Path, help="keep the run folders here")
     given = parser.parse_args()
     seeds = range(given.first_seed, given.first_seed + given.runs)
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(given.at_once) as pool:
-        found = list(pool.map(partial(run_once, given.out or Path(scratch), given.budget), seeds))
+        folder = given.out or Path(scratch)
+        runs = {seed: pool.submit(run_once, folder, given.budget, seed) for seed in seeds}
+    found = [
+        (False, False, f"| {seed} | | {run.exception()!r} | | | no |")
+        if run.exception()
+        else run.result()
+        for seed, run in runs.items()
+    ]
     print("| seed | cheapest | recommended | basis | seconds | found |\n|---|---|---|---|---|---|")
     print("\n".join(row for *_, row in found))
     right, fewest = sum(each[0] for each in found), sum(each[1] for each in found)

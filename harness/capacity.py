@@ -50,6 +50,7 @@ class Pace:
     """Says how thorough a search is. One that only ranks settings can be short and rough."""
 
     precision: float = CAPACITY_PRECISION
+    first_step: float = 2.0  # The factor between rates. It is squared at each probe, up to 2.
     enough: float = MAX_RATE  # No higher rate is probed.
     probe_s: float = math.inf  # Probes are cut to this, if they keep a few requests.
     wanted: Budget = field(default_factory=Budget)  # After this, twice the precision will do.
@@ -67,14 +68,15 @@ def next_rate(
     """Pick the next rate to probe, no lower than `lowest`, or None when the search is over."""
     pace = pace or Pace()
     most = _rounded(min(pace.enough, MAX_RATE))
+    step = min(pace.first_step ** (2 ** min(max(len(probes) - 1, 0), 4)), 2)
     passed = bracket(probes)[0]
     ceiling = min((probe.rate for probe in probes if not probe.passed), default=None)
     if passed and ceiling:
         rate = math.sqrt(passed * ceiling) if ceiling > passed * (1 + pace.precision) else None
     elif passed:
-        rate = min(passed * 2, most) if passed < most else None
+        rate = min(passed * step, most) if passed < most else None
     elif ceiling:
-        rate = ceiling / 2 if ceiling / 2 >= lowest else None
+        rate = ceiling / step if ceiling / step >= lowest else None
     else:
         rate = min(start, most)
     return _rounded(rate) if rate and len(probes) < MAX_PROBES else None
@@ -153,9 +155,12 @@ class RateSearch:
         step, lowest = self._step, at_least or 0.0
         cell = pilot = await self._closed(PILOT_STREAMS, PILOT_STREAMS)
         start = at_least or (step.load.rate if step.planned.rate else pilot.requests_per_s)
+        leap = pilot.requests_per_s if at_least and self.pace.first_step < 2 else None
         while start and is_finished(cell):
             if not (rate := next_rate(self._probes, start, lowest, self.pace)):
                 break
+            if leap and len(self._probes) == 1:  # It beat the others, so go by its own throughput.
+                rate = max(rate, _rounded(min(leap, self.pace.enough)))
             usual_s = round(least_duration_s(rate, (pilot.e2e_ms.mean or 0) / 1000), 1)
             usual_s = min(usual_s, max(self.pace.probe_s, LEAST_PROBE_REQUESTS / rate))
             seconds = slo_trials.stated_s(step.planned, rate) or usual_s

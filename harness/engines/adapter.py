@@ -73,6 +73,7 @@ class Adapter:
 
     takes_token_ids = False
     takes_cache_salt = False
+    takes_ignore_eos = True
     serves_embeddings = False  # When `limits.embeddings` is set.
     predictor: type[Predictor] = Predictor  # How to ask it for logprobs.
     tokenize_route: str | None = None

@@ -18,11 +18,11 @@ HOPELESS = 1 / 3  # Of the best rate. An adapter's own flags hardly ever make up
 # An overload of a fifth breaks a limit on waiting in a probe that is this many times the limit.
 PROBE_LIMITS = 5
 SHORTEST_PROBE_S = 2.0
-PROBES_PER_SCREENING = 8
-SCREENING_SHARE, FINAL_SHARE = 0.35, 0.4  # Of the budget.
+PROBES_PER_SCREENING = 7
+SCREENING_SHARE, FINAL_SHARE = 0.3, 0.4  # Of the budget.
 # Of the budget, and then the least and the most seconds.
 VERIFYING = 0.04, 3.0, 120.0
-CALIBRATING = 0.1, 20.0, 180.0
+CALIBRATING = 0.07, 20.0, 180.0
 SEARCH_TRIALS = 2  # Those that `size` should have time for, before its confirming trial.
 SLACK = 1.2
 
@@ -52,7 +52,8 @@ def kept_for_final_s(selection: Selection, slo: Slo, left_s: float) -> float:
     least_s = before_s + SLACK * least_confirming_s(slo, selection.rate / replicas)
     if least_s > left_s:
         return min(FINAL_SHARE * budget_s, left_s)
-    return min(max(least_s + SLACK * SEARCH_TRIALS * QUEUE_S, FINAL_SHARE * budget_s), left_s)
+    searching_s = min(SLACK * SEARCH_TRIALS * QUEUE_S, (left_s - least_s) / 4)
+    return min(max(least_s + searching_s, FINAL_SHARE * budget_s), left_s)
 
 
 def with_figures(candidate: Candidate, rate: float, cells: Sequence[Cell], slo: Slo) -> Candidate:

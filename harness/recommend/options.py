@@ -29,6 +29,8 @@ from harness.size.fleets import demands
 from harness.size.options import sizing_schedule
 from harness.tune.options import check_max_kl
 from harness.tune.search import reopened
+from workloads.build import build
+from workloads.spec import WorkloadSpec
 
 DEFAULT_BUDGET_S = 1800.0
 GATE_REPEATS = 5
@@ -52,9 +54,9 @@ class Brief:
     def probing(self) -> Schedule:
         """The schedule for searches. Its arrivals are even, so that short probes are alike."""
         (step,) = self.schedule.steps
-        planned = changed(
-            step.planned, rate=(), replay=False, requests=None, duration=None, arrival="constant"
-        )
+        planned = changed(step.planned, rate=(), replay=False, requests=None, duration=None)
+        # A search opens with a pilot load, which warms the engine up.
+        planned = changed(planned, arrival="constant", warmup=planned.warmup or 0)
         load = changed(step.load, rate=self.selection.rate, arrival="constant", burstiness=1.0)
         return replace(self.schedule, steps=(LoadStep(planned, step.workload, load),))
 
@@ -70,6 +72,9 @@ def plan_brief(asked: Invocation, budget: Budget, max_kl: float | None) -> Brief
     planned, source = _with_rate(plan.workloads[0])
     notes = ["Only the highest rate is planned for."] if len(planned.rate) > 1 else []
     planned = changed(planned, rate=tuple(sorted(planned.rate)[-1:]), engines=(), profile=False)
+    if (label := _stops_at_its_end_token(plan)) and _may_stop_early(planned.spec):
+        planned = changed(planned, spec=changed(planned.spec, ignore_eos=False))
+        notes.append(f"{label} cannot ignore the end token, so every engine may stop there.")
     # Fidelity is measured only for a candidate that may win.
     sized = sizing_schedule(changed(plan, workloads=(planned,), fidelity=False), check=False)
     schedule = for_production(sized.plan, sized.steps).one_at_a_time(notes)
@@ -164,6 +169,17 @@ def _with_rate(
         no_other_load = {"concurrency": (), "requests_per_stream": None, "replay": False}
         return changed(planned, rate=(rate,), **no_other_load), "watch"
     return planned, "trace"
+
+
+def _stops_at_its_end_token(plan: Plan) -> str | None:
+    kinds = ((each.label, adapter_or_generic(each.kind)) for each in plan.engines)
+    return next((label for label, kind in kinds if not kind.takes_ignore_eos), None)
+
+
+def _may_stop_early(spec: WorkloadSpec) -> bool:
+    """Return whether the model's own answers are the traffic. They are not for random prompts."""
+    is_open = spec.ignore_eos is None and not spec.is_preset
+    return is_open and build(spec, 1).has_own_text
 
 
 def _candidate(plan: Plan, engine: PlannedEngine) -> Candidate:

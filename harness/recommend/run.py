@@ -36,6 +36,8 @@ from harness.tune.trials import Trials
 from harness.verify.side_dose import probe_briefly
 
 PRECISION = 0.1  # Of the rates that a search compares.
+FIRST_STEP = 1.2  # A search starts at the engine's throughput, which is often near its answer.
+LOSER_SAVING = 1.5
 SIZING_SHARE = 0.85  # Of the time that is left. Simulations and draining take the rest.
 
 
@@ -56,9 +58,13 @@ async def choose(brief: Brief, runner: Runner) -> None:
 
 
 def has_a_sound_engine(results: Results) -> bool:
-    """Return whether any engine was measured and did not give wrong answers."""
+    """Return whether any engine neither failed to run nor gave wrong answers."""
     candidates = results.selection.candidates if results.selection else ()
-    return any(each.rate is not None and each.answers != "wrong" for each in candidates)
+    return any(
+        each.answers != "wrong" and {trial.ending for trial in each.trials} != {Ending.FAILED}
+        for each in candidates
+        if each.origin == each.engine
+    )
 
 
 def is_confirmed(results: Results) -> bool:
@@ -159,11 +165,13 @@ class _Steps:
         search = Search(self._space(label), self._objective, share_s, seed, confirms=False)
         probe_s = decide.probe_s(self._brief.slo, selection.budget_s, len(self._engines))
         limit = Budget(screening_limit_s) if screening_limit_s else clock
-        pace = Pace(PRECISION, decide.ENOUGH * selection.rate, probe_s, clock, limit)
+        pace = Pace(PRECISION, FIRST_STEP, decide.ENOUGH * selection.rate, probe_s, clock, limit)
         trials = Trials(self._prober, engine, search, None, done, pace, judges_baseline=False)
-        while move := search.next_move(done, limit.left_s):
-            # A trial that has beaten the others may finish the probe that is under way.
-            trial = await trials.attempt(replace(move, limit_s=move.limit_s + 2 * probe_s))
+        # A setting that loses takes one probe, and so far less time than the search expects.
+        while move := search.next_move(done, LOSER_SAVING * limit.left_s):
+            # A slow start may overrun the limit on screening, or no engine might be measured.
+            most_s = max(limit.left_s + 2 * probe_s, self.left_s / 2 if screening_limit_s else 0)
+            trial = await trials.attempt(replace(move, limit_s=most_s))
             done.append(replace(trial, reason=trial.reason and private(trial.reason)))
             self._take_in(label, done)
             outcome = trial.reason or f"{trial.value:g} req/s within the SLO."
@@ -176,9 +184,10 @@ class _Steps:
         """Update a candidate from its trials."""
         found = replace(self._candidate(label), trials=tuple(done))
         if scores.baseline(done) is None:
-            ran_out = done[0].ending is Ending.DROPPED
-            cause = "It could not be measured." if ran_out else "It did not run."
-            self._update(label, trials=found.trials, failure=f"{cause} {done[0].reason}")
+            failure = f"It did not run. {done[0].reason}"
+            if done[0].ending is Ending.DROPPED:
+                failure = f"It was not measured. {done[0].reason} Resume with a larger --budget."
+            self._update(label, trials=found.trials, failure=failure)
             return
         setting = conclude(self._objective, done, finished=False).setting
         best = max(
@@ -251,7 +260,7 @@ class _Steps:
         self._selection = replace(self._selection, sizing_s=given_s)
         self.save()
         budget_s = calibration.probing_s + given_s[engine.label]
-        (sizing,) = await size_engine(self._runner, engine, budget_s)
+        (sizing,) = await size_engine(self._runner, engine, budget_s, in_brief=True)
         if candidate.rate and decide.replicas_of(sizing) is None:
             cause = sizing.limit or sizing.unconfirmed.removesuffix(".")
             self._update(candidate.engine, failure=f"No fleet was found to meet the SLO: {cause}.")

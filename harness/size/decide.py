@@ -128,7 +128,11 @@ def _why_none_predicted(search: FleetSearch) -> str:
 
 
 def explained(
-    sizing: Sizing, calibration: Calibration, step: LoadStep, search: FleetSearch
+    sizing: Sizing,
+    calibration: Calibration,
+    step: LoadStep,
+    search: FleetSearch,
+    in_brief: bool = False,
 ) -> Sizing:
     """Add the caveats, the simulated fleets, and the headroom if the simulator was right."""
     replicas, routing = sizing.replicas, sizing.routing
@@ -147,6 +151,8 @@ def explained(
         and sizing.replica_range[0] <= each.replicas < replicas
         and tightest(each.comparison.measured, search.slo)[1] <= 1
     )
+    if in_brief:
+        return replace(sizing, caveats=doubts)
     sizing = replace(sizing, fleets=search.curves(replicas), caveats=doubts)
     if replicas != sizing.predicted_replicas or not can_predict(search.slo):
         return sizing

@@ -99,12 +99,17 @@ def is_confirmed(results: Results) -> bool:
 
 
 async def size_engine(
-    runner: Runner, engine: PlannedEngine, budget_s: float, routing: Routing = "round-robin"
+    runner: Runner,
+    engine: PlannedEngine,
+    budget_s: float,
+    routing: Routing = "round-robin",
+    in_brief: bool = False,
 ) -> list[Sizing]:
     """Size one engine for each of its steps, and add the answers to the run's results.
 
     The steps come from `sizing_schedule`. `budget_s` is the time under load, for the calibration
     and all trials. There are no answers if the engine could not be calibrated.
+    `in_brief` leaves out the headroom and the other fleets, which take long to simulate.
     """
     journal, steps = runner.journal, runner.schedule.steps_of(engine)
     least_s, most_s = (share * budget_s for share in CALIBRATION_SHARES)
@@ -127,7 +132,7 @@ async def size_engine(
         left_s -= sum(cost_s(each.cell) for each in done)
         journal.tell(Progress(stage=f"simulating replicas of {engine.label}"))
         sizing = await asyncio.to_thread(
-            explained, conclude(planner, done), calibration, step, search
+            explained, conclude(planner, done), calibration, step, search, in_brief
         )
         gpus = max([1, *(each.cell.telemetry.gpu.count for each in done if each.cell.telemetry)])
         price = runner.schedule.plan.gpu_price

@@ -178,7 +178,7 @@ def _answers(results: Results, selection: Selection) -> list[Block]:
 def _runners_up(results: Results, selection: Selection) -> list[Block]:
     if results.recommendation and len(selection.candidates) == 1:
         return []
-    rows = [
+    rows: list[list[Entry]] = [
         [
             each.engine,
             each.precision or MISSING,
@@ -250,7 +250,7 @@ def _chart(results: Results, selection: Selection) -> list[Block]:
         f"{cost} per 1M output tokens",
         f"one user's tok/s (1 ÷ TPOT {statistic})",
         dots,
-        floor=limit and (1e3 / limit.limit_ms, f"SLO: {limit}"),
+        floor=(1e3 / limit.limit_ms, f"SLO: {limit}") if limit else None,
         hollow="misses the SLO",
     )
     caption = (

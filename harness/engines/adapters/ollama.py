@@ -70,6 +70,7 @@ class Ollama(GgufAdapter):
     how_to_install = "Put ollama on PATH: from ollama.com/download, or conda-forge's ollama."
     context_flag = "OLLAMA_CONTEXT_LENGTH"
     kv_flags: ClassVar = {kv: ("--kv-cache-dtype", kv) for kv in ("q8_0", "q4_0")}
+    takes_ignore_eos = False
     predictor = RawPredictor
     advice = Advice(
         batch_limit="Raise OLLAMA_NUM_PARALLEL, which is 1 unless it is set.",

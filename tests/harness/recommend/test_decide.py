@@ -82,7 +82,8 @@ def test_a_short_budget_tunes_less_before_it_confirms_less():
         asked = selection(candidate("a", 30), budget_s=budget_s)
         return 0.65 * budget_s - decide.kept_for_final_s(asked, SLO, 0.65 * budget_s)
 
-    assert spare_s(1800) > spare_s(400) > spare_s(200) == 0
+    assert spare_s(1800) > spare_s(400) > spare_s(250) > spare_s(185) >= 0
+    assert spare_s(185) < 3
 
 
 @pytest.mark.parametrize(
