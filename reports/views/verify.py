@@ -66,12 +66,15 @@ def _summary(results: Results, run: Path | None) -> Summary:
     found = results.verification
     failed = next((each for each in found if each.faults), None)
     example = _example(failed.faults[0], run, brief=True) if failed else []
+    # Beside a fault and its example, only the table has room for the engines that passed.
+    stated = [each for each in found if not (failed and each.outcome == "pass")]
+    unstated = ["what a pass rules out"] if len(stated) < len(found) else []
     return Summary(
-        answer=_answers(results, example),
+        answer=_answers(results, stated, example),
         tables=[_outcomes(found)],
         findings=[note for each in found for note in _not_reached(each, found)],
         next_step=_next_step(results, run),
-        rest=["recall by depth", "the conditions"],
+        rest=[*unstated, "recall by depth", "the conditions"],
     )
 
 
@@ -80,7 +83,7 @@ def _blocks(results: Results, run: Path | None) -> list[Block]:
     faults = [block for each in found for block in _faults(each, found, run)]
     notes = [Note(f"{_name(each, found)}: {text}") for each in found for text in each.notes]
     return [
-        *_answers(results),
+        *_answers(results, found),
         _outcomes(found),
         *section("Faults", faults),
         *section("Recall by depth", [*_charts(found), *_depths(found)]),
@@ -89,11 +92,13 @@ def _blocks(results: Results, run: Path | None) -> list[Block]:
     ]
 
 
-def _answers(results: Results, example: Sequence[Block] = ()) -> list[Block]:
-    """State each engine's outcome. The example goes under the first that failed."""
+def _answers(
+    results: Results, stated: Sequence[Verification], example: Sequence[Block] = ()
+) -> list[Block]:
+    """State these engines' outcomes. The example goes under the first that failed."""
     found, stopped = results.verification, "This run stopped early. --resume verifies the rest."
     shown: list[Block] = [] if results.complete else [Paragraph(stopped, Tone.BAD)]
-    for each in found:
+    for each in stated:
         shown.append(Paragraph(_answer(each, _name(each, found)), TONES[each.outcome]))
         if each.faults:
             shown, example = [*shown, *example], ()

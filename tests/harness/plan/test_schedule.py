@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -103,9 +104,11 @@ def test_profiling_can_be_asked_of_one_workload():
 @pytest.mark.parametrize(("workload", "shares"), [("shared-prefix", True), ("fixed", False)])
 def test_the_note_on_kv_memory_counts_a_shared_prefix_once(workload, shares):
     flags = {"model": "synthetic:qwen3-0.6b", "engines": ["ref"], "kv_cache_gb": 1.0}
-    schedule = make_schedule(
-        make_plan(None, flags | {"workloads": [workload], "concurrency": [256]})
-    )
-    assert (schedule.limits.shared_tokens > 0.8 * schedule.limits.kv_tokens) == shares
+    flags |= {"workloads": [workload], "concurrency": [256], "dtype": "float32"}
+    schedule = make_schedule(make_plan(None, flags))
+    limits, token_bytes = schedule.limits, 28 * 2 * 8 * 128 * 4  # Layers, K and V, heads, width.
+    assert (limits.shared_tokens > 0.8 * limits.kv_tokens) == shares
     (note,) = [note for note in schedule.notes if "KV memory, where" in note]
-    assert ("with its prefixes shared" in note) == shares
+    need_gib = float(re.search(r"could use up to ([\d.]+) GiB", note)[1])
+    spare_tokens = need_gib * 2**30 / token_bytes - (limits.kv_tokens - limits.shared_tokens)
+    assert 0 <= spare_tokens / 256 < 32  # Each stream is rounded up to whole blocks.
