@@ -19,6 +19,7 @@ USABLE_GPU_SHARE = 0.97
 USABLE_HOST_SHARE = 0.85
 # The need is a worst case, with the longest requests all at their last token at once.
 NEARLY_ENOUGH = 0.8
+IN_TURN = "The engines cannot all stay loaded, so they ran in turn"
 STATE_COPIES = 2  # An engine that caches prefixes keeps a recurrent state beside the running one.
 
 
@@ -150,10 +151,7 @@ def _note_on_budget(budget: int, wanted: int, sharing: int, cached: int) -> Iter
 def _note_on_turns(groups: Sequence[Sequence[Footprint]]) -> Iterator[str]:
     if len(groups) > 1:
         order = ", then ".join(" and ".join(each.spec.label for each in group) for group in groups)
-        yield (
-            f"The engines cannot all stay loaded, so they ran in turn: {order}. Drift between "
-            "those turns does not cancel."
-        )
+        yield f"{IN_TURN}: {order}. Drift between those turns does not cancel."
 
 
 def _footprint(spec: EngineSpec, limits: Limits) -> Footprint:

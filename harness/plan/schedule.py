@@ -12,7 +12,7 @@ from harness.answers.fidelity import differ
 from harness.devices.nvidia import gpus
 from harness.engines.continuations import CONTEXT as FIDELITY_CONTEXT
 from harness.engines.limits import Limits
-from harness.engines.memory_budget import Sharing, share_device
+from harness.engines.memory_budget import IN_TURN, Sharing, share_device
 from harness.engines.registry import adapter_or_generic, adapters, broken_plugins
 from harness.engines.spec import adapter_for, check_specs
 from harness.models.resolve import Model, resolve
@@ -94,7 +94,8 @@ class Schedule:
     def one_at_a_time(self, notes: Sequence[str] = ()) -> "Schedule":
         """Give each engine the device to itself, for a search, which measures its own fidelity."""
         alone = tuple((engine,) for engine in self.engines)
-        return Schedule(self.plan, self.steps, self.limits, alone, (*notes, *self.notes))
+        kept = (note for note in self.notes if not note.startswith(IN_TURN))
+        return Schedule(self.plan, self.steps, self.limits, alone, (*notes, *kept))
 
     def group_of(self, engine: PlannedEngine) -> tuple[PlannedEngine, ...]:
         """Return the engines loaded with this one. One that the plan does not list runs alone."""
