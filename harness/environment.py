@@ -3,6 +3,8 @@
 import platform
 import re
 import secrets
+import shutil
+import subprocess
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib import metadata
@@ -16,6 +18,8 @@ from harness.paths import private
 from harness.results.run import Environment
 
 PACKAGES = ("torch", "triton", "flash-attn-4", "aiohttp")
+CHECKOUT = Path(__file__).absolute().parents[1]
+DIRTY = "-dirty"
 
 
 def describe(command: Sequence[str], model: str | None, dtype: str | None) -> Environment:
@@ -32,6 +36,14 @@ def describe(command: Sequence[str], model: str | None, dtype: str | None) -> En
     )
 
 
+def commit_of(checkout: Path) -> str:
+    """Name a git checkout's commit, ending in DIRTY if it has changes. It is empty elsewhere."""
+    if not (checkout / ".git").exists() or not shutil.which("git"):
+        return ""
+    command = ["git", "describe", "--always", f"--dirty={DIRTY}", "--abbrev=12", "--exclude=*"]
+    return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip()
+
+
 def _cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = cpuinfo.exists() and re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.M)
@@ -44,6 +56,8 @@ def _versions() -> dict[str, str]:
         "python": platform.python_version(),
         "os": f"{platform.system()} {platform.release()}",
     }
+    if commit := commit_of(CHECKOUT):
+        versions["commit"] = commit
     if driver := driver_version():
         versions["nvidia-driver"] = driver
     for package in PACKAGES:

@@ -8,11 +8,12 @@ from datetime import datetime
 from pathlib import Path
 
 from harness.devices.nvidia import gpus
+from harness.environment import CHECKOUT
 from harness.results.folder import RESULTS, load_results
 from reports import formats
 from reports.render import terminal
 from studies.pages import STUDIES, study_document, write_page
-from studies.publishing import CHECKOUT, publish
+from studies.publishing import publish
 from studies.study import Study
 from tokendyno import cli
 from tokendyno.exits import ExitCode
@@ -44,10 +45,10 @@ def run_study(study: Study, cpu: bool, out: Path | None, flags: list[str], publi
     return status
 
 
-def publish_run(run: Path, name: str, docs: Path = DOCS) -> None:
+def publish_run(run: Path, name: str, docs: Path = DOCS, commit: str | None = None) -> None:
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise UsageError(f"{name!r} cannot name a folder. Use letters, digits and dashes.")
-    results = publish(run, docs / "results" / name)
+    results = publish(run, docs / "results" / name, commit)
     print(f"Wrote {os.path.relpath(docs / 'results' / name)}.")
     if study := STUDIES.get(name):
         page = docs / "studies" / f"{name}.md"
@@ -70,6 +71,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     publishing.add_argument("run", type=Path, metavar="RUN")
     publishing.add_argument("name", metavar="NAME")
+    publishing.add_argument(
+        "--commit", help="The commit that was measured, if the run was made outside a git checkout."
+    )
     return parser
 
 
@@ -81,7 +85,7 @@ def main() -> int:
             study = STUDIES[arguments.name]
             return run_study(study, arguments.cpu, arguments.out, flags, arguments.publish)
         parser.parse_args()
-        publish_run(arguments.run, arguments.name)
+        publish_run(arguments.run, arguments.name, commit=arguments.commit)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return ExitCode.BAD_INPUT

@@ -9,6 +9,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from harness.environment import CHECKOUT
 from harness.models.architecture import Architecture
 from harness.plan.reading import make_plan
 from harness.plan.tables import plan_text
@@ -17,12 +18,16 @@ from reports.render import markdown
 from reports.views.bench import columns
 from studies.__main__ import publish_run
 from studies.pages import CLOSE, OPEN, STUDIES, study_document
-from studies.publishing import CHECKOUT
+from studies.publishing import SEAL, check_unchanged
 from tests.reports.samples import INVALID, cell, engine, observed, results, tenant
 from tokendyno_errors import UsageError
 
+COMMIT = "0123456789ab"
+MEASURED = {"versions": {"commit": COMMIT}}
+PUBLISHED = sorted((CHECKOUT / "docs/results").iterdir())
 
-def made_up_run(study, cpu=False, speeds=None, **fields):
+
+def made_up_run(study, cpu=False, speeds=None, environment=MEASURED, **fields):
     """A cell for everything that the study's plan would measure."""
     plan = make_plan(study.plan(cpu))
     classes = (tenant("tiny", 10), tenant("huge", 700))
@@ -39,7 +44,7 @@ def made_up_run(study, cpu=False, speeds=None, **fields):
         for load in workload.concurrency
         for label in workload.engines or [planned.label for planned in plan.engines]
     ]
-    return results(cells, environment={"model": plan.model})
+    return results(cells, environment={"model": plan.model} | environment)
 
 
 def page_text(study, run):
@@ -89,7 +94,9 @@ def test_an_answer_survives_regeneration(run_folder, tmp_path):
     page = tmp_path / "docs/studies/static-batching.md"
     publish_run(run_folder, "static-batching", tmp_path / "docs")
     page.write_text(page.read_text().replace(OPEN, OPEN + "\nMostly **scheduling**.\n\nTwice."))
-    save_results(run_folder, made_up_run(STUDIES["static-batching"], speeds={"paged": 777.0}))
+    later = MEASURED | {"started": "2027-01-01T00:00:00+00:00"}
+    again = made_up_run(STUDIES["static-batching"], speeds={"paged": 777.0}, environment=later)
+    save_results(run_folder, again)
     publish_run(run_folder, "static-batching", tmp_path / "docs")
     assert f"{OPEN}\nMostly **scheduling**.\n\nTwice.\n{CLOSE}" in page.read_text()
     assert "| 777 |" in page.read_text()
@@ -113,9 +120,9 @@ def test_a_published_run_has_no_raw_records_and_no_machine_paths(run_folder, tmp
         environment={"command": ("tokendyno", "bench", "--out", "/srv/me/run", "--repeats", "1")},
     )
     save_results(run_folder, replace(run, notes=("POST /v1/completions gave 5 tok/s.",)))
-    publish_run(run_folder, "any", tmp_path / "docs")
+    publish_run(run_folder, "any", tmp_path / "docs", COMMIT)
     folder = tmp_path / "docs/results/any"
-    assert {path.name for path in folder.iterdir()} == {"results.json", "report.md", "charts"}
+    assert {path.name for path in folder.iterdir()} == {"results.json", "report.md", "charts", SEAL}
     assert "/srv" not in (folder / "results.json").read_text() + (folder / "report.md").read_text()
     published = load_results(folder)
     (record,) = published.environment.engines
@@ -127,14 +134,57 @@ def test_a_published_run_has_no_raw_records_and_no_machine_paths(run_folder, tmp
     assert published.environment.command == ("tokendyno", "bench", "--repeats", "1")
 
 
-def test_publishing_a_published_run_again_leaves_its_results_alone(tmp_path):
-    folder = tmp_path / "results/any"
-    folder.mkdir(parents=True)
-    save_results(folder, results([cell("a", 8, 100.123456789)]))
-    stored = (folder / "results.json").read_bytes()
-    publish_run(folder, "any", tmp_path)
-    assert (folder / "results.json").read_bytes() == stored
-    assert "a gives 100 output tok/s" in (folder / "report.md").read_text()
+@pytest.fixture
+def published(run_folder, tmp_path):
+    save_results(run_folder, results([cell("a", 8, 100.123456789)], environment=MEASURED))
+    (run_folder / "plan.toml").write_text("repeats = 1")
+    publish_run(run_folder, "any", tmp_path)
+    return tmp_path / "results/any"
+
+
+def test_publishing_a_published_run_again_only_redraws_it(published, tmp_path):
+    stored = {name: (published / name).read_bytes() for name in ("results.json", SEAL)}
+    assert json.loads(stored[SEAL])["commit"] == COMMIT
+    (published / "report.md").unlink()
+    publish_run(published, "any", tmp_path)
+    assert {name: (published / name).read_bytes() for name in stored} == stored
+    assert "a gives 100 output tok/s" in (published / "report.md").read_text()
+
+
+@pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)
+def test_our_published_runs_are_as_they_were_published(folder):
+    check_unchanged(folder)
+
+
+@pytest.mark.parametrize("name", ["results.json", "plan.toml"])
+def test_an_edit_to_a_published_run_is_noticed(published, tmp_path, name):
+    (published / name).write_text((published / name).read_text().replace("100.123", "101") + " ")
+    with pytest.raises(UsageError, match=f"^{name} in .* changed after the run was published"):
+        publish_run(published, "any", tmp_path)
+
+
+def test_an_edited_copy_of_a_run_cannot_replace_it(published, run_folder, tmp_path):
+    save_results(run_folder, results([cell("a", 8, 999.0)], environment=MEASURED))
+    with pytest.raises(UsageError, match="already published"):
+        publish_run(run_folder, "any", tmp_path)
+    assert load_results(published).cells[0].output_tokens_per_s == 100.123
+
+
+@pytest.mark.parametrize(
+    ("recorded", "named", "message"),
+    [
+        (f"{COMMIT}-dirty", COMMIT, "uncommitted changes"),
+        (COMMIT, "abcdef0", f"measured commit {COMMIT}"),
+        (None, None, "--commit"),
+        (None, "HEAD", "--commit"),
+    ],
+)
+def test_a_run_of_unknown_code_is_not_published(run_folder, tmp_path, recorded, named, message):
+    versions = {"commit": recorded} if recorded else {}
+    save_results(run_folder, results([cell("a", 8, 100.0)], environment={"versions": versions}))
+    with pytest.raises(UsageError, match=message):
+        publish_run(run_folder, "any", tmp_path / "docs", named)
+    assert not (tmp_path / "docs").exists()
 
 
 @pytest.mark.parametrize("root", ["/another/copy", "../..", str(CHECKOUT)])

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from msgspec.structs import replace
 
 from harness.results.folder import load_results
@@ -13,7 +14,7 @@ from reports.views.compare import comparison_document
 from reports.views.report import run_document
 from tests.reports.samples import profile, repeats, results
 
-FP8_RUN = Path(__file__).parents[3] / "docs/results/llama-3.1-8b-fp8"
+STORED_RUN = Path(__file__).parents[3] / "docs/results/llama-3.1-8b"
 
 
 def screen(document):
@@ -54,7 +55,12 @@ def test_profile_blames_the_batch_and_not_the_idle_time():
     assert "narrow is slower than wide" in text and f"(4.00× the time per token) {BATCH}" in text
 
 
-def test_a_stored_fp8_run_is_not_told_to_try_fp8():
-    assert "such as FP8" not in " ".join(
-        terminal.render(run_document(load_results(FP8_RUN))).split()
+@pytest.mark.parametrize(("weights", "advised"), [("bfloat16", True), ("fp8", False)])
+def test_a_stored_run_is_told_to_try_fp8_only_if_it_has_not(weights, advised):
+    run = load_results(STORED_RUN)
+    engines = tuple(
+        replace(each, precision=replace(each.precision, weights=weights, kv=weights))
+        for each in run.environment.engines
     )
+    run = replace(run, environment=replace(run.environment, engines=engines))
+    assert ("such as FP8" in " ".join(terminal.render(run_document(run)).split())) == advised
