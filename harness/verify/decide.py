@@ -26,9 +26,11 @@ from harness.verify.probes import Depth
 RECHECK_LEVEL = 0.0011
 COMPARISON_LEVEL = 0.0001
 DOUBT = 10
-# Rounding differs in a batch, so a sound engine can miss at a near tie and be right alone. But
-# such a probe is rarely right with three other first lines too. This bounds that share of misses.
+# Rounding differs in a batch, so a sound engine can miss at a near tie and be right alone, and
+# with three other first lines too. This is the share of its misses that are of that sort: usually,
+# and on a noisy engine. Beyond the first there is doubt, and beyond the second a fault.
 NEAR_TIE_SHARE = 0.1
+NOISY_NEAR_TIE_SHARE = 0.4
 LEAST_RECALL = 0.7  # A depth with less says too little about the engine.
 LEAST_RECALL_AFTER_A_FALL = 0.9  # At a depth that surely has less than the shallowest.
 COLLAPSED_RECALL = 0.5
@@ -203,19 +205,29 @@ def _right_when_sent_again(evidence: Evidence, probes: list[Reply]) -> Iterator[
         own = len(wrong) - len(cleared) - len(unchecked)
         if symptom in PROOF or (symptom is Symptom.WRONG_CODE and not evidence.repeatable):
             continue
-
-        def odds(count: int, symptom: Symptom = symptom, own: int = own) -> float:
-            if symptom in GLARING and count > own:
-                return 0.0
-            return at_least(count, count + own, NEAR_TIE_SHARE) / RECHECK_LEVEL
-
         if cleared:
             message = f"{_did(cleared)}. Sent again alone, each such request was right."
-            yield Suspicion(_fault(cleared, probes, message), odds(len(cleared)))
+            odds = _odds_of_near_ties(symptom, len(cleared), own)
+            yield Suspicion(_fault(cleared, probes, message), odds)
         if unchecked and can_recall(evidence):
             message = f"{_did(unchecked)}, and there was no time to send them again alone."
-            at_worst = odds(len(cleared) + len(unchecked))
+            at_worst = _odds_of_near_ties(symptom, len(cleared) + len(unchecked), own)
             yield Suspicion(_fault(unchecked, probes, message), max(at_worst, DOUBT))
+
+
+def _odds_of_near_ties(symptom: Symptom, cleared: int, own: int) -> float:
+    """Weigh the wrong replies that were right alone against those that are the model's own.
+
+    Only misses are sent again, so some come back right by chance. A share of them that noisy
+    rounding could explain withholds a pass, but does not fail the engine.
+    """
+    if symptom in GLARING and cleared > own:
+        return 0.0
+    usual, noisy = (
+        at_least(cleared, cleared + own, share) / RECHECK_LEVEL
+        for share in (NEAR_TIE_SHARE, NOISY_NEAR_TIE_SHARE)
+    )
+    return min(noisy, max(usual, DOUBT)) if symptom is Symptom.WRONG_CODE else usual
 
 
 def _other_output(evidence: Evidence) -> Iterator[Suspicion]:
@@ -377,8 +389,8 @@ def _notes(evidence: Evidence, loaded: list[Reply]) -> Iterator[str]:
 def _misses_to_doubt(probes: list[Reply]) -> int:
     """Count the wrong codes that would withhold a pass, beside the model's own misses."""
     own = sum(reply.symptom is Symptom.WRONG_CODE and not reply.right_alone for reply in probes)
-    level = DOUBT * RECHECK_LEVEL
-    return next(n for n in itertools.count(1) if at_least(n, n + own, NEAR_TIE_SHARE) <= level)
+    counts = itertools.count(1)
+    return next(n for n in counts if _odds_of_near_ties(Symptom.WRONG_CODE, n, own) <= DOUBT)
 
 
 def _is_crosstalk(reply: Reply) -> bool:

@@ -166,7 +166,8 @@ class _Dose:
         repeats = controls[: size // 2] if can_recall(self.evidence) else controls
         plain = [partial(examiner.fresh, depth) for depth in each_depth(size)]
         cached: list[Job] = [partial(examiner.repeat, control) for control in repeats]
-        cached += [examiner.siblings] * ((size + 3) // 4)
+        for _ in range((size + 7) // 8):
+            cached += [examiner.siblings, *examiner.neighbouring_siblings()]
         longest = [partial(examiner.fresh, depths[-2])] * size
         cancels = [partial(examiner.after_cancel, depth) for depth in each_depth(size)]
         for jobs in (plain, cached, longest, cancels):

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 import msgspec
@@ -133,6 +135,15 @@ class Examiner:
         earlier, _ = await self._probe(first)
         later, _ = await self._probe(self._writer.sibling(first), shares_prefix=True)
         return [earlier, later]
+
+    def neighbouring_siblings(self) -> list[Callable[[], Awaitable[list[Reply]]]]:
+        """Make jobs for two siblings that run together, so that no eviction comes between them."""
+
+        async def send(probe: Probe, shares_prefix: bool) -> list[Reply]:
+            return [(await self._probe(probe, shares_prefix=shares_prefix))[0]]
+
+        first = self._writer.fresh(self.depths[-1])
+        return [partial(send, first, False), partial(send, self._writer.sibling(first), True)]
 
     async def after_cancel(self, depth: Depth) -> list[Reply]:
         """Hang up on a probe during its reply and send another, or before it and retry."""

@@ -1,7 +1,6 @@
-import random
-
 import pytest
 
+from benchmarks.verify_simulation import outcome as simulated_outcome
 from harness.results.verification import Condition, Count
 from harness.verify.chance import as_few_right, at_least, rarest
 from harness.verify.decide import decide
@@ -51,7 +50,9 @@ def test_the_exact_tests_give_the_textbooks_figures():
         (1, Symptom.MIXED, False, "pass"),
         (1, Symptom.WRONG_CODE, True, "pass"),
         (2, Symptom.WRONG_CODE, True, "unknown"),
-        (3, Symptom.WRONG_CODE, True, "fail"),
+        (7, Symptom.WRONG_CODE, True, "unknown"),
+        (8, Symptom.WRONG_CODE, True, "fail"),
+        (3, Symptom.ERROR, True, "fail"),
         (3, Symptom.WRONG_CODE, None, "unknown"),
         (10, Symptom.WRONG_CODE, False, "pass"),
         (150, Symptom.WRONG_CODE, False, "fail"),
@@ -89,12 +90,10 @@ def test_a_probe_without_an_answer_counts_against_recall_and_rules_nothing_out()
     assert found.rarest_fault == rarest(1, 190)
 
 
-def test_a_weak_model_with_near_ties_never_fails():
-    chance, outcomes = random.Random(0), []
-    for _ in range(60):
-        found = evidence(alone=50, loaded=300)
-        for reply in found.replies:
-            if chance.random() < 0.08:
-                reply.symptom, reply.right_alone = Symptom.WRONG_CODE, chance.random() < 0.05
-        outcomes.append(decide(found).outcome)
-    assert set(outcomes) == {"pass"}
+@pytest.mark.parametrize("noise", [0.1, 0.5])
+def test_a_sound_engine_whose_marginal_probes_flip_in_a_batch_does_not_fail(noise):
+    assert "fail" not in {simulated_outcome(0.07, noise, 0, seed) for seed in range(10)}
+
+
+def test_noise_does_not_hide_a_fault_that_triples_the_misses():
+    assert {simulated_outcome(0.07, 0.3, 0.15, seed) for seed in range(10)} == {"fail"}
