@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from harness.history.decide import METRICS, Digest, digest, trace_history
 from harness.history.timeline import History, Skipped
 from harness.metrics.catalog import find_speed
@@ -19,7 +21,7 @@ def read_history(folder: Path, metrics: Sequence[str] = ()) -> History:
         raise UsageError(f"There is no folder {folder}. Give one that holds runs, such as runs/.")
     with waiting(f"looking for runs under {folder}"):
         paths = list(_run_folders(folder))
-    digests, skipped = _read_runs(folder, paths, metrics)
+    digests, skipped, unjudged = _read_runs(folder, paths, metrics)
     if not digests:
         why = f" {skipped[0].run} was skipped: {skipped[0].reason}" if skipped else ""
         raise UsageError(f"There is no run to read under {folder}.{why}")
@@ -27,13 +29,13 @@ def read_history(folder: Path, metrics: Sequence[str] = ()) -> History:
         history = trace_history(digests, skipped)
     if not history.series:
         raise UsageError(f"No run under {folder} has measured {' or '.join(metrics)}.")
-    return history
+    return replace(history, unjudged=unjudged)
 
 
 def _read_runs(
     folder: Path, paths: Sequence[Path], metrics: Sequence[str]
-) -> tuple[list[Digest], list[Skipped]]:
-    """Return the usable runs, earliest first, and the skipped ones."""
+) -> tuple[list[Digest], list[Skipped], str | None]:
+    """Return the usable runs in order, the skipped ones, and the newest if it is not whole."""
     dated: list[tuple[datetime, Digest]] = []
     skipped: list[Skipped] = []
     originals: dict[object, str] = {}
@@ -51,11 +53,14 @@ def _read_runs(
             identity = started, results.environment.nonce, tuple(results.tags.items()), figures
             if (original := originals.setdefault(identity, name)) != name:
                 skipped.append(Skipped(run=name, reason=f"It is a copy of {original}."))
-            elif not found.readings:
+                continue
+            if not found.readings:
                 skipped.append(Skipped(run=name, reason="It has no valid cell."))
-            else:
+            if found.readings or found.notes:
                 dated.append((started, found))
-    return [found for _, found in sorted(dated, key=lambda pair: pair[0])], skipped
+    runs = [found for _, found in sorted(dated, key=lambda pair: pair[0])]
+    unjudged = runs[-1].run.run if runs and runs[-1].notes else None
+    return [each for each in runs if each.readings], skipped, unjudged
 
 
 def _run_folders(folder: Path) -> Iterator[Path]:

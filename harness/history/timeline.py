@@ -76,3 +76,4 @@ class History(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...]
     runs: tuple[PastRun, ...]  # In the order in which they were measured.
     series: tuple[Series, ...]
+    unjudged: str | None = None  # The newest run, if any of its cells are invalid or missing.

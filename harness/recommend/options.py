@@ -29,6 +29,7 @@ from harness.size.fleets import demands
 from harness.size.options import sizing_schedule
 from harness.tune.options import check_max_kl
 from harness.tune.search import reopened
+from harness.watch.decide import peak_to_mean
 from workloads.build import build
 from workloads.spec import WorkloadSpec
 
@@ -158,7 +159,7 @@ def _with_precisions(plan: Plan, max_kl: float | None) -> Plan:
 def _with_rate(
     planned: PlannedWorkload,
 ) -> tuple[PlannedWorkload, Literal["given", "trace", "watch"]]:
-    """Take a missing rate from a watch run. Otherwise sizing takes it from the trace's peaks."""
+    """Take a missing rate from a watch run's busiest minute, or else leave it to the trace."""
     path = Path(planned.spec.name).expanduser()
     if not planned.spec.is_preset and (path / WORKLOAD).is_file():
         path /= WORKLOAD
@@ -166,6 +167,8 @@ def _with_rate(
     if planned.rate:
         return planned, "given"
     if path.suffix.lower() == ".toml" and (rate := watched_rate(path)):
+        if (path.parent / RESULTS).exists():
+            rate *= peak_to_mean(load_results(path.parent).watch)
         no_other_load = {"concurrency": (), "requests_per_stream": None, "replay": False}
         return changed(planned, rate=(rate,), **no_other_load), "watch"
     return planned, "trace"

@@ -119,7 +119,7 @@ def scheduling_cause(fast: Observed, slow: Observed) -> str | None:
 
 
 def why_slower(fast: Observed, slow: Observed) -> str | None:
-    """Give the reason why one engine is slower than another, as clauses about the slower one."""
+    """Finish a sentence that calls one engine slower: give the cause, and where the time goes."""
     figures = _figures(fast, slow)
     cause = scheduling_cause(fast, slow)
     gpu = figures.get(GPU)
@@ -131,7 +131,10 @@ def why_slower(fast: Observed, slow: Observed) -> str | None:
     for top in _grown_kernels(_kernel_us(fast.profile), _kernel_us(slow.profile))[:1]:
         more_us = top.candidate - top.baseline
         cause = cause or f"{top.name} takes {more_us:,.1f} µs more per token"
-    return ", and ".join(filter(None, (cause, _longer(figures)))) or None
+    longer = _longer(figures)
+    if cause is None:
+        return longer and f": {longer}."
+    return f" because {cause}, and {longer}." if longer else f" because {cause}."
 
 
 def _figures(baseline: Observed, candidate: Observed) -> dict[str, Figure]:

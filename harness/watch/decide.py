@@ -1,9 +1,11 @@
 """Works out a watched server's figures and diagnosis, and says what they leave out."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from harness.budget import in_words
 from harness.engines.registry import adapter_or_generic
@@ -16,7 +18,7 @@ from harness.verdict.diagnosis import UNCLEAR, diagnose
 from harness.watch.span import Span
 from harness.watch.tracker import Tracker
 
-PEAK_S = 60.0  # A queue must last about this long to be diagnosed by itself.
+PEAK_S = 60.0  # A queue or a burst of traffic must last about this long to count as a peak.
 
 
 def summarise(tracker: Tracker, engine: EngineRecord, models: Collection[str] = ()) -> Watch:
@@ -151,3 +153,22 @@ def _notes(span: Span) -> Iterator[str]:
         yield "It counts an answer's tokens when the answer ends, and no cached prompt tokens."
     if span.tpot_ms and span.count(f"{traffic.tpot}_sum") is None:
         yield "It reports no TPOT per request, so its TPOT is the mean over all tokens."
+
+
+def peak_to_mean(watches: Sequence[Watch]) -> float:
+    """Return the request rate of the busiest minute, over all servers, divided by the mean rate."""
+    ends_s = np.unique([0.0, *(moment.time_s for each in watches for moment in each.timeline)])
+    mean = sum(each.requests_per_s or 0 for each in watches)
+    if not mean:
+        return 1.0
+
+    def requests_until(times_s: NDArray[np.float64]) -> NDArray[np.float64]:
+        total = np.zeros(len(times_s))
+        for each in watches:
+            edges_s = [0.0, *(moment.time_s for moment in each.timeline)]
+            counts = np.diff(edges_s) * [moment.requests_per_s or 0 for moment in each.timeline]
+            total += np.interp(times_s, edges_s, [0.0, *counts.cumsum()])
+        return total
+
+    busiest = (requests_until(ends_s) - requests_until(ends_s - PEAK_S)).max()
+    return max(float(busiest) / PEAK_S / mean, 1.0)

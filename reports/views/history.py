@@ -134,6 +134,8 @@ def _named(run: str, tags: dict[str, str]) -> str:
 
 def _answer(history: History) -> Paragraph:
     sentences = []
+    if history.unjudged:
+        sentences.append(f"The newest run, {history.unjudged}, has invalid or missing cells.")
     for worse, verb in ((True, "got worse"), (False, "got better")):
         names = list({_named(c.run, c.tags): 0 for c in history.changes if c.worse is worse})
         if len(names) > MOST_NAMED:

@@ -33,7 +33,7 @@ from reports.document import (
 from reports.numbers import MISSING, counted, number, percent
 from reports.views.bench import next_step, setup
 
-SOURCES = {"given": "", "trace": " (the trace's peak)", "watch": " (the watched mean)"}
+SOURCES = {"given": "", "trace": " (the trace's peak)", "watch": " (from the watch)"}
 MILLION_PER_HOUR = 1e6 / 3600  # In tokens per second.
 
 
@@ -206,8 +206,6 @@ def _notes(results: Results, selection: Selection) -> list[Note]:
         texts += [f"{each.origin}: {text}" for text in handicaps]
     if found:
         texts += [*records[found.measured_as].notes, *(sizing.caveats if sizing else ())]
-        if selection.rate_source == "watch":
-            texts.append("The watched rate is a mean. To plan for a peak, give it as --rate.")
     untuned = [each.engine for each in selection.candidates if each.wanted_tuning]
     if untuned:
         texts.append(f"The budget left no time to tune {', '.join(untuned)}.")

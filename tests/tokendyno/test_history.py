@@ -84,8 +84,21 @@ def test_runs_that_cannot_be_used_are_named_and_skipped(cli):
     ended = cli("history", "runs", "--json")
     found = json.loads(ended.out)
     assert {each["run"] for each in found["skipped"]} == {names[0], invalid, "z/copy"}
-    assert (ended.code, [each["run"] for each in found["changes"]]) == (0, [names[7]])
+    assert (ended.code, [each["run"] for each in found["changes"]]) == (3, [names[7]])
     assert f"{names[0]} was skipped" in cli("history", "runs").out
+
+
+@pytest.mark.parametrize("valid_cells", [0, 1])
+def test_a_newest_run_with_invalid_cells_is_no_all_clear(cli, valid_cells):
+    for day in range(1, 10):
+        store(day)
+    invalid = cells(STEADY, 0.1, verdict=Verdict.INVALID)[valid_cells:]
+    name = store(10, taken=[*cells(STEADY, 1.0)[:valid_cells], *invalid])
+    ended = cli("history", "runs")
+    assert ended.code == 3 and f"The newest run, {name}, has invalid" in ended.out
+    assert "No change was found" not in ended.out
+    store(11)
+    assert cli("history", "runs").code == 0
 
 
 def test_a_run_of_the_first_release_is_read(cli):

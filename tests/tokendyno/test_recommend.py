@@ -10,10 +10,12 @@ import pytest
 import tokendyno
 from harness.budget import Budget
 from harness.recommend.options import plan_brief
-from harness.results.folder import load_results
+from harness.results.folder import load_results, save_results
+from harness.results.watch import Moment, Watch
 from harness.run.destination import Invocation
 from harness.run.journal import Journal
 from tests.harness.engines.fakes import in_a_shell
+from tests.reports.samples import results
 from tokendyno_errors import UsageError
 
 MOCK = [sys.executable, "-m", "benchmarks.recommend_mock", "--port", "{port}"]
@@ -113,6 +115,18 @@ def test_without_a_rate_it_takes_a_traces_peak_or_a_watched_mean(tmp_path):
     assert rate_of(tmp_path / "trace.csv") == (pytest.approx(2, rel=0.02), "trace")
     (tmp_path / "workload.toml").write_text("rate = 7\n[[classes]]\ninput_len = 9\noutput_len = 4")
     assert rate_of(tmp_path) == rate_of(tmp_path / "workload.toml") == (7, "watch")
+
+
+def test_a_watch_is_sized_for_the_busiest_minute_of_all_servers_together(tmp_path):
+    def server(name, *rates):
+        timeline = [Moment(time_s=30.0 * at, requests_per_s=r) for at, r in enumerate(rates, 1)]
+        times = {"duration_s": 180, "seen_s": 180, "requests_per_s": sum(rates) / 6}
+        return Watch(engine=name, timeline=tuple(timeline), **times)
+
+    watches = server("a", 9, 1, 5, 5, 1, 3), server("b", 1, 1, 5, 7, 1, 3)
+    save_results(tmp_path, results([], watch=watches))
+    (tmp_path / "workload.toml").write_text("rate = 7\n[[classes]]\ninput_len = 9\noutput_len = 4")
+    assert rate_of(tmp_path) == (pytest.approx(11), "watch")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def history(
 ) -> None:
     """Find the run at which an engine got slower or faster, and any drift.
 
-    Exit codes: 1 if the newest run confirms a slowdown, 3 if it only suggests one, else 0.
+    Exit codes: 1 if the newest run confirms a slowdown, 3 if it suggests one or has invalid
+    or missing cells, and otherwise 0.
 
     \b
     Examples:
@@ -57,5 +58,5 @@ def history(
         each.new and each.worse for each in found.drifts
     ):
         raise typer.Exit(ExitCode.REGRESSION)
-    if any(each.new and each.worse for each in found.suspects):
+    if found.unjudged or any(each.new and each.worse for each in found.suspects):
         raise typer.Exit(ExitCode.INCONCLUSIVE)

@@ -38,16 +38,18 @@ class Courier:
     def send(self, update: Update) -> None:
         if self.journal and (self.journal.results is not self._results or update.done):
             update.results = self._results = self.journal.results
-            update.files = self._new_files(self.journal.folder)
+            update.files = self._new_files(self.journal.folder, update.done)
         self._writer.write(framed(msgspec.msgpack.encode(update)))
 
-    def _new_files(self, folder: Path) -> dict[str, bytes]:
+    def _new_files(self, folder: Path, done: bool) -> dict[str, bytes]:
+        """Read the files that changed. A log may hold keys until its engine stops, so it waits."""
         files = {}
         for part in ("cells", "engines", "traces"):
             for path in (folder / part).rglob("*"):
                 name = path.relative_to(folder).as_posix()
                 whole = path.is_file() and "/." not in name  # Drafts are hidden.
-                if whole and self._sizes.get(path) != path.stat().st_size:
+                ready = done or path.suffix != ".log"
+                if whole and ready and self._sizes.get(path) != path.stat().st_size:
                     files[name] = path.read_bytes()
                     self._sizes[path] = len(files[name])
         return files

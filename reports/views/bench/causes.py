@@ -42,4 +42,4 @@ def _sentence(grid: Grid, rivals: Sequence[Point], profiles: Sequence[Profile]) 
         return None
     reason = why_slower(*sides)
     where = grid.place([slow])
-    return reason and f"{slow.engine} {verb} slower than {fast.engine} {where} because {reason}."
+    return reason and f"{slow.engine} {verb} slower than {fast.engine} {where}{reason}"

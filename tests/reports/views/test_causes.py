@@ -64,3 +64,8 @@ def test_a_stored_run_is_told_to_try_fp8_only_if_it_has_not(weights, advised):
     )
     run = replace(run, environment=replace(run.environment, engines=engines))
     assert ("such as FP8" in " ".join(terminal.render(run_document(run)).split())) == advised
+
+
+def test_where_the_time_goes_is_not_given_as_its_cause():
+    text = screen(run_document(results([*WIDE, *runs("other", [99, 100, 101], batch=15.4)])))
+    assert "other is slower than wide at 16 streams: a request takes" in text
