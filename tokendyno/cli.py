@@ -22,7 +22,7 @@ QUESTIONS = {
         "watch": "http://127.0.0.1:8000 --duration 10m",
     },
     "Which engine is fastest, and at which precision?": {
-        "bench": "--engine ref --engine llamacpp --quant Q8_0,Q4_K_M",
+        "bench": "--engine ref --engine llamacpp --quant Q8_0",
         "capacity": "--engine vllm --slo ttft.p99=500ms",
         "report": "runs/NAME --output report.html",
         "compare": "runs/before runs/after",

@@ -17,6 +17,7 @@ import pytest
 from engine_ref.config import EngineConfig
 from harness.budget import Budget, parse_budget
 from harness.capacity import capacity_schedule
+from harness.checkup.options import bench_options, is_url
 from harness.engines.spec import parse_spec
 from harness.gate.inputs import names_a_run
 from harness.gate.options import parse_rules
@@ -136,6 +137,11 @@ def check_measuring(name, arguments):
         flags |= {"model": offline(flags.get("model", TINY))}
         assert plan_brief(Invocation(None, flags), Budget.of(given["budget"]), given["max_kl"])
         return
+    if name == "bench" and is_url(url := given["plan_file"]):
+        asked = Invocation(None, flags | {"engines": [url]})
+        chosen = bench_options(asked, True, given["budget"], given["token_limit"])
+        assert chosen.checkup or make_schedule(asked.plan()).steps
+        return
     if name == "size":
         flags |= {"model": offline(flags.get("model", TINY))}
         asked = Invocation(None, flags)
@@ -153,6 +159,8 @@ def assert_every_request_was_served(folder):
 @pytest.mark.parametrize("line", starting("tokendyno "), ids=str)
 def test_a_documented_command_works(line, user):
     _, name, *arguments = shlex.split(line.text)
+    if "/results/" in line.page and "plan.toml" in arguments:  # A report means its own plan.
+        shutil.copy((ROOT / line.page).with_name("plan.toml"), "plan.toml")
     if {name, *arguments} & {"--help", "--version"}:
         assert user(name, *arguments).code == 0
     elif name == "serve":

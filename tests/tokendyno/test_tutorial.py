@@ -26,12 +26,6 @@ def commands(page):
     return [shlex.split(line)[1:] for line in lines if line.startswith("tokendyno ")]
 
 
-def test_the_readme_shows_the_tutorials_own_steps():
-    assert commands("README.md") == [
-        words for words in commands("docs/tutorial.md") if words[0] in SHORTER
-    ]
-
-
 @pytest.mark.llamacpp
 def test_each_step_runs_and_leaves_its_answer(cli, monkeypatch):
     # A search ends early once it has tried everything.

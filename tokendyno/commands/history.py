@@ -32,7 +32,7 @@ def history(
     output: OutputOption = None,
     summary: SummaryOption = None,
 ) -> None:
-    """Find the run at which an engine got slower or faster, and any drift.
+    """Find the run at which an engine got slower or faster.
 
     Exit codes: 1 if the newest run confirms a slowdown, 3 if it suggests one or has invalid
     or missing cells, and otherwise 0.

@@ -30,7 +30,7 @@ def tune(
         ),
     ] = None,
 ) -> None:
-    """Find an engine's best settings for a workload, and confirm the gain.
+    """Find an engine's best settings, and confirm the gain.
 
     It searches the flags that matter to that kind of engine, or a plan's grid, for --budget
     (30m by default). Your own flags stay as they are. It prints the command line to run, and the

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 import urllib.request
 
 import openai
@@ -77,7 +78,7 @@ def test_llamacpp_serves_the_original_tokenizer_text_template_and_end_token(smol
         assert "Paris" in reply.message.content and reply.finish_reason == "stop"
 
 
-@pytest.mark.ollama
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on PATH")
 def test_ollama_keeps_the_measured_model_and_says_what_to_ask_for(smollm2, tmp_path):
     engine, limits, printed = deployed("ollama", smollm2)
 

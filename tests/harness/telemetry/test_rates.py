@@ -37,7 +37,7 @@ def test_a_failure_gives_its_cause(monkeypatch):
     with pytest.raises(RatesError, match="out of memory"):
         device_rates("float32")
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    with pytest.raises(RatesError, match=r"tokendyno\[engine\]"):
+    with pytest.raises(RatesError, match=r"pip install .*\[engine\]"):
         device_rates("float32")
 
 

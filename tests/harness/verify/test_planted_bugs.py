@@ -11,6 +11,7 @@ from harness.engines.engine import start
 from harness.engines.limits import Limits
 from harness.engines.spec import EngineSpec
 
+pytestmark = pytest.mark.slow
 PLANTED = Path(__file__).with_name("planted")
 KV_BYTES_PER_TOKEN = 46_080  # SmolLM2-135M in float32.
 KV_TOKENS = 768  # Enough for four streams, and too few for more.
