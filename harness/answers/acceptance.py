@@ -181,7 +181,7 @@ def _echo(label: str, every: dict[str, Evidence], found: dict[str, Acceptance]) 
     checks = [each for each in checks if each.reference == label]
     for check in checks:
         if _compared(every[check.engine]).outcome is Answered.ACCEPTABLE:
-            return replace(check, agrees=True, message=f"{check.engine} gives its answers.")
+            return replace(check, agrees=True, message=f"{check.engine} gives the same answers.")
     if not checks:
         return None
     return replace(
@@ -314,7 +314,11 @@ def _less_recall(ours: Subject, peer: Subject) -> Iterator[Acceptance]:
         if (their := theirs.get(our.workload)) and len(their.depths) == len(our.depths):
             for first in range(len(our.depths)):
                 counts = recalled(our, first), recalled(their, first)
-                if _fall_z(*counts, FREE_MARGIN) >= SURE_Z:
+                # A slow engine's last probes are cut off, which says nothing of its recall.
+                answered = Count(
+                    counts[0].right, max(counts[0].right, counts[0].total - our.unanswered)
+                )
+                if _fall_z(answered, counts[1], FREE_MARGIN) >= SURE_Z:
                     tokens = our.depths[first].prompt_tokens
                     what = f"codes came back from prompts of {tokens:,} tokens or more"
                     yield _fell(Answered.WRONG, what, *counts, peer)

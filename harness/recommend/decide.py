@@ -197,7 +197,9 @@ def why_it_lost(candidate: Candidate, winner: Candidate | None, selection: Selec
         worse = "less precise" if candidate.quantised > winner.quantised else "no faster"
         return f"One replica of it is enough too, but it is {worse}."
     unit = "GPU" if max(candidate.gpus, winner.gpus) > 1 else "replica"
-    reason = f"It sustains {share:.0%} of {winner.engine}'s rate per {unit}."
+    # Probes stop early at a rate that is plenty, so the winner's may be higher still.
+    bound = "at most " if winner.failed_rate is None and candidate.failed_rate else ""
+    reason = f"It sustains {bound}{share:.0%} of {winner.engine}'s rate per {unit}."
     if candidate.failed_rate is None:
         reason += " The budget ended its probes early, so it may sustain more."
     elif candidate.failed_rate / candidate.gpus >= _rate_per_gpu(winner):

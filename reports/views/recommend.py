@@ -178,20 +178,25 @@ def _answers(results: Results, selection: Selection) -> list[Block]:
 def _runners_up(results: Results, selection: Selection) -> list[Block]:
     if results.recommendation and len(selection.candidates) == 1:
         return []
+    engines = results.environment.engines
+    unfair = {each.label: f" {each.handicaps[0]}" for each in engines if each.handicaps}
     rows: list[list[Entry]] = [
         [
             each.engine,
             each.precision or MISSING,
             number(each.rate),
-            Text(each.lost, Tone.BAD if each.answers == "wrong" else Tone.PLAIN)
+            Text(
+                each.lost + unfair.get(each.measured_as, ""),
+                Tone.BAD if each.answers == "wrong" else Tone.PLAIN,
+            )
             if each.lost
             else Text("Recommended.", Tone.STRONG),
         ]
         for each in selection.candidates
     ]
     caption = (
-        "The rate is the highest at which one replica met the SLO in short, even probes. It ranks "
-        "the candidates, and is more than a replica can carry for long."
+        "Each rate is the highest that one replica met in short probes, up to twice the rate "
+        "that you need. Use it only to rank the engines."
     )
     columns = ["engine", "precision", "req/s", "why it lost"]
     return [Table(columns, rows, prose=[1, 3], caption=caption)]

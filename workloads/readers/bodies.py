@@ -75,8 +75,8 @@ SHARED_KEYS = {
     *("metadata", "thinking"),
 }
 OWN_END_NOTE = (
-    "Requests that stop at the model's own end token, so engines may generate different "
-    "amounts: {:,}."
+    "Engines may generate different amounts, because the model's own end token stops {:,} of "
+    "the requests."
 )
 _BODY_AS_TEXT = re.compile(r'\{.*"(messages|prompt|input)"\s*:', re.DOTALL)
 

@@ -176,3 +176,9 @@ def test_an_engine_is_not_blamed_for_differing_from_one_that_probes_found_wrong(
         "old": "wrong",
         "new": "acceptable",
     }
+
+
+@pytest.mark.parametrize(("unanswered", "expected"), [(0, "wrong"), (19, "acceptable")])
+def test_a_slow_engine_is_not_wrong_for_probes_that_we_cut_off(unanswered, expected):
+    slow = replace(probed("new", recalled=(20, 1)), unanswered=unanswered)
+    assert outcome(AGREES, {"probes": (slow,)}, {"probes": (probed("old"),)}) == expected
