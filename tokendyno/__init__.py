@@ -8,6 +8,7 @@ refuse_if_shadowed()
 from harness import __version__
 from tokendyno.api import (
     Run,
+    capacity,
     compare,
     gate,
     history,
@@ -27,6 +28,7 @@ __all__ = [
     "Run",
     "UsageError",
     "__version__",
+    "capacity",
     "compare",
     "gate",
     "history",

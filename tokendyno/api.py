@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -57,6 +58,23 @@ def run(
         settings["engines"] = [plan, *(others if isinstance(others, list | tuple) else [others])]
     asked = _asked(None if url else plan, settings, out, resume)
     return _measure("run", *plan_benchmark(bench_options(asked, url, budget, token_limit)), asked)
+
+
+def capacity(
+    plan: Location | None = None,
+    *,
+    budget: str | float | None = None,
+    out: Location | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Run:
+    """Run `tokendyno capacity` silently. Its answers are in `results.capacity`."""
+    from harness.budget import parse_budget
+    from harness.capacity import bisect_rates, capacity_schedule
+
+    asked = _asked(plan, settings, out, resume)
+    choose = partial(bisect_rates, budget_s=None if budget is None else parse_budget(budget))
+    return _measure("capacity", capacity_schedule(asked.plan()), choose, asked)
 
 
 def verify(

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+import tokendyno
 from benchmarks.size_simulation import SLO, Server, records_of, truly_meets
 from harness.capacity import (
     MAX_PROBES,
@@ -73,7 +74,9 @@ def test_a_growing_queue_bounds_the_capacity_however_lax_the_slo(tmp_path, serve
 
 
 def test_an_slo_that_a_lone_request_misses_ends_the_search_at_once(tmp_path, engines):
-    results = measured_search(tmp_path, engines[0], slo="ttft.p50=1ms", rate=50, requests=12)
+    asked = QUICK | {"engines": engines[:1], "slo": "ttft.p50=1ms", "rate": 50, "requests": 12}
+    results = tokendyno.capacity(out=tmp_path, budget="10m", **asked).results
+    assert (results.made_by, results.budget_s) == ("capacity", 600)
     (found,) = results.capacity
     assert (found.rate, len(found.probes)) == (None, 1)
     assert "one request at a time" in results.notes[0]
