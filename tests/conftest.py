@@ -110,3 +110,9 @@ def smollm2():
         return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
     except LocalEntryNotFoundError:
         pytest.skip("needs SmolLM2-135M-Instruct, and the Hub is out of reach")
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Write each chart as its own text. Drawing is slow, and has tests of its own."""
+    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: f"<svg>{chart!r}</svg>")

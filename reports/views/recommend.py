@@ -179,7 +179,7 @@ def _runners_up(results: Results, selection: Selection) -> list[Block]:
     if results.recommendation and len(selection.candidates) == 1:
         return []
     engines = results.environment.engines
-    unfair = {each.label: f" {each.handicaps[0]}" for each in engines if each.handicaps}
+    unfair = {each.label: " Its build is unfairly slow." for each in engines if each.handicaps}
     rows: list[list[Entry]] = [
         [
             each.engine,

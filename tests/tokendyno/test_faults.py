@@ -29,9 +29,7 @@ def url():
         yield server.url
 
 
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: "<svg/>")
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def test_a_failed_write_stops_the_run_with_its_cause_and_the_run_resumes(cli, url, monkeypatch):

@@ -16,9 +16,7 @@ KEY = "sk-SECRETabc/DEF0123456789+xyzXYZ0123456789abcdefghij"
 ONCE = ("--input-len", 16, "--repeats", 1, "--warmup", 0)
 
 
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: f"<svg>{chart!r}</svg>")
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def honestly(handler, body):

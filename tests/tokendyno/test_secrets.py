@@ -18,9 +18,7 @@ from tests.tokendyno.planted import Planter
 ONCE = ("--repeats", 1, "--warmup", 0)
 
 
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: f"<svg>{chart!r}</svg>")
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def everything(*endings):

@@ -16,7 +16,7 @@ import subprocess
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -203,9 +203,14 @@ def _obstacle(model: Model) -> str | None:
         return "its YaRN settings are not the usual ones"
     if rope.rope_type == "llama3" and config.model_type != "llama":
         return "llama.cpp has llama3 rope scaling only for Llama"
-    if model.tokenizer is None or read_byte_level_bpe(model.tokenizer) is None:
+    if model.tokenizer is None or not _is_byte_level_bpe(model.tokenizer):
         return "its tokenizer is not a byte-level BPE in a tokenizer.json"
     return None
+
+
+@cache  # Planning asks many times, and the file is large.
+def _is_byte_level_bpe(tokenizer: Path) -> bool:
+    return read_byte_level_bpe(tokenizer) is not None
 
 
 def _add_shapes(writer: gguf.GGUFWriter, config: Config) -> None:

@@ -8,6 +8,7 @@ import pytest
 import tokendyno
 from tests.harness.verify.copier import copied, copier
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 ENDPOINTS = ["completions", "chat", "responses", "messages"]
 
 

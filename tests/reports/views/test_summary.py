@@ -47,11 +47,12 @@ def crowd():
 
 @pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)
 def test_every_published_run_fits_a_screen(folder):
-    document = run_document(load_results(folder), folder)
+    document = run_document(run := load_results(folder), folder)
+    tables = 2 if run.recommendation else 1  # Its latencies, and then its runners-up.
     for width in (100, 80):
         text = screen(document, width)
         assert text.count("\n") <= LINES + 2 * (width < 100)
-        assert len(re.findall("^─+$", text, re.MULTILINE)) == 1
+        assert len(re.findall("^─+$", text, re.MULTILINE)) == tables
         assert "# Next: " in text and "--full adds " in text
 
 
