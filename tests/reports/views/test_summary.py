@@ -53,7 +53,9 @@ def test_every_published_run_fits_a_screen(folder):
         text = screen(document, width)
         assert text.count("\n") <= LINES + 2 * (width < 100)
         assert len(re.findall("^─+$", text, re.MULTILINE)) == tables
-        assert "# Next: " in text and "--full adds " in text
+        assert "--full adds " in text
+        # A recommendation's next step needs recommended.toml, which is not published.
+        assert ("# Next: " in text) == (run.recommendation is None)
 
 
 def test_it_says_how_many_rows_it_left_out():
