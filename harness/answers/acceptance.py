@@ -313,15 +313,13 @@ def _less_recall(ours: Subject, peer: Subject) -> Iterator[Acceptance]:
     for our in ours.probes:
         if (their := theirs.get(our.workload)) and len(their.depths) == len(our.depths):
             for first in range(len(our.depths)):
-                counts = recalled(our, first), recalled(their, first)
+                sent, rival = recalled(our, first), recalled(their, first)
                 # A slow engine's last probes are cut off, which says nothing of its recall.
-                answered = Count(
-                    counts[0].right, max(counts[0].right, counts[0].total - our.unanswered)
-                )
-                if _fall_z(answered, counts[1], FREE_MARGIN) >= SURE_Z:
+                answered = Count(sent.right, max(sent.right, sent.total - our.unanswered))
+                if _fall_z(answered, rival, FREE_MARGIN) >= SURE_Z:
                     tokens = our.depths[first].prompt_tokens
                     what = f"codes came back from prompts of {tokens:,} tokens or more"
-                    yield _fell(Answered.WRONG, what, *counts, peer)
+                    yield _fell(Answered.WRONG, what, sent, rival, peer)
 
 
 def _fewer_valid(ours: Subject, peer: Subject) -> Iterator[Acceptance]:

@@ -52,12 +52,10 @@ def page_text(study, run):
 
 
 @pytest.fixture
-def run_folder(tmp_path, monkeypatch):
+def run_folder(tmp_path, undrawn):
     folder = tmp_path / "run"
     (folder / "cells").mkdir(parents=True)
     save_results(folder, made_up_run(STUDIES["static-batching"]))
-    # Drawing is slow, and has tests of its own.
-    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: "<svg/>")
     return folder
 
 

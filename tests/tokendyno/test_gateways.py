@@ -118,6 +118,7 @@ def closed_port(monkeypatch):
         yield closed.getsockname()[1]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_run_goes_through_the_proxy_and_its_report_says_so(cli, monkeypatch, closed_port):
     def as_proxy(handler):
         parsed = parse_request(handler)
@@ -127,7 +128,6 @@ def test_a_run_goes_through_the_proxy_and_its_report_says_so(cli, monkeypatch, c
 
     seen, parse_request = set(), Handler.parse_request
     monkeypatch.setattr(Handler, "parse_request", as_proxy)
-    monkeypatch.setattr("reports.charts.drawing.draw", lambda chart: "<svg/>")
     monkeypatch.setattr("harness.urls.is_loopback", lambda url: False)  # As if it were far away.
     with odd_server(lambda handler, body: handler.answer(200, stream(body))) as flags:
         proxy = flags[1].removeprefix("odd=")
