@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # The engine runs without llguidance until a request has a gr
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 GRAMMARS_KEPT = 128
+MASK_THREADS = 4  # A mask takes microseconds, so waking more threads costs more than it saves.
 
 
 class Constrained(NamedTuple):
@@ -30,7 +31,6 @@ class Grammars:
     def __init__(self, model: str, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
         self._model, self._vocab_size, self._eos_ids = model, vocab_size, eos_ids
         self._compiled: Callable[[str], LLMatcher] = lru_cache(GRAMMARS_KEPT)(self._compile)
-        self._bits = np.empty((0, -(-vocab_size // 32)), np.int32)
 
     @cached_property
     def tokenizer(self) -> "LLTokenizer":
@@ -69,22 +69,22 @@ class Grammars:
             if is_late:
                 ends_late += range(len(draws), len(draws) + 1 + len(drafts))
             draws += range(first_draw, first_draw + 1 + len(drafts))
-        if len(self._bits) < len(draws):
-            self._bits = np.full((2 * len(draws), self._bits.shape[1]), -1, np.int32)
-        bits = self._bits[: len(draws)]
+        words = -(-self._vocab_size // 32)
+        masks = Masks(draws, bytearray(b"\xff") * (4 * words * len(draws)))
+        bits = np.frombuffer(masks.bits, np.int32).reshape(len(draws), words)
         if plain:
             masking.fill_next_token_bitmask_par(self._threads, plain, bits)
         if drafted:
             masking.fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, bits)
         if ends_late:
             self._postpone_ends(bits.view(np.uint32), np.array(ends_late))
-        return Masks(draws, bytearray(bits))
+        return masks
 
     @cached_property
     def _threads(self) -> "LLExecutor":
         from llguidance import LLExecutor
 
-        return LLExecutor()
+        return LLExecutor(MASK_THREADS)
 
     def _compile(self, grammar: str) -> "LLMatcher":
         tokenizer = self.tokenizer

@@ -65,7 +65,7 @@ class LogitsProcessors:
 
         def redraw(numbers: list[int], has_penalties: bool) -> None:
             picked = upload(numbers, state.device)
-            subset = Draws(*(column[picked] for column in draws))
+            subset = Draws(*(column.index_select(0, picked) for column in draws))
             if mask_of:
                 own = upload([mask_of.get(number, -1) for number in numbers], state.device)
                 changed = self._masked(logits, picked, bits, own)
