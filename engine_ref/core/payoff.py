@@ -100,7 +100,9 @@ class Payoff:
         # The next step costs more too, since the host does not yet know where that row stands.
         cost_ms = self._speculative_ms(load, 1, count) + self._speculative_ms(load, 0, 0)
         cost_ms += self.catch_up_ms(catch_up_tokens) - 2 * plain_ms
-        if self._probe_credit_ms < max(cost_ms, LEAST_PROBE_COST * plain_ms):
+        # Both steps read every row's KV with the kernel for drafts, which is the slower one.
+        slower_ms = load.positions * self._target.position_ms
+        if self._probe_credit_ms < max(cost_ms, LEAST_PROBE_COST * plain_ms) + slower_ms:
             return 0
         self._probe_credit_ms = 0.0
         return count

@@ -1,6 +1,7 @@
 """How many drafts the scheduler asks for, priced by the same costs that it is given."""
 
 import pytest
+from msgspec.structs import replace
 
 from engine_ref.core.messages import Request
 from engine_ref.core.params import SamplingParams
@@ -69,6 +70,16 @@ def test_drafts_stop_while_they_fail_and_return_when_they_succeed(method):
     assert share_with_drafts(150) <= 0.06
     executor.accuracy = 1
     assert share_with_drafts(170) == 1
+
+
+def test_drafts_are_tried_less_often_when_a_step_reads_much_kv():
+    def tries(position_ms):
+        cost = replace(TARGET, position_ms=position_ms)
+        engine, executor = start(4, 600, step_cost=cost, accuracy=0, speculative="ngram")
+        drain(engine)
+        return sum(any(plan.drafts) for plan in executor.plans[100:])
+
+    assert 0 < tries(position_ms=0.002) < tries(position_ms=0) / 2
 
 
 def test_accepted_tokens_never_run_past_a_stop_token_or_max_tokens():
