@@ -127,6 +127,8 @@ SHAPES = {
         LLAMA, 32, 4096, (32, 32), 11008, 32000, max_position_embeddings=2048, rms_norm_eps=1e-6
     ),
 }
+# A third of its layers, so that three engines fit on one card together.
+SHAPES["qwen3-30b-a3b-third"] = SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": 16}
 
 
 def synthetic_folder(name: str, weights: bool) -> Path:
