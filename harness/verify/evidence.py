@@ -97,7 +97,8 @@ def probe_symptom(got: Received, code: str, writer: ProbeWriter, bare: bool) -> 
         return Symptom.GARBAGE
     if holds(got.answer, code):
         return None
-    written = got.answer.rpartition('="')[2].strip()
+    # The model's first try at the code counts. After a miss, it may begin the record again.
+    written = (got.answer if bare else got.answer.split('="', 1)[-1]).strip()
     if not got.answer.strip():
         return Symptom.EARLY_END
     if got.stopped and written and code.startswith(written):
