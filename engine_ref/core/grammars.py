@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # The engine runs without llguidance until a request has a gr
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 GRAMMARS_KEPT = 128
-MASK_THREADS = 4  # A mask takes microseconds, so waking more threads costs more than it saves.
+MASK_THREADS = 1  # A mask takes microseconds, so waking more threads costs more than it saves.
 
 
 class Constrained(NamedTuple):

@@ -53,32 +53,22 @@ class LogitsProcessors:
         self, special: list[Draw], masks: Masks, logits: Tensor, draws: Draws, tokens: Tensor
     ) -> None:
         """Draw again, with the same noise, wherever masks or penalties change the logits."""
-        state = self._state
+        state, sample = self._state, self._model.ops.sample
+        if masks.draws:  # All are drawn again, since picking some would cost the host more.
+            bits = np.frombuffer(masks.bits, np.int32).reshape(len(masks.draws), -1)
+            own = np.full(len(tokens), -1, np.int32)
+            own[masks.draws] = range(len(bits))
+            logits = logits[: len(tokens)]
+            logits = self._masked(logits, upload(bits, state.device), upload(own, state.device))
+            tokens.copy_(sample(logits, draws, state.token_table))
         penalised = [
             draw for draw in special if is_penalised(state.sampling[draw.row], draw.position)
         ]
-        mask_of = {draw: index for index, draw in enumerate(masks.draws)}
-        if mask_of:
-            bits = upload(
-                np.frombuffer(masks.bits, np.int32).reshape(len(mask_of), -1), state.device
-            )
-
-        def redraw(numbers: list[int], has_penalties: bool) -> None:
-            picked = upload(numbers, state.device)
-            subset = Draws(*(column.index_select(0, picked) for column in draws))
-            if mask_of:
-                own = upload([mask_of.get(number, -1) for number in numbers], state.device)
-                changed = self._masked(logits, picked, bits, own)
-            else:
-                changed = logits[picked]
-            if has_penalties:
-                changed = self._penalise(penalised, changed, subset.positions)
-            tokens[picked] = self._model.ops.sample(changed, subset, state.token_table)
-
-        if only_masked := mask_of.keys() - {draw.number for draw in penalised}:
-            redraw(list(only_masked), has_penalties=False)
         if penalised:
-            redraw([draw.number for draw in penalised], has_penalties=True)
+            picked = upload([draw.number for draw in penalised], state.device)
+            subset = Draws(*(column.index_select(0, picked) for column in draws))
+            changed = self._penalise(penalised, logits[picked], subset.positions)
+            tokens[picked] = sample(changed, subset, state.token_table)
 
     def _penalise(self, chosen: list[Draw], logits: Tensor, positions: Tensor) -> Tensor:
         state = self._state

@@ -53,7 +53,7 @@ def launch_everything(shared_bytes, dtype, early, narrow):
     drafts.place(batch, 2, batch.rows, batch.rows, batch.rows, 0)
     drafts.look_up(batch, 2)
     drafts.accept(batch, 2, batch.rows, batch.rows, -1)
-    masks.masked(empty(8, 32000), batch.rows, batch.token_table, batch.rows)
+    masks.masked(empty(8, 32000), batch.token_table, batch.rows)
     ops.silu_mul(hidden)
     ints, floats = batch.rows, torch.empty(8)
     ops.sample(empty(8, 32000), Draws(*[ints] * 3, floats, ints, floats, floats), batch.token_table)

@@ -106,15 +106,15 @@ def test_the_mask_kernel_equals_its_twin_and_the_sampler_keeps_to_it():
 
     device, vocab_size = torch.device("cuda" if torch.cuda.is_available() else "cpu"), 5001
     torch.manual_seed(0)
-    logits = torch.randn(6, vocab_size, device=device, dtype=torch.float16)
+    logits = torch.randn(4, vocab_size, device=device, dtype=torch.float16)
     bits = torch.randint(-(2**31), 2**31, (3, 157), device=device).int()
     bits[1:] = 0
     bits[1, 156], bits[2, 0] = 1 << 8, -(2**31) | 1  # Token 5,000 alone, and tokens 0 and 31.
-    draws, own = torch.tensor([[5, 0, 3, 1], [2, -1, 0, 1]], dtype=torch.int32, device=device)
-    masked = masks.masked(logits, draws, bits, own)
-    assert torch.equal(masked, plain_masks.masked(logits, draws, bits, own))
+    own = torch.tensor([2, -1, 0, 1], dtype=torch.int32, device=device)
+    masked = masks.masked(logits, bits, own)
+    assert torch.equal(masked, plain_masks.masked(logits, bits, own))
     assert masked[0].isfinite().nonzero().flatten().tolist() == [0, 31]
-    assert torch.equal(masked[1], logits[0])
+    assert torch.equal(masked[1], logits[1])
 
     ones, table = torch.ones(4, device=device), bits.new_zeros(4, 8)
     rows = torch.arange(4, dtype=torch.int32, device=device)
