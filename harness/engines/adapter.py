@@ -32,7 +32,6 @@ from workloads.workload import Workload
 SPARE_TOKENS = 256
 # One Python process streams only some thousands of tokens per second, far fewer than a GPU makes.
 STREAMS_PER_API_PROCESS = 16
-CORES_PER_API_PROCESS = 4  # The other three are left to the engine's core and the load client.
 MAX_API_PROCESSES = 8
 
 
@@ -84,6 +83,7 @@ class Adapter:
     # The prompt tokens that it computes in one step by default. Only a longer prompt shows whether
     # it chunks its prefill. None: even its defaults let a prompt hold up the streams.
     prefill_chunk: int | None = 1024
+    cores_per_api_process = 4  # The others are left to the engine's core and the load client.
 
     # These apply to any server of this kind.
 
@@ -302,7 +302,7 @@ class Adapter:
         if not self.on_gpu:
             return 1  # The model needs every core, and is too slow to saturate one process.
         needed = math.ceil(self.slots / STREAMS_PER_API_PROCESS)
-        allowed = core_count() // CORES_PER_API_PROCESS
+        allowed = core_count() // self.cores_per_api_process
         return max(1, min(needed, allowed, MAX_API_PROCESSES))
 
     @property

@@ -129,6 +129,7 @@ class Sglang(Adapter):
         batch_limit="Raise --max-running-requests.",
         prefix_cache="Start it without --disable-radix-cache.",
     )
+    cores_per_api_process = 2  # Its API processes take over twice vLLM's CPU time per token.
     prefill_chunk = None  # By default it runs all of a prompt's chunks before any stream.
 
     @classmethod

@@ -275,17 +275,23 @@ def test_sglang_has_a_decode_graph_for_its_largest_batch():
 
 
 @pytest.mark.parametrize(
-    ("kind", "flag"), [("vllm", "--api-server-count"), ("sglang", "--tokenizer-worker-num")]
+    ("kind", "flag", "by_slots", "by_cores"),
+    [
+        ("vllm", "--api-server-count", [None, 2, 4, 4], [None, 2, 8]),
+        ("sglang", "--tokenizer-worker-num", [None, 2, 6, 8], [None, 4, 8]),
+    ],
 )
-def test_api_processes_follow_the_load_as_far_as_the_cores_allow(kind, flag, monkeypatch):
+def test_api_processes_follow_the_load_as_far_as_the_cores_allow(
+    kind, flag, by_slots, by_cores, monkeypatch
+):
     def processes(slots, cores, own=""):
         monkeypatch.setattr(adapter_module, "core_count", lambda: cores)
         command = launch(f"{kind} {own}", replace(LIMITS, slots=slots)).command
         assert command.count(flag) <= 1
         return Flags(command).number(flag)
 
-    assert [processes(slots, 16) for slots in (3, 24, 96, 384)] == [None, 2, 4, 4]
-    assert [processes(384, cores) for cores in (2, 8, 256)] == [None, 2, 8]
+    assert [processes(slots, 16) for slots in (3, 24, 96, 384)] == by_slots
+    assert [processes(384, cores) for cores in (2, 8, 256)] == by_cores
     assert processes(384, 16, f"{flag} 1") == 1
     monkeypatch.setattr(spec_module, "gpus", lambda *_: [])
     assert processes(384, 16) is None
