@@ -11,6 +11,7 @@ from harness.engines.process import ServerProcess
 from harness.engines.spec_fields import SpecFields, expand
 from harness.models.loaded import LoadedModel
 from harness.models.resolve import Model
+from harness.models.synthetic import PREFIX
 from harness.protocols import completions
 from harness.results.engines import EngineRecord
 from tokendyno_errors import UsageError
@@ -52,6 +53,11 @@ class RunningServer:
     @property
     def pid(self) -> int | None:
         return self.process.pid if self.process else None
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether its weights are known to be random, by its flags or its model's name."""
+        return self.random_weights or (self.record.model or "").startswith(PREFIX)
 
     @property
     def served_name(self) -> str:

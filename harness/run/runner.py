@@ -18,7 +18,6 @@ from harness.engines.spec import check_specs
 from harness.load.pool import Pool
 from harness.load.records import Records
 from harness.load.run import run_load
-from harness.models.synthetic import PREFIX
 from harness.plan.schedule import PlannedCell, Schedule
 from harness.precision import BYTES_PER_VALUE
 from harness.profiling.capture import capture, refuse_unprofilable
@@ -182,7 +181,6 @@ class Runner:
         self, server: Server, planned: PlannedCell, cold: bool
     ) -> cells.Circumstances:
         engine, workload = server.up, planned.step.workload
-        synthetic = engine.random_weights or (engine.record.model or "").startswith(PREFIX)
         return cells.Circumstances(
             slo=planned.step.slo,
             gpu_price=self.schedule.plan.gpu_price,
@@ -194,7 +192,7 @@ class Runner:
             sent_before=self._sent_before(planned),
             speculates=engine.record.speculates and not workload.embeds,
             random_prompts=not workload.has_own_text,
-            random_weights=synthetic,
+            random_weights=engine.is_untrained,
         )
 
     async def _send(

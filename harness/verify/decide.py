@@ -121,7 +121,8 @@ def can_recall(evidence: Evidence) -> bool:
     """Say whether the model repeats the code of the shortest probes, when they are sent alone."""
     alone = [reply for reply in evidence.replies if reply.depth and not reply.loaded]
     shallowest = next(iter(_recall_by_depth(alone).values()), None)
-    return bool(shallowest and (shallowest.alone.share or 0) >= COLLAPSED_RECALL)
+    share = (shallowest and shallowest.alone.share) or 0
+    return share >= COLLAPSED_RECALL and not evidence.hurried
 
 
 def _suspicions(evidence: Evidence, depths: dict[Depth, Recall]) -> Iterator[Suspicion]:
@@ -130,7 +131,8 @@ def _suspicions(evidence: Evidence, depths: dict[Depth, Recall]) -> Iterator[Sus
     for symptom in PROOF:
         if replies := [reply for reply in evidence.replies if reply.symptom is symptom]:
             yield Suspicion(_fault(replies, probes, f"{_did(replies)}."))
-    yield from _lost_with_depth(probes, depths)
+    if not evidence.hurried:  # Its replies may have been cut off before the code.
+        yield from _lost_with_depth(probes, depths)
     yield from _worse_under_conditions(probes)
     yield from _right_when_sent_again(evidence, probes)
     yield from _other_output(evidence)
@@ -265,6 +267,8 @@ def _why_unknown(evidence: Evidence, found: Verification, doubts: list[Fault]) -
         return evidence.obstacle
     if len(unanswered) > MOST_UNANSWERED * len(probes):
         return f"{len(unanswered):,} of {len(probes):,} probes got no answer: {unanswered[0].text}"
+    if evidence.hurried:
+        return "The model may need to reason first, and there was no time. Run tokendyno verify."
     if probes and not can_recall(evidence):
         alike = sum(map(_begin_alike, evidence.pairs))
         compared = f" {alike} of {len(evidence.pairs)} replies began alike alone and under load."

@@ -44,11 +44,13 @@ async def take_dose(
     probes: int = PROBES,
     evidence: Evidence | None = None,
     after_round: Callable[[], None] = lambda: None,
+    reasoning_s: float | None = None,
 ) -> Verification:
     """Probe an engine under a cell's load, starting it if needed, and decide. No cell is recorded.
 
     It ends at a fault, or with a pass after `probes` under load, or `seconds` after the engine is
-    up. `evidence` is what an earlier dose found, and is added to.
+    up. `evidence` is what an earlier dose found, and is added to. A model that takes longer
+    than `reasoning_s` over its first replies gets probes with no room to reason.
     """
     server, step = await runner.servers.ready_for(planned), planned.step
     evidence = evidence or no_evidence(runner, planned)
@@ -61,6 +63,7 @@ async def take_dose(
             runner.journal.tell(Progress(stage=stage, left_s=seconds))
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
+                    await examiner.get_to_know(reasoning_s)
                     async for found in dose.rounds(probes):
                         after_round()
                         share = max(found.probes / probes, dose.budget.spent_s / seconds)
@@ -112,7 +115,6 @@ class _Dose:
     async def rounds(self, probes: int) -> AsyncIterator[Verification]:
         """Run rounds of growing size, and yield the decision after each."""
         evidence, budget = self.evidence, self.budget
-        await self.examiner.get_to_know()
         smallest = size = max(FIRST_ROUND, (evidence.streams + 3) // 4)
         control_s = FIRST_CONTROL_SHARE * budget.total_s
         while True:

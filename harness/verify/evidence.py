@@ -69,6 +69,7 @@ class Evidence(Struct, kw_only=True):
     pairs: list[Pair] = []  # Of the probes that were sent both ways, and missed under load.
     graded: list[Graded] = []
     repeatable: bool = False  # The same request alone gets the same text, without long reasoning.
+    hurried: bool = False  # The model may need room to reason, and there was no time for that.
     logprobs: bool = False  # The server was asked for them, and gave them.
     peak_batch: int = 0
     cancelled: int = 0

@@ -67,6 +67,9 @@ class Form:
     limit: int  # Of the reply's tokens.
 
 
+REASONING = Form(INSTRUCT, REASONING_TOKENS)
+
+
 @dataclass(frozen=True)
 class Control:
     probe: Probe
@@ -103,10 +106,13 @@ class Examiner:
     async def aclose(self) -> None:
         await self.sender.aclose()
 
-    async def get_to_know(self) -> None:
-        """Find the wording and limit that suit the model, the depths, and what the server gives."""
-        await self._choose_form()
-        reasons = self._form.limit == REASONING_TOKENS
+    async def get_to_know(self, reasoning_s: float | None) -> None:
+        """Find the wording and limit that suit the model, the depths, and what the server gives.
+
+        If trial replies with room to reason take over `reasoning_s`, probes get no such room.
+        """
+        await self._choose_form(reasoning_s)
+        reasons = self._form is REASONING
         self._evidence.repeatable = not reasons and await self._repeats_itself()
         if fields := LOGPROB_FIELDS.get(self._target.endpoint):
             got = await self._ask(self._body(OPEN_PROMPT, 2, fields))
@@ -255,7 +261,7 @@ class Examiner:
         evidence.cancelled += self.sender.hang_ups
         self.sender.hang_ups = 0
 
-    async def _choose_form(self) -> None:
+    async def _choose_form(self, reasoning_s: float | None) -> None:
         """Try each way of asking on a few short probes, and keep the one that recalls most."""
         bare, chatty = self._form, Form(INSTRUCT, self._form.limit + PREAMBLE_TOKENS)
         # A server may put a chat template around a plain prompt too.
@@ -266,20 +272,30 @@ class Examiner:
         )
         scores: dict[Form, float] = {}
         while forms and PILOT_PROBES not in scores.values():
-            form = self._form = forms.pop(0)
-            scores[form], cut_short = 0, False
-            for tried in range(PILOT_PROBES):
-                if tried > 1 and not scores[form]:
-                    break
-                probe = self._writer.fresh(Depth(SHALLOWEST_TOKENS))
-                got = await self._ask(self._probe_body(probe))
-                right = self._symptom(got, probe) is None
-                cut = not got.stopped and got.outcome in (Outcome.OK, Outcome.NO_TOKENS)
-                cut_short |= cut and (got.reasoned or not right)
-                scores[form] += right - (right and cut and got.reasoned) / 2
-            if cut_short and form is chatty and not self._engine.random_weights:
-                forms.insert(0, Form(INSTRUCT, REASONING_TOKENS))
+            form = forms.pop(0)
+            try:
+                async with asyncio.timeout(reasoning_s if form is REASONING else None):
+                    scores[form], cut_short = await self._try_form(form)
+            except TimeoutError:
+                self._evidence.hurried = True
+                break
+            if form is chatty and cut_short and not self._engine.is_untrained:
+                forms.insert(0, REASONING)
         self._form = max(scores, key=scores.__getitem__)
+
+    async def _try_form(self, form: Form) -> tuple[float, bool]:
+        """Count the codes that come back, and say whether the limit may have cut a reply short."""
+        self._form, score, cut_short = form, 0.0, False
+        for tried in range(PILOT_PROBES):
+            if tried > 1 and not score:
+                break
+            probe = self._writer.fresh(Depth(SHALLOWEST_TOKENS))
+            got = await self._ask(self._probe_body(probe))
+            right = self._symptom(got, probe) is None
+            cut = not got.stopped and got.outcome in (Outcome.OK, Outcome.NO_TOKENS)
+            cut_short |= cut and (got.reasoned or not right)
+            score += right - (right and cut and got.reasoned) / 2
+        return score, cut_short
 
     async def _repeats_itself(self) -> bool:
         """Say whether an open question gets one reply twice. A cache hit may change it once."""

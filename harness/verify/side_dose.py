@@ -14,6 +14,7 @@ SHARE = 0.1  # Of the time that the run has taken so far.
 LEAST_S = 0.5  # In less, not one probe would be sent under load.
 MOST_S = 120.0
 PROBES = 300
+REASONING_SHARE = 0.25  # Of a dose. A model that reasons for longer would leave none for the load.
 
 
 async def probe_briefly(runner: Runner, engines: Sequence[PlannedEngine], seconds: float) -> None:
@@ -32,4 +33,6 @@ async def probe_briefly(runner: Runner, engines: Sequence[PlannedEngine], second
     each_s = min(seconds / max(len(pending), 1), MOST_S)
     for planned in pending if each_s >= LEAST_S else ():
         with journal.aside(f"Probing {planned.engine.label}"):
-            record_verification(journal, await take_dose(runner, planned, each_s, PROBES))
+            reasoning_s = REASONING_SHARE * each_s
+            found = await take_dose(runner, planned, each_s, PROBES, reasoning_s=reasoning_s)
+            record_verification(journal, found)

@@ -64,6 +64,19 @@ def test_bench_finds_crosstalk_in_an_engine_that_agrees_alone(cli, long_dose):
     assert ended.code == 4 and "another request's code" in " ".join(ended.out.split())
 
 
+def test_a_model_that_reasons_for_long_is_still_probed_under_load(cli, long_dose, monkeypatch):
+    def ponder(turn):
+        if "ticket_id" in turn.prompt:
+            turn.thoughts = [" hm"] * 200
+            turn.wait_s = 3600 if turn.body["max_tokens"] > 200 else 0
+
+    monkeypatch.setattr("harness.verify.side_dose.REASONING_SHARE", 0.001)
+    with copier(ponder) as server:
+        ended = cli("bench", "--engine", server.url, *SMALL, "--repeats", 1, "--out", "run")
+    (found,) = load_results("run").verification
+    assert ended.code == 0 and found.probes >= 30 and "may need to reason" in found.reason
+
+
 def test_a_gate_that_would_pass_fails_on_its_probes_and_again_when_stored(
     cli, long_dose, monkeypatch
 ):

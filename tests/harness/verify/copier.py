@@ -33,6 +33,7 @@ class Turn:
     logprob: float = -0.01
     status: int = 200
     breaks_off: bool = False
+    wait_s: float = 0.0
     thoughts: list[str] = field(default_factory=list)
 
     @property
@@ -105,6 +106,8 @@ class Copier:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         await response.write(form.opening(counts))
+        if turn.wait_s:
+            await asyncio.sleep(turn.wait_s)
         for thought in thoughts:
             await response.write(event({"choices": [{"delta": {"reasoning_content": thought}}]}))
         for at, token in enumerate(tokens):

@@ -31,6 +31,17 @@ def spoil(found, count, symptom, right_alone):
     return found
 
 
+@pytest.mark.parametrize(
+    ("hurried", "sound", "shallow"), [(False, "pass", "fail"), (True, "unknown", "unknown")]
+)
+def test_recall_decides_nothing_if_the_model_had_no_time_to_reason(hurried, sound, shallow):
+    found = evidence(hurried=hurried)
+    assert decide(found).outcome == sound
+    for reply in found.replies:
+        reply.symptom = Symptom.WRONG_CODE if reply.depth.tokens > 200 else None
+    assert decide(found).outcome == shallow
+
+
 def test_the_exact_tests_give_the_textbooks_figures():
     assert as_few_right([(Count(0, 4), Count(4, 4))]) == pytest.approx(1 / 70)  # Tasting tea.
     assert as_few_right([(Count(1, 4), Count(3, 4))]) == pytest.approx(17 / 70)
