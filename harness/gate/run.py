@@ -241,7 +241,8 @@ class Gate:
         )
         if self._starts:
             decision = replace(decision, notes=(self._coverage_note(), *decision.notes))
-        if decision.undecided():
+        # Sides that cannot alternate stop after their repeats, however much time is left.
+        if decision.undecided() and (self.alternates or self.left_s <= 0):
             return replace(
                 decision, out_of_time=time_needed(decision, efforts, self._budget.spent_s)
             )

@@ -138,7 +138,7 @@ def test_a_stated_load_is_sent_whole_though_the_budget_first_ran_out(cli, monkey
 
 
 def test_a_live_candidate_is_sent_a_stored_baselines_own_work(cli):
-    with mock_server(Behaviour(ttft_ms=1, itl_ms=100)) as server:
+    with mock_server(Behaviour(ttft_ms=300, itl_ms=60)) as server:
         flags = {"input_len": 8, "output_len": 4, "concurrency": 2, "requests": 2, "workers": 1}
         stored = tokendyno.run(engines=[f"old={server.url}"], telemetry=False, **flags)
         server.behave(Behaviour(ttft_ms=1, itl_ms=1))
@@ -146,6 +146,17 @@ def test_a_live_candidate_is_sent_a_stored_baselines_own_work(cli):
     assert ended.code == 0
     assert "✓ answers" in ended.out and "did not run in alternation" in ended.out
     assert tokendyno.compare("new", stored).outcome == "fail"
+
+
+def test_a_noisy_stored_baseline_is_not_blamed_on_the_budget(cli):
+    with mock_server(Behaviour(ttft_ms=1, itl_ms=1)) as server:
+        cli("bench", "--engine", server.url, *SMALL, "--repeats", 2, "--out", "old")
+        old = load_results("old")
+        wild = [replace(c, output_tokens_per_s=1e6**c.repeat) for c in old.cells]
+        save_results(Path("old"), replace(old, cells=tuple(wild)))
+        sides = ["--baseline", "old", "--candidate", server.url]
+        ended = cli("gate", *sides, "--guard", "ttft=off,tpot=off,late=off", "--out", "new")
+    assert ended.code == 3 and "more repeats" in ended.out and "--budget" not in ended.out
 
 
 @pytest.mark.parametrize(
