@@ -111,7 +111,8 @@ class Examiner:
 
         If trial replies with room to reason take over `reasoning_s`, probes get no such room.
         """
-        await self._choose_form(reasoning_s)
+        if not self._engine.is_untrained:
+            await self._choose_form(reasoning_s)
         reasons = self._form is REASONING
         self._evidence.repeatable = not reasons and await self._repeats_itself()
         if fields := LOGPROB_FIELDS.get(self._target.endpoint):
@@ -279,7 +280,7 @@ class Examiner:
             except TimeoutError:
                 self._evidence.hurried = True
                 break
-            if form is chatty and cut_short and not self._engine.is_untrained:
+            if form is chatty and cut_short:
                 forms.insert(0, REASONING)
         self._form = max(scores, key=scores.__getitem__)
 
@@ -314,6 +315,8 @@ class Examiner:
         if wanted <= self._workload.longest_context:  # Its lengths include the template.
             wanted = max(wanted - overhead, LEAST_DEEPEST_TOKENS)
         text, counted = await self._count(min(3 * wanted // 4, CALIBRATION_TOKENS))
+        if counted is None:  # The model may take far more tokens per word than was assumed.
+            text, counted = await self._count(SHALLOWEST_TOKENS)
         if counted:
             self._writer.calibrate(text, counted - overhead)
         answer = min(self._form.limit, LEAST_REASONING_TOKENS)

@@ -88,3 +88,15 @@ def test_a_mistake_gets_one_message(cli, flags, cause):
     ended = cli("verify", "--engine", "ref", "--model", "synthetic:tiny", *flags)
     assert ended.code == 2
     assert cause in ended.err
+
+
+def test_random_weights_get_no_time_to_reason_and_probes_fit_a_short_context(
+    cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("harness.verify.examiner.Examiner._try_form", None)
+    load = ("--input-len", 8, "--output-len", 8, "--concurrency", 4, "--no-telemetry")
+    monkeypatch.setattr("harness.verify.dose.ENOUGH_PAIRS", 1)
+    cli("verify", "--model", "synthetic:tiny", "--engine", "ref", *load, "--out", "run")
+    (found,) = stored(tmp_path)
+    assert found["probes"] >= 30 and found["unanswered"] == 0
+    assert "Random weights never do" in found["reason"]
