@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -19,9 +20,10 @@ def signal_engine_at(words, marker, number):
     def watch(progress):
         if words in progress.stage and not sent:
             for child in psutil.Process().children(recursive=True):
-                if marker in child.cmdline() and child.cmdline()[1:3] == ["-m", "harness.mock"]:
-                    sent.append(child)
-                    os.kill(child.pid, number)
+                with suppress(psutil.NoSuchProcess):  # Another child may end meanwhile.
+                    if marker in child.cmdline() and child.cmdline()[1:3] == ["-m", "harness.mock"]:
+                        sent.append(child)
+                        os.kill(child.pid, number)
 
     return watch
 
