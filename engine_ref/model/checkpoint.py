@@ -69,6 +69,15 @@ class SafetensorsCheckpoint:
     def holds(self, name: str) -> bool:
         return name in self._files
 
+    def fingerprint(self) -> str:
+        """Hash each tensor's first row. That tells fine-tunes apart, and reads few bytes."""
+        checksum = 0
+        for name, file in sorted(self._files.items()):
+            stored = file.get_slice(name)
+            row = stored[:1] if stored.get_shape() else file.get_tensor(name)
+            checksum = zlib.crc32(row.flatten().view(torch.uint8).numpy(), checksum)
+        return f"{checksum:08x}"
+
     def _scales(self, layer: str, shape: tuple[int, int], part: Part) -> Tensor:
         """A row of them for each row of weights, whether stored by tensor, channel or block."""
         name = f"{layer}.weight_scale"

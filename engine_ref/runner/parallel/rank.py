@@ -22,6 +22,7 @@ from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 from engine_ref.config import EngineConfig
 from engine_ref.core.plan import Masks, Pending, Plan
 from engine_ref.errors import ConfigError, EngineError
+from engine_ref.model.checkpoint import SafetensorsCheckpoint
 from engine_ref.model.config import read_config
 from engine_ref.model.files import find_model
 from engine_ref.runner.backends import choose_device, choose_dtype
@@ -148,15 +149,17 @@ def _take_device(config: EngineConfig, local_rank: int) -> torch.device:
 
 
 def _settings(config: EngineConfig, device: torch.device) -> dict[str, str]:
-    """Give the flags that all ranks must share, with `auto` resolved.
+    """Give the flags and the model that all ranks must share, with `auto` resolved.
 
     The model's path may differ.
     """
-    shapes = read_config(find_model(config.model))
+    shapes = read_config(folder := find_model(config.model))
     dtype = str(choose_dtype(config, shapes, device)).removeprefix("torch.")
     flags = msgspec.structs.asdict(config) | {"device": device.type, "dtype": dtype}
     del flags["model"]
     model = msgspec.structs.asdict(shapes)
+    if not config.random_weights:
+        model["weights"] = SafetensorsCheckpoint(folder, device, torch.float32).fingerprint()
     return {f"--{name.replace('_', '-')}": str(value) for name, value in flags.items()} | {
         f"the model's {name}": str(value) for name, value in model.items()
     }

@@ -8,11 +8,15 @@ import sys
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from engine_ref import LLM, SamplingParams
+from engine_ref.config import EngineConfig
 from engine_ref.errors import ConfigError
 from engine_ref.runner.parallel.leader import _check_alike
 from engine_ref.runner.parallel.link import Hello
+from engine_ref.runner.parallel.rank import _settings
 from harness.models.resolve import resolve
 from tests.engine_ref.parallel.two_hosts import CALL
 from tests.engine_ref.serve.servers import ROOT, TEXT, Command, eventually
@@ -82,6 +86,20 @@ def test_torchrun_must_start_as_many_ranks_as_the_flags_need(tiny, monkeypatch, 
     with pytest.raises(SystemExit, match="2"):
         main(["serve", str(tiny), "--tensor-parallel", "2"])
     assert "torchrun started 3 ranks" in capsys.readouterr().err
+
+
+def test_hosts_with_other_weights_of_the_same_shapes_are_refused(tiny, tmp_path):
+    def hello(rank, folder):
+        return Hello(rank, _settings(EngineConfig(model=str(folder)), torch.device("cpu")))
+
+    copy = shutil.copytree(tiny, tmp_path / "copy")
+    _check_alike(hello(0, tiny), hello(1, copy))
+    file = next(copy.glob("*.safetensors"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors[next(name for name in tensors if "q_proj.weight" in name)] *= 1.01
+    save_file(tensors, file)
+    with pytest.raises(ConfigError, match="differ in the model's weights"):
+        _check_alike(hello(0, tiny), hello(1, copy))
 
 
 def test_hosts_that_differ_are_told_in_what():
