@@ -14,11 +14,10 @@ from harness import __version__
 from harness.devices.cgroup import core_count
 from harness.devices.nvidia import driver_version, gpus
 from harness.keys import argument_without_keys
-from harness.paths import private
+from harness.paths import CHECKOUT, private
 from harness.results.run import Environment
 
 PACKAGES = ("torch", "triton", "flash-attn-4", "aiohttp")
-CHECKOUT = Path(__file__).absolute().parents[1]
 DIRTY = "-dirty"
 
 

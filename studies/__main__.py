@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from harness.devices.nvidia import gpus
-from harness.environment import CHECKOUT
+from harness.paths import CHECKOUT
 from harness.results.folder import RESULTS, load_results
 from reports import formats
 from reports.render import terminal

@@ -9,6 +9,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from harness.paths import CHECKOUT
+
 MIB, GIB = 1 << 20, 1 << 30
 WANTED_FILES = 1 << 18
 # The files under /dev through which other makers' accelerators are reached.
@@ -19,7 +21,6 @@ ACCELERATORS = {
     "davinci[0-9]*": "an Ascend NPU",
 }
 INTEL_GPU_DRIVERS = ("xe", "i915")
-_ROOT = Path(__file__).parents[2]
 
 
 def usable_cores() -> set[int]:
@@ -64,4 +65,4 @@ def module_command(module: str) -> list[str]:
     """Return a command that runs a module's `main`, even if tokendyno is not installed."""
     # -P keeps the working directory off the path: a harness/ there is not ours.
     start = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {module} import main; main()"
-    return [sys.executable, "-P", "-c", start, str(_ROOT)]
+    return [sys.executable, "-P", "-c", start, str(CHECKOUT)]

@@ -9,7 +9,6 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
-import harness
 from harness.devices.host import GIB
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter, Launch, settings
@@ -20,6 +19,7 @@ from harness.engines.process import output_of
 from harness.engines.prometheus_names import Dialect, Traffic
 from harness.engines.search_space import Dimension, either, numbers
 from harness.models.loaded import LoadedModel, as_loaded
+from harness.paths import CHECKOUT
 from harness.results.doctor import Check, State
 from harness.verdict.diagnosis import Advice
 from tokendyno_errors import install_command
@@ -197,7 +197,7 @@ class Ref(Adapter):
 
 def _path_to_this_tree() -> dict[str, str]:
     """Return the PYTHONPATH that a checkout needs when it is not installed."""
-    root = Path(harness.__file__).absolute().parents[1]
-    if root == Path(sysconfig.get_path("purelib")):
+    if Path(sysconfig.get_path("purelib")) == CHECKOUT:
         return {}
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))}
+    folders = filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(folders)}
