@@ -11,7 +11,7 @@ SGLANG := .tools/sglang
 WHEEL := .tools/wheel
 LOWEST := .tools/lowest
 
-.PHONY: install bench test lint profile gate study soak test-vllm test-sglang wheel test-wheel test-lowest
+.PHONY: install bench test test-all lint profile gate study soak test-vllm test-sglang wheel test-wheel test-lowest
 
 install: $(INSTALLED)
 
@@ -26,6 +26,9 @@ bench: install
 
 test: install
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="-m 'not vllm and not sglang and not soak' $(ARGS)"
 
 lint: install
 	$(BIN)/ruff check .

@@ -56,6 +56,7 @@ def measured_search(folder, engine, resume=False, **flags):
     return run(capacity_schedule(plan), bisect_rates, Setup(folder, resume=resume))[0]
 
 
+@pytest.mark.slow
 def test_a_growing_queue_bounds_the_capacity_however_lax_the_slo(tmp_path, servers, engines):
     servers[0].behave(Behaviour(ttft_ms=199, itl_ms=1, slots=8))  # 40 requests a second.
     results = measured_search(

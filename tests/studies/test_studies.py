@@ -196,6 +196,7 @@ def test_a_published_plan_still_finds_its_workload(run_folder, tmp_path, root):
     assert make_plan(tmp_path / "docs/results/any/plan.toml") == plan
 
 
+@pytest.mark.slow
 def test_a_study_runs_and_counts_real_experts(tmp_path):
     flags = ["--cpu", "--out", str(tmp_path), "--concurrency", "1,4", "--output-len", "16"]
     command = [sys.executable, "-m", "studies", "run", "moe", *flags]

@@ -179,6 +179,7 @@ def test_a_documented_command_works(line, user):
 @pytest.mark.parametrize(
     "line", [line for line in starting("tokendyno bench") if TINY in line.text][:1], ids=str
 )
+@pytest.mark.slow
 def test_the_first_benchmark_that_needs_no_download_runs(line, user):
     ended = user(*shlex.split(line.text)[1:], "--repeats", "1", "--no-telemetry", "--out", "run")
     assert ended.code in RAN, ended.err
@@ -186,6 +187,7 @@ def test_the_first_benchmark_that_needs_no_download_runs(line, user):
     assert_every_request_was_served(Path("run"))
 
 
+@pytest.mark.slow
 def test_a_running_server_is_gated_against_its_stored_baseline(user):
     lines = [line.text for line in LINES if line.page == "docs/gate.md"]
     bench, gate = (line for line in lines if re.search(r"--(out|baseline) baseline\b", line))
@@ -246,6 +248,7 @@ def test_documented_python_uses_only_names_that_we_have(block):
             pkgutil.resolve_name(name)
 
 
+@pytest.mark.slow
 def test_the_api_example_runs_and_its_raw_records_open_as_documented(cli, capsys):
     examples = dict(manual.blocks("python"))
     names = {}

@@ -28,6 +28,7 @@ def only(endpoint):
 
 
 @pytest.mark.parametrize("endpoint", ["messages", "responses"])
+@pytest.mark.slow
 def test_every_kind_of_workload_runs(cli, mock, tmp_path, endpoint):
     mock.behave(only(endpoint))
     logs = {

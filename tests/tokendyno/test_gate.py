@@ -63,6 +63,7 @@ def test_a_budget_ends_even_a_slice_that_would_outlast_it(cli):
     assert ended.code == 3 and "before any load had been compared" in " ".join(ended.out.split())
 
 
+@pytest.mark.slow
 def test_the_api_gates_two_live_servers(cli):
     flags = {"input_len": 8, "output_len": 2, "concurrency": 1, "requests": 1, "telemetry": False}
     with mock_server(Behaviour(ttft_ms=1)) as old, mock_server(Behaviour(ttft_ms=250)) as new:
@@ -86,6 +87,7 @@ def test_the_api_changes_a_guard(cli):
     assert tokendyno.gate(old, new, guards={"ttft": None}).outcome == "pass"
 
 
+@pytest.mark.slow
 def test_doubt_restarts_the_sides_and_a_gate_that_ran_out_goes_on_when_resumed(cli, monkeypatch):
     def stop_at(rounds):
         return lambda pacer, *_: next(
@@ -120,6 +122,7 @@ def test_doubt_restarts_the_sides_and_a_gate_that_ran_out_goes_on_when_resumed(c
     assert cli("gate", *stored, "--margin", "90%", "--out", "again").code in (0, 3)
 
 
+@pytest.mark.slow
 def test_a_stated_load_is_sent_whole_though_the_budget_first_ran_out(cli, monkeypatch):
     with mock_server(Behaviour(ttft_ms=1, itl_ms=1)) as server:
         lax = ["--margin", "99%", "--no-agreement"]
@@ -137,6 +140,7 @@ def test_a_stated_load_is_sent_whole_though_the_budget_first_ran_out(cli, monkey
         assert [cell.requests_ok for cell in whole] == [60] * sides
 
 
+@pytest.mark.slow
 def test_a_live_candidate_is_sent_a_stored_baselines_own_work(cli):
     with mock_server(Behaviour(ttft_ms=300, itl_ms=60)) as server:
         flags = {"input_len": 8, "output_len": 4, "concurrency": 2, "requests": 2, "workers": 1}

@@ -46,6 +46,7 @@ def hurried(monkeypatch):
     monkeypatch.setattr("harness.recommend.decide.CALIBRATING", (1, 0, 0.3))
 
 
+@pytest.mark.slow
 def test_it_is_resumed_passes_over_wrong_answers_and_prints_a_command_that_serves(cli, monkeypatch):
     plan = write_plan(("fast", "--wrong"), ("sound",), ("slow", "--itl-ms=20"))
     asked = (

@@ -35,6 +35,7 @@ def sized(cli, mock, *flags):
     return sizing, " ".join(ended.out.split())
 
 
+@pytest.mark.slow
 def test_six_slots_need_four_replicas_and_a_measurement_overrules_a_stale_model(cli, mock):
     steady = "--slo", "e2e.p50=900ms", "--duration", 2, "--arrival", "constant"
     sizing, report = sized(cli, mock, "--rate", 100, *steady, "--gpu-price", 2.5, "--budget", 22)
@@ -58,6 +59,7 @@ def test_six_slots_need_four_replicas_and_a_measurement_overrules_a_stale_model(
     assert prediction.e2e_ms.p50 == sizing.trials[0].comparison.measured.e2e_ms.p50
 
 
+@pytest.mark.slow
 def test_a_small_budget_gives_a_range_and_exits_with_3_and_a_bare_resume_keeps_it(cli, mock):
     flags = "--rate", 2, "--slo", "ttft.p99=5s,tpot.p99=1s", "--routing", "least-loaded"
     sizing, report = sized(cli, mock, *flags, "--budget", 2)

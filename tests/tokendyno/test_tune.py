@@ -110,6 +110,7 @@ def test_a_setting_that_hangs_is_stopped(cli, monkeypatch):
     assert " after " in lost_because('{ fault = ["hang"] }')
 
 
+@pytest.mark.slow
 def test_a_hopeless_trial_is_dropped_whatever_its_progress_is_called(cli, monkeypatch):
     tell = Journal.tell
     monkeypatch.setattr(Journal, "tell", lambda journal, p: tell(journal, replace(p, stage="x")))
@@ -120,6 +121,7 @@ def test_a_hopeless_trial_is_dropped_whatever_its_progress_is_called(cli, monkey
 
 
 @pytest.mark.parametrize(("agrees", "outcome"), [(False, "wrong"), (None, "unknown")])
+@pytest.mark.slow
 def test_a_faster_setting_with_other_answers_never_wins(cli, monkeypatch, agrees, outcome):
     def judge(found, reference):
         return replace(found, agrees=agrees, excusable=False, message="No.")
@@ -152,6 +154,7 @@ def test_it_says_why_when_no_setting_starts(cli):
     assert ended.code == 4 and "mock failed with each of 3 settings" in ended.out
 
 
+@pytest.mark.slow
 def test_an_slo_is_confirmed_by_a_last_long_trial_or_not_at_all(cli, monkeypatch):
     monkeypatch.setattr("harness.thresholds.LAG_FLOOR_MS", float("inf"))  # The machine may be busy.
     monkeypatch.setattr("harness.run.slo_trials.WANTED_REQUESTS", 2)

@@ -27,6 +27,7 @@ def commands(page):
 
 
 @pytest.mark.llamacpp
+@pytest.mark.slow
 def test_each_step_runs_and_leaves_its_answer(cli, monkeypatch):
     # A search ends early once it has tried everything.
     monkeypatch.setattr(Llamacpp, "space", lambda self: [either("--kv-unified")])

@@ -158,6 +158,7 @@ def test_a_mistake_is_refused_before_any_request(cli, server, words, message):
     assert ended.code == 2 and message in ended.err and not server.asked
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_watch_with_its_report_and_charts(server, tmp_path):
     command = [sys.executable, "-m", "tokendyno", "watch", server.url, "--out", tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:

@@ -53,6 +53,7 @@ def test_greedy_tokens_alone(engine, prompts, expected):
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.slow
 def test_greedy_tokens_in_a_crowd_with_preemption_and_small_chunks(
     prefix_cache, smollm2, prompts, expected
 ):

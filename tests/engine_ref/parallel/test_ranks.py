@@ -141,6 +141,7 @@ def test_a_dead_rank_fails_the_step_and_ends_the_others(split):
         split.engine.step()
 
 
+@pytest.mark.slow
 def test_a_pipeline_of_smollm2_gives_the_single_processs_tokens(smollm2, monkeypatch):
     from tokenizers import Tokenizer
 

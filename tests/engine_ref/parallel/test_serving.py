@@ -36,6 +36,7 @@ def expected(tiny):
         return llm.generate(CALL["prompt"], SamplingParams(temperature=0))[0].outputs[0].token_ids
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_while_idle_shows_in_health(tmp_path, tiny, expected):
     flags = ["--tensor-parallel", 2, "--device", "cpu", "--dtype", "float32"]
     with Command(tmp_path / "log", tiny, *flags) as server:
@@ -55,6 +56,7 @@ def can_make_hosts():
     return subprocess.run([*ISOLATED, *veth.split()], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_pipeline_works_across_two_hosts_until_the_cable_is_pulled(tmp_path, tiny, expected):
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
         pytest.skip("needs util-linux and iproute2")

@@ -11,6 +11,7 @@ from engine_ref import LLM, SamplingParams
 from engine_ref.core.grammars import Constrained, Grammars
 from engine_ref.kernels import plain, plain_masks
 from engine_ref.kernels.batch import Draws
+from engine_ref.serve import structured
 from harness.models.resolve import resolve
 from tests.engine_ref.serve.tool_models import FAMILIES, write_tool_model
 
@@ -40,6 +41,14 @@ KINDS = [
 ]
 PROMPTS = [" a b c" * (3 + index) for index in range(len(KINDS))]
 SMALL = {"dtype": "float32", "kv_cache_bytes": 1 << 21, "max_model_len": 800, "max_num_seqs": 8}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_gaps():
+    """Random weights fill every gap with all the white space that it allows."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(structured.EXACT, "whitespace_pattern", " {1,2}")
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +103,7 @@ def test_a_pinned_length_does_not_break_a_grammar(tiny, alone):
 
 
 @pytest.mark.parametrize("split", ["tensor_parallel", "pipeline_parallel"])
+@pytest.mark.slow
 def test_ranks_follow_a_grammar_too(tiny, alone, split):
     with LLM(tiny, **SMALL, device="cpu", **{split: 2}) as llm:
         results = llm.generate(PROMPTS[:2], KINDS[:2])

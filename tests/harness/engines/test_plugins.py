@@ -43,6 +43,7 @@ def bench(site, out, *engines):
     )
 
 
+@pytest.mark.slow
 def test_a_plugin_is_benchmarked_and_broken_ones_cost_a_message_each(site, tmp_path):
     done = bench(site, tmp_path / "run", "simulated --itl-ms 1", "raises")
     results = json.loads((tmp_path / "run/results.json").read_text())

@@ -18,6 +18,7 @@ from tests.harness.engines.fakes import eager_to_end, running, workload
 
 
 @pytest.mark.skipif(not find_spec("fastapi"), reason="needs the transformers extra")
+@pytest.mark.slow
 def test_it_does_the_work_that_is_asked_of_a_model_that_would_rather_end(tmp_path):
     program = str(Path(sys.executable).with_name("transformers"))
     spec = EngineSpec(kind="transformers", command=(program,))

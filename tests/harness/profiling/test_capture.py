@@ -52,6 +52,7 @@ def fake_cuda(triton_cuda, tmp_path_factory):
     return {"CUDA_HOME": str(home), "LD_LIBRARY_PATH": str(build_driver(home / "driver"))}
 
 
+@pytest.mark.slow
 def test_a_cuda_program_is_recorded_again_and_again_and_a_refusal_costs_one_profile(
     fake_cuda, tmp_path
 ):
@@ -106,6 +107,7 @@ def test_without_cupti_the_message_says_how_to_get_it(monkeypatch):
         cupti.built_library()
 
 
+@pytest.mark.slow
 def test_the_reference_engine_is_profiled_after_its_timed_cell(tmp_path):
     done = tokendyno(
         *("bench", "--engine", "ref", "--model", "synthetic:tiny", "--profile"),

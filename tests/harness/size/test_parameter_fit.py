@@ -47,6 +47,7 @@ def test_slots_are_found_however_they_spend_their_time(costs):
     assert_predicts(fitted, server, [(300, 50)], Load(concurrency=20, requests=60))
 
 
+@pytest.mark.slow
 def test_a_slow_engine_shows_its_limits():
     fitted = fit(readings(CPU))
     assert (fitted.batch_limit, fitted.token_budget, fitted.stall_ms) == (12, 256, None)
@@ -55,6 +56,7 @@ def test_a_slow_engine_shows_its_limits():
     assert_predicts(fitted, CPU, [(40, 60), (200, 10)], Load(concurrency=6, requests=40))
 
 
+@pytest.mark.slow
 def test_a_batch_limit_that_is_told_and_seen_outweighs_a_closer_fit():
     *_, full_wave = (each for each in readings(CPU) if each.probe.purpose is Purpose.WAVE)
     mixed = [*readings(replace(CPU, batch_limit=10)) * 2, full_wave]
@@ -62,6 +64,7 @@ def test_a_batch_limit_that_is_told_and_seen_outweighs_a_closer_fit():
     assert fit(mixed, slots=12).batch_limit == 12
 
 
+@pytest.mark.slow
 def test_a_full_kv_cache_is_found_though_other_probes_fit_badly():
     costs = {"prompt_step_ms": 5.0, "intake_ms": 1.4, "lookahead_steps": 1}
     server = replace(GPU, batch_limit=32, token_budget=8192, kv_tokens=30_000, **costs)
@@ -73,6 +76,7 @@ def test_a_full_kv_cache_is_found_though_other_probes_fit_badly():
     assert fitted.context_token_ms == pytest.approx(server.context_token_ms, rel=0.2)
 
 
+@pytest.mark.slow
 def test_preempted_streams_do_not_swell_the_kv_cache():
     fitted = fit(readings(replace(GPU, kv_tokens=8000), budget_s=90))
     assert fitted.kv_tokens == pytest.approx(8000, rel=0.03)

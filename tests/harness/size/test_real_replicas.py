@@ -61,6 +61,7 @@ async def routed(urls, folder, **flags):
     )
 
 
+@pytest.mark.slow
 def test_two_calibrated_engines_cache_what_the_simulator_says(tmp_path):
     limits = Limits(model="synthetic:tiny", context=256, slots=2, kv_bytes=10**8)
     shared = {"workloads": ["shared-prefix scale=0.0625"], "concurrency": 1, "requests": 24}
@@ -83,6 +84,7 @@ def test_two_calibrated_engines_cache_what_the_simulator_says(tmp_path):
     assert 0 < cell.cached_tokens < simulate(server, 1).cached_tokens
 
 
+@pytest.mark.slow
 def test_two_mocks_are_as_fast_as_the_simulator_says(tmp_path):
     behaviour = Behaviour(ttft_ms=400, itl_ms=100, slots=2)
     load = {"input_len": 8, "output_len": 2, "concurrency": 8, "requests": 16}

@@ -118,6 +118,15 @@ FAULTS = {
     "a NaN logprob": (every(80, nan, with_logprobs), "not_finite"),
     "errors": (every(40, crash, probe_in_company), "error"),
 }
+# These take many probes to show.
+RARE = (
+    "spliced replies",
+    "one character, rarely",
+    "nonsense, rarely",
+    "other digits",
+    "early ends",
+    "errors",
+)
 
 
 @pytest.mark.parametrize("endpoint", ENDPOINTS)
@@ -131,7 +140,9 @@ def test_a_sound_server_passes(verified, endpoint):
     assert (reached["cache_hit"], reached["cancel"], reached["preemption"]) == (True, True, None)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if name in RARE else ()) for name in FAULTS]
+)
 def test_a_fault_under_load_fails(verified, name):
     fault, kind = FAULTS[name]
     found = verified(fault)
@@ -159,6 +170,7 @@ def test_a_fault_after_a_cancel_is_named(verified):
     assert "cancel" in found.faults[0].conditions
 
 
+@pytest.mark.slow
 def test_a_fault_that_strikes_at_random_fails_although_the_control_has_it_too(verified):
     found = verified(every(23, other_digits, is_probe))
     assert (found.outcome, found.faults[0].kind) == ("fail", "lost_recall")
@@ -198,6 +210,7 @@ def misses(share, when=lambda turn: True):
     return weak
 
 
+@pytest.mark.slow
 def test_a_models_own_misses_are_no_fault(verified):
     found = verified(misses(0.05), probes=300)
     assert found.outcome == "pass"
@@ -211,6 +224,7 @@ def test_a_weak_model_does_not_hide_garbage(verified):
     assert (found.outcome, found.faults[0].kind) == ("fail", "garbage")
 
 
+@pytest.mark.slow
 def test_half_of_the_recall_at_depth_is_no_pass(verified):
     found = verified(misses(0.55, lambda turn: turn.prompt_tokens > 500), probes=50)
     assert found.outcome != "pass"
@@ -227,11 +241,13 @@ def test_a_model_that_recalls_nothing_is_unknown(verified):
     assert "Random weights" in found.reason
 
 
+@pytest.mark.slow
 def test_a_model_that_recalls_nothing_fails_if_load_changes_its_output(verified):
     found = verified(lambda turn: turn.say(" dolor" * 40) if turn.others else babble(turn))
     assert (found.outcome, found.faults[0].kind) == ("fail", "other_output")
 
 
+@pytest.mark.slow
 def test_a_server_that_samples_is_not_failed_for_its_luck(verified):
     def sample(turn):
         if "boat" in turn.prompt[:60]:
@@ -280,6 +296,7 @@ def test_an_open_loop_is_verified_too(verified):
 
 
 @pytest.mark.parametrize("broken", [False, True])
+@pytest.mark.slow
 def test_valid_json_is_compared_alone_and_under_load(verified, tmp_path, broken):
     schema = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"type": "object"}}}
     bodies = (
