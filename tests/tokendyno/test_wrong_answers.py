@@ -64,6 +64,17 @@ def test_bench_finds_crosstalk_in_an_engine_that_agrees_alone(cli, long_dose):
     assert ended.code == 4 and "another request's code" in " ".join(ended.out.split())
 
 
+def test_no_time_goes_to_a_dose_that_would_end_before_the_load(cli, monkeypatch):
+    monkeypatch.setattr("harness.verify.side_dose.LEAST_S", 0)
+    monkeypatch.setattr("harness.verify.side_dose.MOST_S", 0.001)
+    lone = [*SMALL[:4], "--concurrency", 1, *SMALL[6:]]
+    with copier() as server:
+        ended = cli(
+            "bench", "--engine", server.url, *lone, "--repeats", 1, "--full", "--out", "run"
+        )
+    assert "verifying" not in ended.err and "no time for probes" in " ".join(ended.out.split())
+
+
 def test_a_model_that_reasons_for_long_is_still_probed_under_load(cli, long_dose, monkeypatch):
     def ponder(turn):
         if "ticket_id" in turn.prompt:
