@@ -10,7 +10,10 @@ from harness.protocols.outcome import Outcome
 from harness.results.findings import Finding, Severity
 from harness.results.metrics import Metrics
 
-UNBUFFER = "Measure the server directly, or switch off the buffering of the proxy or gateway."
+UNBUFFER = (
+    "Measure the server directly, or switch off the buffering of the proxy or gateway. Without "
+    "one, the server's API process may be falling behind."
+)
 TRUE_USAGE = "Have the server report the usage of what it streams, or measure it with no gateway."
 
 # For each distortion: what those replies did, what it hides, and what to do.
