@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
-from harness import __version__
+from harness import CHECKOUT, __version__
 from harness.devices.cgroup import core_count
 from harness.devices.nvidia import driver_version, gpus
 from harness.keys import argument_without_keys
-from harness.paths import CHECKOUT, private
+from harness.paths import private
 from harness.results.run import Environment
 
 PACKAGES = ("torch", "triton", "flash-attn-4", "aiohttp")

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from tokendyno_errors import UsageError
 
-CHECKOUT = Path(__file__).absolute().parents[1]  # Or site-packages, if a wheel was installed.
-
 
 def cache_dir() -> Path:
     """Create and return the cache folder, which holds slow-to-make files and is safe to delete."""

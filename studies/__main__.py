@@ -7,8 +7,8 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
+from harness import CHECKOUT
 from harness.devices.nvidia import gpus
-from harness.paths import CHECKOUT
 from harness.results.folder import RESULTS, load_results
 from reports import formats
 from reports.render import terminal

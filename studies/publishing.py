@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from harness import CHECKOUT
 from harness.environment import DIRTY
-from harness.paths import CHECKOUT
 from harness.results.folder import PLAN, RESULTS, load_results, save_results
 from harness.results.profile import Profile
 from harness.results.run import Results

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from harness.paths import CHECKOUT
+from harness import CHECKOUT
 
 MIB, GIB = 1 << 20, 1 << 30
 WANTED_FILES = 1 << 18

@@ -9,8 +9,8 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from harness import CHECKOUT
 from harness.models.architecture import Architecture
-from harness.paths import CHECKOUT
 from harness.plan.reading import make_plan
 from harness.plan.tables import plan_text
 from harness.results.folder import load_results, save_results

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
+from harness import CHECKOUT
 from harness.devices.host import GIB
 from harness.devices.nvidia import gpus
 from harness.engines.adapter import Adapter, Launch, settings
@@ -19,7 +20,6 @@ from harness.engines.process import output_of
 from harness.engines.prometheus_names import Dialect, Traffic
 from harness.engines.search_space import Dimension, either, numbers
 from harness.models.loaded import LoadedModel, as_loaded
-from harness.paths import CHECKOUT
 from harness.results.doctor import Check, State
 from harness.verdict.diagnosis import Advice
 from tokendyno_errors import install_command
