@@ -4,7 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -15,6 +14,7 @@ from harness.results.folder import load_results
 from harness.results.metrics import Estimate
 from harness.results.tuning import Ending, Stage
 from harness.run.journal import Journal
+from tests.harness.run.runs import children_with
 
 PLAN = """
 input_len = 8
@@ -40,11 +40,6 @@ def plan_with(grid, command=COMMAND):
     return "plan.toml"
 
 
-def engines_left():
-    children = psutil.Process().children(recursive=True)
-    return [each for each in children if each.status() != "zombie" and "--port" in each.cmdline()]
-
-
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     """The fewest starts that give an answer, and no trial lost to a busy machine."""
@@ -67,7 +62,7 @@ def test_it_is_interrupted_resumed_and_confirms_a_gain(cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "tell", interrupt_the_first_pair)
         stopped = cli("tune", plan, "--budget", "9m", "--out", "run")
-    assert stopped.code == 130 and not engines_left()
+    assert stopped.code == 130 and not children_with("--port")
     assert "Unconfirmed: the best so far is mock with --itl-ms 2" in stopped.out
     assert "left; best so far:" in stopped.err
     (before,) = load_results(Path("run")).tuning
@@ -86,7 +81,7 @@ def test_it_is_interrupted_resumed_and_confirms_a_gain(cli, monkeypatch):
     (broken,) = (trial for trial in trials if "broken" in str(trial.setting))
     assert broken.ending is Ending.FAILED and "invalid float value" in broken.reason
     assert sum(trial.stage is Stage.SEARCH for trial in trials) == 3
-    assert Path("run/charts/trials-mock.svg").exists() and not engines_left()
+    assert Path("run/charts/trials-mock.svg").exists() and not children_with("--port")
     defaults, tuned = make_plan(Path("run/tuned.toml")).engines
     assert (tuned.label, tuned.flags) == ("mock-tuned", (*defaults.flags, "--itl-ms", "2"))
 
@@ -94,7 +89,7 @@ def test_it_is_interrupted_resumed_and_confirms_a_gain(cli, monkeypatch):
 def lost_because(grid, **settings):
     run = tokendyno.tune(plan_with(grid), budget="9m", out="run", **settings)
     (tuning,) = run.results.tuning
-    assert (tuning.flags, tuning.confirmed) == ((), False) and not engines_left()
+    assert (tuning.flags, tuning.confirmed) == ((), False) and not children_with("--port")
     assert [trial.ending for trial in tuning.trials] == [Ending.MEASURED, Ending.FAILED]
     return tuning.trials[1].reason
 
@@ -143,7 +138,7 @@ def test_a_faster_setting_over_the_kl_limit_never_wins(cli, monkeypatch):
 def test_a_budget_too_small_for_the_start_says_what_would_do(cli):
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)", "--port", "{port}"]
     ended = cli("tune", plan_with("{ a = [1, 2] }", sleeper), "--budget", "1s", "--out", "run")
-    assert ended.code == 2 and not ended.out and not engines_left()
+    assert ended.code == 2 and not ended.out and not children_with("--port")
     assert "A budget of 1s is too small: mock was still starting" in ended.err
     assert "give --budget " in ended.err
 
@@ -168,4 +163,4 @@ def test_an_slo_is_confirmed_by_a_last_long_trial_or_not_at_all(cli, monkeypatch
     monkeypatch.setattr("harness.metrics.slo.WINDOW_S", 0.4)
     ended = cli(*asked, "--budget", "10m", "--resume")
     assert (ended.code, load_results(Path("run")).tuning[0].slo.met) == (0, True), ended.out
-    assert "This command meets the SLO at this load" in ended.out and not engines_left()
+    assert "This command meets the SLO at this load" in ended.out and not children_with("--port")

@@ -1,6 +1,9 @@
 """Small runs against the mock server."""
 
 import sys
+from contextlib import suppress
+
+import psutil
 
 from harness.plan.reading import make_plan
 from harness.plan.schedule import make_schedule
@@ -38,3 +41,13 @@ def workload_requests(server):
 
 def codes(cell):
     return [finding.code for finding in cell.findings]
+
+
+def children_with(word):
+    """List our running descendants whose command line has this word."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # It may end while we look.
+            if child.status() != psutil.STATUS_ZOMBIE and word in child.cmdline():
+                found.append(child)
+    return found

@@ -1,15 +1,13 @@
 import os
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from harness.bench import is_sound
 from harness.engines.preflight import preflight
 from harness.mock.behaviour import Behaviour, Fault
 from harness.results.findings import Verdict
-from tests.harness.run.runs import bench, codes, started_mock
+from tests.harness.run.runs import bench, children_with, codes, started_mock
 from tokendyno_errors import PreflightError
 
 
@@ -19,11 +17,10 @@ def signal_engine_at(words, marker, number):
 
     def watch(progress):
         if words in progress.stage and not sent:
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.NoSuchProcess):  # Another child may end meanwhile.
-                    if marker in child.cmdline() and child.cmdline()[1:3] == ["-m", "harness.mock"]:
-                        sent.append(child)
-                        os.kill(child.pid, number)
+            for child in children_with(marker):
+                if child.cmdline()[1:3] == ["-m", "harness.mock"]:
+                    sent.append(child)
+                    os.kill(child.pid, number)
 
     return watch
 

@@ -5,7 +5,6 @@ import itertools
 import os
 import signal
 
-import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -15,12 +14,7 @@ from harness.plan.schedule import PlannedCell, make_schedule, step_maker
 from harness.run.journal import Journal, Setup
 from harness.run.runner import run
 from harness.run.server import REST_POLLS, Server
-from tests.harness.run.runs import SMALL, bench, started_mock
-
-
-def running_mocks(flag):
-    children = psutil.Process().children(recursive=True)
-    return [c for c in children if c.status() != psutil.STATUS_ZOMBIE and flag in c.cmdline()]
+from tests.harness.run.runs import SMALL, bench, children_with, started_mock
 
 
 def test_a_chooser_may_bring_its_own_engines_and_loads_and_resumes_by_asking_again(tmp_path):
@@ -35,7 +29,7 @@ def test_a_chooser_may_bring_its_own_engines_and_loads_and_resumes_by_asking_aga
     async def choose(runner):
         for cell in PlannedCell(plain, schedule.steps[0]), PlannedCell(tuned, probe):
             await runner.measure(cell)
-            loaded.append([bool(running_mocks(f"--model={name}")) for name in ("plain", "tuned")])
+            loaded.append([bool(children_with(f"--model={name}")) for name in ("plain", "tuned")])
 
     results, _ = run(schedule, choose, Setup(tmp_path))
     assert [(cell.engine, cell.output_tokens) for cell in results.cells] == [
@@ -63,7 +57,7 @@ def test_an_interrupt_in_a_notebook_stops_the_engines_and_the_run_resumes(tmp_pa
 
     monkeypatch.setattr(Journal, "add_cell", interrupt_after)
     asyncio.run(notebook_cell())
-    assert not running_mocks("--model=notebook")
+    assert not children_with("--model=notebook")
     done = tokendyno.load(tmp_path).results.cells
     assert 1 <= len(done) < 1000
     resumed = tokendyno.run(out=tmp_path, resume=True, repeats=len(done) + 1).results
