@@ -14,7 +14,8 @@ from harness.verify.run import highest_loads, record_verification
 
 SHARE = 0.1  # Of the time that the run has taken so far.
 LEAST_S = 0.5  # In less, not one probe would be sent under load.
-LEAST_TOKENS = 190  # Of the replies that come one after another, up to the first under load.
+# A dose gets about this many output tokens, one at a time, before its first probe under load ends.
+LEAST_TOKENS = 190
 MOST_S = 120.0
 PROBES = 300
 REASONING_SHARE = 0.25  # Of a dose. A model that reasons for longer would leave none for the load.
@@ -35,7 +36,7 @@ async def probe_briefly(runner: Runner, engines: Sequence[PlannedEngine], second
     ]
     each_s = min(seconds / max(len(pending), 1), MOST_S)
     for planned in pending if each_s >= LEAST_S else ():
-        if each_s < least_dose_s(journal.results.cells, planned.engine.label):
+        if each_s < _least_dose_s(journal.results.cells, planned.engine.label):
             record_verification(journal, decide(no_evidence(runner, planned)))
             continue
         with journal.aside(f"Probing {planned.engine.label}"):
@@ -44,7 +45,7 @@ async def probe_briefly(runner: Runner, engines: Sequence[PlannedEngine], second
             record_verification(journal, found)
 
 
-def least_dose_s(cells: Sequence[Cell], engine: str) -> float:
+def _least_dose_s(cells: Sequence[Cell], engine: str) -> float:
     """Estimate when the first probe under load would end, or 0 if no stream has run alone."""
     lone = [cell.tpot_ms.p50 for cell in cells if cell.engine == engine and cell.concurrency == 1]
     return LEAST_TOKENS * min(filter(None, lone), default=0) / 1000
