@@ -53,7 +53,7 @@ class Metronome:
         return wait
 
     def submit_paused(self, plan: Plan) -> Paused:
-        return lambda make_masks: self.submit(plan)
+        return Paused(lambda _: self.submit(plan))
 
     def close(self) -> None:
         pass

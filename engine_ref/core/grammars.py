@@ -1,7 +1,9 @@
 """Compiles grammars with llguidance, and works out which tokens each one allows next."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
+from threading import Event
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -31,6 +33,7 @@ class Grammars:
     def __init__(self, model: str, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
         self._model, self._vocab_size, self._eos_ids = model, vocab_size, eos_ids
         self._compiled: Callable[[str], LLMatcher] = lru_cache(GRAMMARS_KEPT)(self._compile)
+        self._background = ThreadPoolExecutor(1)
 
     @cached_property
     def tokenizer(self) -> "LLTokenizer":
@@ -49,10 +52,11 @@ class Grammars:
         """Give a matcher at the grammar's start. Any thread may call this, and it frees the GIL."""
         return self._compiled(grammar).deep_copy()
 
-    def masks(self, sequences: list[Constrained]) -> Masks:
-        """Give a mask for each sequence's next token, and for the token after each of its drafts.
+    def start_masks(self, sequences: list[Constrained]) -> Callable[[], Masks]:
+        """Start on a mask for each sequence's next token, and for the token after each draft.
 
-        The matchers are left as they were. After a draft that its grammar forbids, the masks are
+        The function that is returned waits for them. Until then, nothing else may use the matchers,
+        which are left as they were. After a draft that its grammar forbids, the masks are
         meaningless, since that draft cannot be accepted.
         """
         from llguidance import numpy as masking
@@ -72,13 +76,21 @@ class Grammars:
         words = -(-self._vocab_size // 32)
         masks = Masks(draws, bytearray(b"\xff") * (4 * words * len(draws)))
         bits = np.frombuffer(masks.bits, np.int32).reshape(len(draws), words)
-        if plain:
-            masking.fill_next_token_bitmask_par(self._threads, plain, bits)
-        if drafted:
-            masking.fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, bits)
-        if ends_late:
-            self._postpone_ends(bits.view(np.uint32), np.array(ends_late))
-        return masks
+        threads, started = self._threads, Event()
+
+        def fill() -> Masks:
+            started.set()
+            if plain:
+                masking.fill_next_token_bitmask_par(threads, plain, bits)
+            if drafted:
+                masking.fill_next_token_bitmask_par_with_draft_tokens(threads, drafted, bits)
+            if ends_late:
+                self._postpone_ends(bits.view(np.uint32), np.array(ends_late))
+            return masks
+
+        filled = self._background.submit(fill)
+        started.wait()  # This hands over the GIL at once. llguidance frees it while it works.
+        return filled.result
 
     @cached_property
     def _threads(self) -> "LLExecutor":

@@ -1,17 +1,19 @@
 """The engine's main loop plans a step, hands it to the executor and collects an earlier one."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from engine_ref.config import EngineConfig
 from engine_ref.core.batch import RunningBatch
+from engine_ref.core.constrained import advance_grammars, list_constrained
 from engine_ref.core.grammars import Grammars
 from engine_ref.core.kv import ContiguousKV, PagedKV
 from engine_ref.core.messages import Limits, Output, Request, Stats
 from engine_ref.core.pipeline import PipelineScheduler
-from engine_ref.core.plan import Capacity, Executor, Paused, Pending
+from engine_ref.core.plan import Capacity, Executor, Masks, Paused, Pending
 from engine_ref.core.policy import POLICIES, Clock
 from engine_ref.core.requests import Requests
 from engine_ref.core.scheduler import Scheduler, Step
@@ -32,6 +34,7 @@ class Engine:
         self._depth = capacity.depth
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._paused: tuple[Step, Paused] | None = None  # The newest step, while it needs masks.
+        self._masks: Callable[[], Masks] | None = None  # Waits for them, once they are begun.
 
         policy = POLICIES[config.policy](clock, config.aging)
         self._batch = RunningBatch(_kv(config, capacity), policy, capacity.max_num_seqs, Stats())
@@ -44,36 +47,46 @@ class Engine:
 
         With a depth of 2, the device runs one step while the host plans the next.
         """
-        self._send_masks()
         while self._has_room and (step := self._scheduler.schedule()):
+            self._resume()
             if step.plan.constrained:
                 self._paused = step, self._executor.submit_paused(step.plan)
-                self._send_masks()
+                self._start_masks()
             else:
                 self._in_flight.append((step, self._executor.submit(step.plan)))
+        self._resume()
         if not self._in_flight:
             return []
         step, pending = self._in_flight.popleft()
         result = pending()
+        advance_grammars(step, result)
+        self._start_masks()
         if self._scheduler.drafts:
             self._scheduler.drafts.observe(step.plan, result)
         return self._requests.commit(step, result)
 
-    def _send_masks(self) -> None:
-        """Let the paused step sample, once the host knows every token that comes before it.
+    def _start_masks(self) -> None:
+        """Start on the paused step's masks, once the host knows every token that comes before it.
 
-        The masks are computed while the device runs that step's forward pass. A pipeline plans
-        only sequences whose tokens are known, so it need not wait.
+        They are computed while the device runs that step's forward pass and the host plans the
+        next. A pipeline plans only sequences whose tokens are known, so it need not wait.
         """
         if self._paused and (self._is_pipeline or not self._in_flight):
-            (step, resume), constrained = self._paused, self._requests.constrained
-            pending = resume(lambda tokens: self.grammars.masks(constrained(step, tokens)))
-            self._paused = None
-            self._in_flight.append((step, pending))
+            step, paused = self._paused
+            self._masks = self.grammars.start_masks(list_constrained(step, paused.drafts()))
+
+    def _resume(self) -> None:
+        """Let the paused step sample, if its masks have been begun."""
+        if self._paused and self._masks:
+            step, paused = self._paused
+            self._in_flight.append((step, paused.resume(self._masks())))
+            self._paused = self._masks = None
 
     @property
     def _has_room(self) -> bool:
-        return not self._paused and len(self._in_flight) < self._depth
+        if self._paused and not self._masks:
+            return False
+        return len(self._in_flight) + bool(self._paused) < self._depth
 
     @property
     def busy(self) -> bool:

@@ -6,7 +6,7 @@ sampled token is written to its row on the device, so the next plan never needs 
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct, field
 
@@ -114,9 +114,14 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
 
 Pending = Callable[[], Result]  # Waits for the step to end.
-# Makes a step's masks from its decodes' tokens and drafts, which are empty if it has no drafts.
-MakeMasks = Callable[[list[int]], Masks]
-Paused = Callable[[MakeMasks], Pending]  # Lets a step go on to sample.
+
+
+class Paused(NamedTuple):
+    """A step that waits at its logits for masks."""
+
+    resume: Callable[[Masks], Pending]  # Lets it go on to sample.
+    # Waits for its decodes' tokens and drafts. They are empty if it has no drafts.
+    drafts: Callable[[], list[int]] = list
 
 
 class Executor(Protocol):

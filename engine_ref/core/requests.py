@@ -2,12 +2,10 @@
 
 import random
 from hashlib import sha256
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from engine_ref.core.batch import RunningBatch
 from engine_ref.core.beam import BeamSearch, candidates_per_beam
-from engine_ref.core.grammars import Constrained
 from engine_ref.core.messages import FinishReason, Limits, Output, Request, Scores
 from engine_ref.core.params import SamplingParams
 from engine_ref.core.plan import Result, Sampling
@@ -68,17 +66,6 @@ class Requests:
                 self._finish(seq)
                 self._stats.aborted += 1
 
-    def constrained(self, step: Step, decode_tokens: list[int]) -> list[Constrained]:
-        """List the step's sequences that have a grammar and are still in the batch."""
-        drafts = step.plan.drafts + [0] * (len(step.sampled) - len(step.plan.drafts))
-        drafts_before, found = [0, *accumulate(drafts)], []
-        for index in step.plan.constrained:
-            (seq, epoch), first = step.sampled[index], index + drafts_before[index]
-            if seq.matcher and seq.epoch == epoch:
-                own = decode_tokens[first + 1 : first + 1 + drafts[index]]
-                found.append(Constrained(seq.matcher, first, own, seq.request.params.ignore_eos))
-        return found
-
     def commit(self, step: Step, result: Result) -> list[Output]:
         """Record a finished step. Whatever left the batch since it was planned is skipped."""
         if result.prompt_scores:
@@ -107,8 +94,7 @@ class Requests:
     def _append(self, seq: Sequence, token: int, scores: Scores | None) -> Output:
         seq.tokens.append(token)
         reason: FinishReason | None = None
-        # A matcher that has failed allows only the end token, and takes that without complaint.
-        if seq.matcher and (not seq.matcher.consume_token(token) or seq.matcher.is_error()):
+        if len(seq.tokens) == seq.fails_at:
             reason = "error"
         elif token in seq.sampling.stop_ids:
             reason = "stop"

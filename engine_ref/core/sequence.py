@@ -50,6 +50,7 @@ class Sequence:
         self.sent_blocks = 0
 
         self.matcher: LLMatcher | None = None  # Its grammar, which has read all of `tokens`.
+        self.fails_at: int | None = None  # The length at which its grammar could not go on.
         self.forks: list[Sequence] = []  # They start from this one's KV once its prompt is in.
         self.is_beam = request.params.beam_width is not None
         # The host needs the exact position of each step to choose beams or draw `sample_logits`.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_ref.core.plan import NO_MASKS, Capacity, MakeMasks, Masks, Paused, Pending, Plan, Result
+from engine_ref.core.plan import NO_MASKS, Capacity, Masks, Paused, Pending, Plan, Result
 from engine_ref.model.decoder import Decoder, Hidden
 from engine_ref.runner.graphs import Graphs
 from engine_ref.runner.inputs import Inputs, Packer, Shape
@@ -50,10 +50,10 @@ class Runner:
         outputs = self.run(inputs, graph)
 
         @torch.inference_mode()
-        def resume(make_masks: MakeMasks) -> Pending:
-            return self.finish(plan, inputs, *outputs, make_masks(drafts()))
+        def resume(masks: Masks) -> Pending:
+            return self.finish(plan, inputs, *outputs, masks)
 
-        return resume
+        return Paused(resume, drafts)
 
     def prepare(self, plan: Plan) -> tuple[Inputs, Shape | None]:
         """Update the rows, load the step and make its drafts."""

@@ -78,7 +78,7 @@ def _run_logits_processors(runner: Runner, capacity: Capacity) -> None:
         runner.submit(Plan([update], [(0, 0)], [], [], [Chunk(0, 0, 2, True)]))()
     plain = RowUpdate(0, 0, [0], 0, [0], Sampling(SamplingParams(), 0, 1, frozenset(), None))
     masks = Masks([0], bytearray(b"\xff" * 4 * -(-capacity.vocab_size // 32)))
-    runner.submit_paused(Plan([plain], [], [0], [0], []))(lambda _: masks)()
+    runner.submit_paused(Plan([plain], [], [0], [0], [])).resume(masks)()
 
 
 def _run_drafts(runner: Runner, capacity: Capacity) -> None:
@@ -87,4 +87,4 @@ def _run_drafts(runner: Runner, capacity: Capacity) -> None:
         0, 0, [0, 0], 0, [0] * 8, Sampling(SamplingParams(), 0, 1, frozenset(), None)
     )
     runner.submit(Plan([update], [], [0], [1], [], drafts=[1], slack=[0]))()
-    runner.submit_paused(Plan([], [], [0], [2], [], drafts=[1], slack=[1]))(lambda _: NO_MASKS)()
+    runner.submit_paused(Plan([], [], [0], [2], [], drafts=[1], slack=[1])).resume(NO_MASKS)()

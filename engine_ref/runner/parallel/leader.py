@@ -18,7 +18,7 @@ import torch
 from engine_ref.config import EngineConfig
 from engine_ref.core.loop import Engine
 from engine_ref.core.messages import Output
-from engine_ref.core.plan import Capacity, MakeMasks, Paused, Pending, Plan, Result
+from engine_ref.core.plan import Capacity, Masks, Paused, Pending, Plan, Result
 from engine_ref.errors import ConfigError, EngineError
 from engine_ref.model.config import read_config
 from engine_ref.model.files import find_model
@@ -99,11 +99,11 @@ class Ranks:
     def submit_paused(self, plan: Plan) -> Paused:
         pending = self.submit(plan)
 
-        def resume(make_masks: MakeMasks) -> Pending:
-            self._links[self._sampling_rank].send(encode(Sample(make_masks([]))))
+        def resume(masks: Masks) -> Pending:
+            self._links[self._sampling_rank].send(encode(Sample(masks)))
             return pending
 
-        return resume
+        return Paused(resume)
 
     def receive(self, timeout_s: float | None = None) -> list[FromRank]:
         """Give the next message of each rank that has one.

@@ -102,7 +102,7 @@ class Rank:
         while True:
             plan = self._plans.get()
             if plan.constrained and runner.model.shard.is_last:
-                pending = runner.submit_paused(plan)(lambda _: self._masks.get())
+                pending = runner.submit_paused(plan).resume(self._masks.get())
             else:
                 pending = runner.submit(plan)
             if runner.model.shard.is_last:

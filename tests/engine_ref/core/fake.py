@@ -12,7 +12,7 @@ import zlib
 from engine_ref.config import EngineConfig
 from engine_ref.core.loop import Engine
 from engine_ref.core.messages import Scores
-from engine_ref.core.plan import Capacity, Masks, Result
+from engine_ref.core.plan import Capacity, Masks, Paused, Result
 
 VOCAB, EOS = 12, 0
 
@@ -61,13 +61,13 @@ class FakeGrammars:
     def matcher(self, grammar):
         return FakeMatcher()
 
-    def masks(self, sequences):
+    def start_masks(self, sequences):
         seen = {
             each.first_draw + place: each.matcher.read + each.drafts[:place]
             for each in sequences
             for place in range(1 + len(each.drafts))
         }
-        return Masks(list(seen), list(seen.values()))
+        return lambda: Masks(list(seen), list(seen.values()))
 
 
 class FakeExecutor:
@@ -88,7 +88,7 @@ class FakeExecutor:
 
     def submit(self, plan):
         assert not plan.constrained
-        return self.submit_paused(plan)(lambda _: Masks([], []))
+        return self.submit_paused(plan).resume(Masks([], []))
 
     def submit_paused(self, plan):
         assert not self.is_paused
@@ -107,13 +107,13 @@ class FakeExecutor:
             self.tokens[row][start + at] for row, start, count, _ in decodes for at in range(count)
         ]
 
-        def resume(make_masks):
-            masks, self.is_paused = make_masks(fed), False
+        def resume(masks):
+            self.is_paused = False
             self.masks = dict(zip(masks.draws, masks.bits, strict=True))
             result = self.sample(spans, plan)
             return lambda: result
 
-        return resume
+        return Paused(resume, lambda: fed)
 
     def close(self):
         pass

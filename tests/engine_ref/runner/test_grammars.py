@@ -89,12 +89,23 @@ def test_a_grammar_does_not_advance_on_a_draft(tiny, tmp_path):
     folder = write_tool_model(tiny, tmp_path, *FAMILIES["qwen"])
     grammars, marker, word, brace = Grammars(str(folder), 4096, (2, 0)), 4093, 300, 93
     matcher = grammars.matcher(f'start: /[a-z ]*/ (<[{marker}]> "{{")?')
-    before = grammars.masks([Constrained(matcher, 0, [], False)])
+    before = grammars.start_masks([Constrained(matcher, 0, [], False)])()
     for drafts in ([word, 0, word], [word, marker, brace, 2], [marker, word], [brace], [2]):
-        masks = grammars.masks([Constrained(matcher, 5, drafts, False)])
+        masks = grammars.start_masks([Constrained(matcher, 5, drafts, False)])()
         assert masks.draws[0] == 5 and masks.bits[:512] == before.bits
-        assert grammars.masks([Constrained(matcher, 0, [], False)]) == before
+        assert grammars.start_masks([Constrained(matcher, 0, [], False)])() == before
     assert matcher.consume_tokens([word, marker, brace, 2])
+
+
+@pytest.mark.parametrize("drafts", [[], [300, 300]])
+@pytest.mark.parametrize("read", [[300, 2], [93]], ids=["ended", "failed"])
+def test_a_finished_grammar_still_allows_a_token(tiny, read, drafts):
+    """The next step's masks are begun before the host sees that a sequence has ended."""
+    grammars = Grammars(str(tiny), 4096, (2,))
+    matcher = grammars.matcher("start: /[a-z ]*/")
+    matcher.consume_tokens(read)
+    bits = grammars.start_masks([Constrained(matcher, 0, drafts, True)])().bits
+    assert all(any(bits[first : first + 512]) for first in range(0, len(bits), 512))
 
 
 def test_a_pinned_length_does_not_break_a_grammar(tiny, alone):

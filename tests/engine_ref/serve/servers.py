@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from engine_ref.config import EngineConfig
 from engine_ref.core.loop import Engine
 from engine_ref.core.messages import Scores
-from engine_ref.core.plan import Capacity, Result
+from engine_ref.core.plan import Capacity, Paused, Result
 from engine_ref.serve.app import Api
 from engine_ref.serve.channel import Channel, ToCore
 from engine_ref.serve.client import CoreClient
@@ -166,15 +166,15 @@ class ScriptedModel:
         """Where a mask forbids the script's token, it says the lowest that is allowed."""
         wait = self.submit(plan)
 
-        def resume(make_masks):
-            masks, result = make_masks([]), wait()
+        def resume(masks):
+            result = wait()
             bits = np.unpackbits(np.frombuffer(masks.bits, np.uint8), bitorder="little")
             for draw, allowed in zip(masks.draws, bits.reshape(-1, VOCAB), strict=True):
                 if not allowed[result.tokens[draw]]:
                     result.tokens[draw] = int(allowed.argmax())
             return lambda: result
 
-        return resume
+        return Paused(resume)
 
     def open_gate(self):
         gate, self.gate = self.gate, None
