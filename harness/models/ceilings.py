@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from harness.load.records import Records
@@ -47,9 +48,13 @@ class Work(Struct, frozen=True, kw_only=True):
 
 
 def ceiling(
-    model: LoadedModel, records: Records, rates: DeviceRates, telemetry: Telemetry | None = None
+    model: LoadedModel,
+    records: Records,
+    rates: DeviceRates,
+    telemetry: Telemetry | None = None,
+    tokens_per_step: float = 1,
 ) -> Ceiling | None:
-    """Return a cell's ceiling, or None if tokens are uncounted or `rates` is another device's."""
+    """Return a cell's ceiling, or None if its work is unknown or `rates` is another device's."""
     ok = records.ok
     gpu_count = telemetry.gpu.count if telemetry else int(rates.is_gpu)
     counted = len(ok) and ok["input_tokens"].min() > 0 and ok["output_tokens"].min() > 0
@@ -64,7 +69,12 @@ def ceiling(
     )
     touched = _experts_touched(telemetry.server.counters if telemetry else {})
     batch = _peak_in_flight(ok["sent_ns"], ok["end_ns"], choices)
+    if model.architecture.experts and not touched and batch * tokens_per_step > 1:
+        return None  # Its steps may have read the experts of one token, or nearly all of them.
     work = work_of(model, rates, lengths, batch, touched or model.architecture.experts_per_token)
+    # A step that speculates reads everything once for several tokens.
+    reads = 1 / tokens_per_step
+    work = replace(work, read_s=work.read_s * reads, cache_read_s=work.cache_read_s * reads)
     device_s = (records.end_ns - records.start_ns) / 1e9 * max(gpu_count, 1)
     return Ceiling(
         output_tokens_per_s=work.output_tokens / work.least_s * max(gpu_count, 1),
@@ -72,7 +82,7 @@ def ceiling(
         bandwidth_utilisation=work.read_s / device_s,
         flop_utilisation=(work.prefill_s + work.decode_s) / device_s,
         cache_read_share=work.cache_read_s / work.read_s if work.read_s else None,
-        note=" ".join([*_moe_note(model, touched), *rate_note(model, rates)]) or None,
+        note=" ".join(rate_note(model, rates)) or None,
     )
 
 
@@ -176,12 +186,3 @@ def _cached_tokens(records: Records, telemetry: Telemetry | None) -> Counts:
 def _experts_touched(counters: Mapping[str, float]) -> float | None:
     layers = counters.get("moe_layers_sum")
     return counters.get("experts_touched_sum", 0.0) / layers if layers else None
-
-
-def _moe_note(model: LoadedModel, touched: float | None) -> Iterator[str]:
-    if model.architecture.experts and not touched:
-        yield (
-            "The engine does not say how many experts a step read, so the ceiling assumes the "
-            f"fewest possible, {model.architecture.experts_per_token} per layer, and is far too "
-            "high for a wide batch."
-        )

@@ -130,8 +130,9 @@ def assess(
     metrics = _with_server_speculation(metrics, telemetry)
     findings = _findings(records, metrics, telemetry, known) + ((doubt,) if doubt else ())
     model, rates, best = known.model, known.device_rates, None
-    if model and rates:
-        best = optional("The ceiling", lambda: ceiling(model, records, rates, telemetry))
+    per_step = metrics.tokens_per_step or (None if known.speculates else 1)
+    if model and rates and per_step:
+        best = optional("The ceiling", lambda: ceiling(model, records, rates, telemetry, per_step))
     is_steady_slice = blank.is_slice and metrics.steady_output_tokens_per_s
     cell = replace(
         blank,

@@ -98,7 +98,7 @@ def coalesced_chunks(records: Records, metrics: Metrics) -> Finding | None:
         share = early / (np.median(arrivals.tokens[ok]) - 1)
         message += (
             f" If a gateway buffered them, TTFT runs to token {early + 1:,.0f} and TPOT is "
-            f"{share:.0%} low."
+            f"{share:.1%} low."
         )
     return Finding(
         code="coalesced_chunks",

@@ -8,8 +8,10 @@ from harness.models.resolve import resolve
 from harness.models.synthetic import SHAPES
 from harness.precision import Precision
 from harness.results.telemetry import DeviceRates, GpuUse, ServerUse, Telemetry
+from harness.run.cells import Circumstances, assess
 from tests.harness.metrics.made_records import records_of, request
 from tests.harness.models.configs import MAMBA_HYBRID, described
+from tests.harness.run.test_cells import BLANK
 
 H200 = DeviceRates(device="H200", is_gpu=True, bytes_per_s=4.25e12, flops_per_s=700e12)
 # At these rates, seconds are bytes and operations.
@@ -109,17 +111,39 @@ def test_the_batch_is_the_most_that_was_ever_in_flight(mistral):
     assert tokens_per_s([0, 500]) == pytest.approx(2 * tokens_per_s([0]), rel=0.02)
 
 
-def test_experts_count_as_the_engine_reports_them_and_else_as_few_as_can_be(mistral_with):
+def test_experts_count_as_the_engine_reports_them(mistral_with):
     mixtral = mistral_with(num_local_experts=8, num_experts_per_tok=2)
     records = records_of([request(0, gaps_ms=[10] * 999)] * 4)
-    counted = ServerUse(counters={"experts_touched_sum": 600, "moe_layers_sum": 100})
-    told = ceiling(mixtral, records, H200, replace(ONE_GPU, server=counted))
-    untold = ceiling(mixtral, records, H200, ONE_GPU)
+
+    def tokens_per_s(touched):
+        counted = ServerUse(counters={"experts_touched_sum": 100 * touched, "moe_layers_sum": 100})
+        return ceiling(mixtral, records, H200, replace(ONE_GPU, server=counted)).output_tokens_per_s
+
     # Mixtral 8x7B has 46.7 billion parameters, and 12.9 billion with two experts a layer.
-    ratio = untold.output_tokens_per_s / told.output_tokens_per_s
-    assert ratio == pytest.approx((12.9 + (46.7 - 12.9) * 4 / 6) / 12.9, rel=0.02)
-    assert told.note is None
-    assert "too high" in untold.note
+    expected = (12.9 + (46.7 - 12.9) * 4 / 6) / 12.9
+    assert tokens_per_s(2) / tokens_per_s(6) == pytest.approx(expected, rel=0.02)
+
+
+def test_unreported_experts_are_known_only_for_a_step_of_one_token(mistral_with):
+    mixtral = mistral_with(num_local_experts=8, num_experts_per_tok=2)
+    stream = request(0, gaps_ms=[10] * 999)
+    alone = ceiling(mixtral, records_of([stream]), H200, ONE_GPU)
+    assert alone.output_tokens_per_s == pytest.approx(4.25e12 / (2 * 12.9e9), rel=0.02)
+    assert ceiling(mixtral, records_of([stream] * 4), H200, ONE_GPU) is None
+    assert ceiling(mixtral, records_of([stream]), H200, ONE_GPU, tokens_per_step=2.5) is None
+
+
+@pytest.mark.parametrize(("tokens_per_step", "share"), [(2.5, 0.67), (None, None)])
+def test_a_cell_that_speculates_reads_the_weights_once_for_each_step(
+    mistral, tokens_per_step, share
+):
+    """Its 500 tokens a second are more than plain decoding could reach."""
+    drafts = {"drafted_tokens": 300, "accepted_tokens": 150} if tokens_per_step else {}
+    records = records_of([request(0, ttft_ms=5, gaps_ms=[2] * 249, input_tokens=128, **drafts)])
+    known = Circumstances(model=mistral, device_rates=H200, speculates=True)
+    cell = assess(BLANK, records, None, known).cell
+    assert cell.tokens_per_step == tokens_per_step
+    assert (cell.ceiling and round(cell.ceiling.share, 2)) == share
 
 
 def test_there_is_none_for_unknown_tokens_or_another_device(mistral):
