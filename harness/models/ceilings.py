@@ -82,6 +82,7 @@ def ceiling(
         bandwidth_utilisation=work.read_s / device_s,
         flop_utilisation=(work.prefill_s + work.decode_s) / device_s,
         cache_read_share=work.cache_read_s / work.read_s if work.read_s else None,
+        tokens_per_step=tokens_per_step,
         note=" ".join(rate_note(model, rates)) or None,
     )
 

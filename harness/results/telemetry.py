@@ -78,6 +78,7 @@ class Ceiling(Struct, frozen=True, kw_only=True):
     bandwidth_utilisation: float
     flop_utilisation: float
     cache_read_share: float | None = None  # Of the bytes read: KV and state, and not weights.
+    tokens_per_step: float = 1  # As counted for each stream. It is more with speculation.
     note: str | None = None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from harness.answers.acceptance import unranked
 from harness.results.run import Addition, Command, Environment, Results
 from harness.verdict.diagnosis import with_current_advice
+from harness.verdict.stored_ceilings import with_sound_ceilings
 from reports.document import (
     Block,
     Document,
@@ -40,7 +41,7 @@ MOST_PRECISIONS = 4
 
 def run_document(results: Results, run: Path | None = None) -> Document:
     """Build a run's report. `run` is where the results are, for the suggested command."""
-    results = with_current_advice(results)
+    results = with_current_advice(with_sound_ceilings(results))
     shown, grid = results, grid_of(results)
     if results.made_by is Command.VERIFY and results.verification:  # It measures no cell.
         return verify.document(results, run, title(results), subtitle(results, grid))

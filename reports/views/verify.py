@@ -55,6 +55,7 @@ SEEN = {
 }
 SHOWN_CHARACTERS = 160
 MOST_PANELS = 3
+WORST_FIRST = ("fail", "unknown", "pass")
 
 
 def document(results: Results, run: Path | None, title: str, subtitle: str) -> Document:
@@ -68,7 +69,12 @@ def _summary(results: Results, run: Path | None) -> Summary:
     example = _example(failed.faults[0], run, brief=True) if failed else []
     # Beside a fault and its example, only the table has room for the engines that passed.
     stated = [each for each in found if not (failed and each.outcome == "pass")]
-    unstated = ["what a pass rules out"] if len(stated) < len(found) else []
+    # A screen has room for three sentences, or for two beside a longer table.
+    worst = sorted(stated, key=lambda each: WORST_FIRST.index(each.outcome))
+    stated = [each for each in stated if each in worst[: 3 if len(found) <= 3 else 2]]
+    left = {each.outcome for each in found if each not in stated}
+    unstated = ["what a pass rules out"] if "pass" in left else []
+    unstated += ["the other reasons"] if left - {"pass"} else []
     return Summary(
         answer=_answers(results, stated, example),
         tables=[_outcomes(found)],

@@ -12,7 +12,8 @@ from harness.results.metrics import Metrics
 READ_LOG = "Read the server's log."
 REFUSAL_ADVICE = "Start it with the flags or the model that the feature needs, or leave that out."
 FAILURE_ADVICE = {
-    "HTTP 400": "Check that the server's context holds the prompts, and that it knows each field.",
+    "HTTP 400": "Check that the server knows each field, and that its context holds the prompts "
+    "with their chat template. A lower context= on the workload leaves room for one.",
     "HTTP 401": "Check the API key.",
     "HTTP 403": "Check the API key.",
     "HTTP 404": "Check the URL, the endpoint and the model's name.",

@@ -14,7 +14,7 @@ from reports.views.compare import comparison_document
 from reports.views.report import run_document
 from tests.reports.samples import profile, repeats, results
 
-STORED_RUN = Path(__file__).parents[3] / "docs/results/llama-3.1-8b"
+STORED_RUN = Path(__file__).parents[3] / "docs/results/qwen3-8b-fp8"
 
 
 def screen(document):

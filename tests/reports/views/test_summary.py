@@ -58,6 +58,15 @@ def test_every_published_run_fits_a_screen(folder):
         assert ("# Next: " in text) == (run.recommendation is None)
 
 
+def test_a_verify_of_four_engines_shows_each_outcome_and_explains_the_worst():
+    folder = next(each for each in PUBLISHED if each.name == "verify-gpu")
+    text = screen(run_document(run := load_results(folder), folder), 80)
+    assert len(run.verification) == 4
+    for each in run.verification:
+        assert re.search(rf"^{each.engine} +{each.outcome} ", text, re.MULTILINE)
+        assert each.outcome == "pass" or f"{each.engine} is unknown" in text
+
+
 def test_it_says_how_many_rows_it_left_out():
     (table,) = [b for b in one_screen(run_document(crowd())).blocks if isinstance(b, Table)]
     assert f"--full adds {12 * 6 * 5 - len(table.rows)} more rows" in brief(crowd())
