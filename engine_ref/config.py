@@ -47,6 +47,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     graphs: bool = True
     overlap: bool = True
     chunked_prefill: bool = True
+    trim_last_layer: bool = True
     fuse_norm: bool = True
     fuse_rope: bool = True
     fuse_activation: bool = True
@@ -56,6 +57,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     small_matmul: bool = True
     stream_weights: bool = True
     pipelined_prefill: bool = True
+    pipelined_experts: bool = True
     fp8_decode: bool = True
     early_launch: bool = True  # Hopper's programmatic dependent launch.
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from threading import Event
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +19,10 @@ if TYPE_CHECKING:  # The engine runs without llguidance until a request has a gr
 
 GRAMMARS_KEPT = 128
 MASK_THREADS = 1  # A mask takes microseconds, so waking more threads costs more than it saves.
+
+# llguidance allows a whole slice of the vocabulary at once, if the grammar takes all of it. Its own
+# slices start at 10 characters. These shorter ones serve a string that is near its `maxLength`.
+SHORT_SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (2, 4, 6)]
 
 
 class Constrained(NamedTuple):
@@ -44,7 +49,9 @@ class Grammars:
             from llguidance import LLTokenizer
 
             text = (find_model(self._model) / "tokenizer.json").read_text(encoding="utf-8-sig")
-            return LLTokenizer(text, self._vocab_size, list(self._eos_ids))
+            spaces, *strings = LLTokenizer.json_slices()
+            slices = [spaces, *SHORT_SLICES, *strings]
+            return LLTokenizer(text, self._vocab_size, list(self._eos_ids), slices)
         except (ImportError, OSError, ValueError) as error:
             raise RequestError(f"This engine cannot apply a grammar here: {error}.") from None
 
@@ -52,7 +59,9 @@ class Grammars:
         """Give a matcher at the grammar's start. Any thread may call this, and it frees the GIL."""
         return self._compiled(grammar).deep_copy()
 
-    def start_masks(self, sequences: list[Constrained]) -> Callable[[], Masks]:
+    def start_masks(
+        self, sequences: list[Constrained], buffer: memoryview | None = None
+    ) -> Callable[[], Masks]:
         """Start on a mask for each sequence's next token, and for the token after each draft.
 
         The function that is returned waits for them. Until then, nothing else may use the matchers,
@@ -65,8 +74,7 @@ class Grammars:
         ends_late: list[int] = []
         plain, drafted = [], []
         for matcher, first_draw, drafts, is_late in sequences:
-            ends = (place for place, token in enumerate(drafts) if token in self._eos_ids)
-            if drafts := drafts[: next(ends, None)]:  # Nothing follows an end token.
+            if drafts and (drafts := self._before_end(drafts)):
                 drafted.append((matcher, len(draws), drafts))
             else:
                 plain.append((matcher, len(draws)))
@@ -74,12 +82,15 @@ class Grammars:
                 ends_late += range(len(draws), len(draws) + 1 + len(drafts))
             draws += range(first_draw, first_draw + 1 + len(drafts))
         words = -(-self._vocab_size // 32)
-        masks = Masks(draws, bytearray(b"\xff") * (4 * words * len(draws)))
+        size = 4 * words * len(draws)
+        masks = Masks(draws, buffer[:size] if buffer else memoryview(bytearray(size)))
         bits = np.frombuffer(masks.bits, np.int32).reshape(len(draws), words)
         threads, started = self._threads, Event()
 
         def fill() -> Masks:
             started.set()
+            if drafted:
+                bits.fill(-1)  # llguidance writes no mask after a draft that is forbidden.
             if plain:
                 masking.fill_next_token_bitmask_par(threads, plain, bits)
             if drafted:
@@ -91,6 +102,10 @@ class Grammars:
         filled = self._background.submit(fill)
         started.wait()  # This hands over the GIL at once. llguidance frees it while it works.
         return filled.result
+
+    def _before_end(self, drafts: list[int]) -> list[int]:
+        """Cut the drafts at the first end token, since nothing follows that."""
+        return list(takewhile(lambda token: token not in self._eos_ids, drafts))
 
     @cached_property
     def _threads(self) -> "LLExecutor":

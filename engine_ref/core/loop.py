@@ -73,7 +73,8 @@ class Engine:
         """
         if self._paused and (self._is_pipeline or not self._in_flight):
             step, paused = self._paused
-            self._masks = self.grammars.start_masks(list_constrained(step, paused.drafts()))
+            sequences = list_constrained(step, paused.drafts())
+            self._masks = self.grammars.start_masks(sequences, paused.buffer)
 
     def _resume(self) -> None:
         """Let the paused step sample, if its masks have been begun."""

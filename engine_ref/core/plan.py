@@ -71,10 +71,10 @@ class Masks(Struct, frozen=True):
     """The tokens that grammars allow in some of a step's draws."""
 
     draws: list[int]  # Indices in the result's tokens.
-    bits: bytearray  # For each draw, one bit per token of the vocabulary, padded to 32 bits.
+    bits: memoryview  # For each draw, one bit per token of the vocabulary, padded to 32 bits.
 
 
-NO_MASKS = Masks([], bytearray())
+NO_MASKS = Masks([], memoryview(bytearray()))
 
 
 class Result(Struct, frozen=True):
@@ -122,6 +122,7 @@ class Paused(NamedTuple):
     resume: Callable[[Masks], Pending]  # Lets it go on to sample.
     # Waits for its decodes' tokens and drafts. They are empty if it has no drafts.
     drafts: Callable[[], list[int]] = list
+    buffer: memoryview | None = None  # Masks that are written here reach the device without a copy.
 
 
 class Executor(Protocol):

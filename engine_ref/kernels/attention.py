@@ -24,7 +24,6 @@ Results = tuple[Tensor, Tensor]  # Attention that is still to be merged, and its
 
 class TritonAttention:
     name = "triton"
-    decode_splits = tiles.DECODE_SPLITS
 
     def __init__(
         self,
@@ -34,10 +33,12 @@ class TritonAttention:
         early: bool,
         prefixes: bool = True,
         kv_dtype: torch.dtype | None = None,
+        kv_heads: int = 8,  # On this rank.
     ) -> None:
         choices = tiles.FP8_ATTENTION if kv_dtype == fp8.DTYPE else tiles.ATTENTION
         self.tiles = tiles.fitting(choices, group, vector_bytes, shared_bytes)
         self.group, self.early = group, early
+        self.decode_splits = tiles.decode_splits(tiles.DECODE_SPLITS, kv_heads)
         self.prefill_tokens = self.tiles.prefill.rows // group
         self.prefix_decodes = self.tiles.prefix.rows // group if prefixes else 0
 

@@ -4,67 +4,92 @@ Routing appends each (token, choice) pair to its expert's list. The grouped prod
 program one tile of one list, and reads only the weights of experts that were chosen.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from engine_ref.kernels import fp8, tiles
-from engine_ref.kernels.batch import Batch, Experts
+from engine_ref.kernels.batch import Batch, Experts, Linear
 from engine_ref.kernels.launch import Pointer, jit, launch_options, wait_for_inputs
 from engine_ref.kernels.tiles import padded
 
 
-def moe(
-    inputs: Tensor,
-    logits: Tensor,
-    experts: Experts,
-    counts: Tensor,
-    batch: Batch,
-    early: bool = False,
-    shared_bytes: int = 0,
-) -> Tensor:
-    (tokens, hidden), num_experts = inputs.shape, len(counts)
-    pairs, size = tokens * experts.per_token, experts.down.shape[2]
-    weights = inputs.new_empty(pairs, dtype=torch.float32)
-    members = counts.new_empty(tokens, num_experts)  # [place in the list, expert]
-    shape = {"EXPERTS": num_experts, "EXPERT_BLOCK": padded(num_experts), **launch_options(early)}
-    moe_route_kernel[(tokens,)](
-        *(weights, members, counts, logits, batch.totals, experts.per_token, experts.renormalise),
-        num_warps=1,
-        **shape,
-    )
+class Routes(NamedTuple):
+    """Where a step's tokens go. A pair is a token and one of its choices."""
 
-    middle, out = inputs.new_empty(pairs, size), inputs.new_empty(pairs, hidden)
-    first, second = tiles.expert_tiles(pairs / num_experts, shared_bytes)
-    for target, source, matrices, scales, tile in (
-        (middle, inputs, experts.gate_up, experts.gate_up_scales, first),
-        (out, middle, experts.down, experts.down_scales, second),
-    ):
-        height, width, gated = target.shape[1], source.shape[1], target is middle
+    members: Tensor  # [place in the expert's list, expert]: a pair
+    counts: Tensor  # [expert]: the length of its list
+    choices: int  # For each token.
+
+
+class Moe:
+    """Routes the tokens, runs the experts' two products, and sums each token's results."""
+
+    def __init__(self, card: tiles.Card, early: bool) -> None:
+        self._card, self._early = card, early
+
+    def __call__(
+        self, inputs: Tensor, logits: Tensor, experts: Experts, counts: Tensor, batch: Batch
+    ) -> Tensor:
+        (tokens, hidden), choices = inputs.shape, experts.per_token
+        pairs, options = tokens * choices, launch_options(self._early)
+        weights = inputs.new_empty(pairs, dtype=torch.float32)
+        routes = Routes(counts.new_empty(tokens, len(counts)), counts, choices)
+        moe_route_kernel[(tokens,)](
+            *(
+                logits,
+                batch.totals,
+                weights,
+                *routes,
+                experts.renormalise,
+                len(counts),
+                padded(len(counts)),
+            ),
+            num_warps=1,
+            **options,
+        )
+        middle, out = (
+            inputs.new_empty(pairs, experts.down.shape[2]),
+            inputs.new_empty(pairs, hidden),
+        )
+        gate_up = Linear(experts.gate_up, scales=experts.gate_up_scales)
+        self._multiply(middle, inputs, gate_up, routes, gated=True)
+        down = Linear(experts.down, scales=experts.down_scales)
+        self._multiply(out, middle, down, routes, gated=False)
+        summed, block = torch.empty_like(inputs), min(padded(hidden), 1024)
+        moe_sum_kernel[(tokens, -(-hidden // block))](
+            summed, out, weights, choices, hidden, block, **options
+        )
+        return summed
+
+    def _multiply(
+        self, out: Tensor, inputs: Tensor, layer: Linear, routes: Routes, gated: bool
+    ) -> None:
+        """Multiply each pair by its expert's matrix. `layer` holds the matrices of all experts."""
+        (pairs, height), (experts, _, width) = out.shape, layer.weight.shape
+        first, second = tiles.expert_tiles(pairs / experts, self._card.shared_bytes)
+        tile = first if gated else second
         depth = tile.depth_bytes // inputs.element_size()
-        group = depth if scales is None else fp8.group_width(width, scales)
-        most_tiles = min(num_experts, pairs) + pairs // tile.rows
+        group = depth if layer.scales is None else fp8.group_width(width, layer.scales)
+        most_tiles = min(experts, pairs) + pairs // tile.rows
         moe_matmul_kernel[(-(-height // tile.columns), most_tiles)](
-            *(target, source, matrices, scales, weights, members, counts, experts.per_token, gated),
-            *(height, width, tile.rows, tile.columns, max(16, min(depth, group)), group),
+            *(out, inputs, layer.weight, layer.scales, *routes, gated, height, width),
+            *(tile.rows, tile.columns, max(16, min(depth, group)), group, experts, padded(experts)),
             num_warps=tile.warps,
             num_stages=tile.stages,
-            **shape,
+            **launch_options(self._early),
         )
-    summed, block = torch.empty_like(inputs), min(padded(hidden), 1024)
-    moe_sum_kernel[(tokens, -(-hidden // block))](
-        summed, out, experts.per_token, hidden, block, **launch_options(early)
-    )
-    return summed
 
 
 @jit
 def moe_route_kernel(
+    logits: Pointer,
+    totals: Pointer,
     weights: Pointer,
     members: Pointer,
     counts: Pointer,
-    logits: Pointer,
-    totals: Pointer,
     CHOICES: tl.constexpr,
     RENORMALISE: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -72,16 +97,21 @@ def moe_route_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     token, expert = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
+    is_padding = token >= tl.load(totals)
     wait_for_inputs(EARLY)
-    if token >= tl.load(totals):  # Padding would read the weights of experts that nobody needs.
+    if is_padding:  # It would read the weights of experts that nobody needs.
         return
     scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf"))
     scores = scores.to(tl.float32)
     shares = tl.exp(scores - tl.max(scores))
     choice = tl.full([EXPERT_BLOCK], -1, tl.int32)
+    # These integers are in the order of the scores. A warp finds their maximum in one instruction.
+    bits = scores.to(tl.int32, bitcast=True)
+    order = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     for rank in tl.static_range(CHOICES):
-        best = tl.argmax(tl.where(choice < 0, scores, float("-inf")), 0)
+        best = tl.min(tl.where(order == tl.max(order), expert, EXPERT_BLOCK))
         choice = tl.where(expert == best, rank, choice)
+        order = tl.where(expert == best, -0x7FFFFFFF - 1, order)
     chosen = (choice >= 0) & (expert < EXPERTS)
     total = tl.sum(tl.where(chosen, shares, 0.0) if RENORMALISE else shares)
     pair = token * CHOICES + choice
@@ -96,7 +126,6 @@ def moe_matmul_kernel(
     inputs: Pointer,
     matrices: Pointer,
     scales: Pointer,
-    weights: Pointer,
     members: Pointer,
     counts: Pointer,
     CHOICES: tl.constexpr,
@@ -136,8 +165,6 @@ def moe_matmul_kernel(
             up = _product(up, left, matrices, scales, rows + HEIGHT, wanted, first, WIDTH, GROUP)
     if GATED:
         product *= tl.sigmoid(product) * up
-    else:
-        product *= tl.load(weights + pairs, real, 0.0)[:, None]
     inside = real[:, None] & (columns < HEIGHT)[None, :]
     tl.store(out + pairs[:, None] * HEIGHT + columns[None, :], product, inside)
 
@@ -168,6 +195,7 @@ def _product(
 def moe_sum_kernel(
     out: Pointer,
     products: Pointer,  # [token, choice, WIDTH]
+    weights: Pointer,  # [token, choice]
     CHOICES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -177,5 +205,8 @@ def moe_sum_kernel(
     wait_for_inputs(EARLY)
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(CHOICES):
-        total += tl.load(products + (token * CHOICES + choice) * WIDTH + columns, columns < WIDTH)
+        pair = token * CHOICES + choice
+        total += tl.load(products + pair * WIDTH + columns, columns < WIDTH) * tl.load(
+            weights + pair
+        )
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)

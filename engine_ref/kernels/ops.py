@@ -127,6 +127,9 @@ def triton_ops(config: EngineConfig, attention: Attention, card: Card, early: bo
     if streams:
         from engine_ref.kernels.hopper.matmul import HopperMatmul
     product = (HopperMatmul if streams else matmul.Matmul)(card, config.small_matmul, early)
+    pipelines = card.is_hopper and config.pipelined_experts
+    if pipelines:
+        from engine_ref.kernels.hopper.moe import HopperMoe
     fuses_gate = config.small_matmul and config.fuse_activation and not streams
     return Ops(
         attention,
@@ -137,7 +140,7 @@ def triton_ops(config: EngineConfig, attention: Attention, card: Card, early: bo
         bind_rope=lambda batch: partial(rope, batch=batch),
         silu_mul=choose(config.fuse_activation, fused.silu_mul, plain.silu_mul),
         quantise=partial(fused.quantise, early=early),
-        moe=partial(moe.moe, early=early, shared_bytes=card.shared_bytes),
+        moe=(HopperMoe if pipelines else moe.Moe)(card, early),
         sample=choose(config.fuse_sampler, sample.sample, plain.sample),
         add_rms_norm_fp8=choose(config.fuse_norm, fused.add_rms_norm_fp8, None),
         silu_mul_fp8=choose(config.fuse_activation, fused.silu_mul_fp8, None),

@@ -41,13 +41,18 @@ SMALL_TOKENS, SMALL_FP8_TOKENS = 64, 256  # Past these, torch's products are the
 STREAM_BYTES = 208 << 10  # Of shared memory. A short kernel must fit beside the product.
 
 # A decode is split over several programs when there are too few to fill the card.
-DECODE_SPLITS = 64  # Work items to aim at, for each KV head, and the most of one sequence.
+DECODE_SPLITS = 64  # Work items to aim at with 8 KV heads or more, and the most of one sequence.
 ONE_WARP_DECODE_SPLITS = 128  # The same aim for a kernel whose programs are single warps.
 SPLIT_POSITIONS = 128  # An item has a whole number of these.
 
 # So is a shared prefix.
 PREFIX_ITEMS = 32
 PREFIX_PARTS = 8
+
+
+def decode_splits(usual: int, kv_heads: int) -> int:
+    """An item has a program for each KV head, so a model with fewer heads needs more items."""
+    return max(usual, usual * 8 // kv_heads)
 
 
 def fitting(
@@ -139,6 +144,9 @@ class ExpertTile(NamedTuple):
     depth_bytes: int
     warps: int
     stages: int
+
+
+PIPELINED_EXPERT_TOKENS = 16  # Past this mean for an expert, Hopper's own product is the faster.
 
 
 def expert_tiles(tokens_per_expert: float, shared_bytes: int) -> tuple[ExpertTile, ExpertTile]:

@@ -23,7 +23,10 @@ class Hidden(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, shard: Shard) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, ops: Ops, shard: Shard, trims: bool = True
+    ) -> None:
+        self.trims = trims  # The last layer drops the unwanted tokens as soon as it has their KV.
         self.config, self.weights, self.ops, self.shard = config, weights, ops, shard
         self.dtype = weights.layers[0].attention_norm.weight.dtype
         self.moe_layers = sum(not isinstance(layer.mlp, Mlp) for layer in weights.layers)
@@ -35,8 +38,13 @@ class Decoder:
         assert self.weights.embedding is not None
         return self.ops.embed(self.weights.embedding, batch)
 
-    def forward(self, residual: Tensor, batch: Batch, kv: list[LayerCache]) -> Hidden:
-        """This rank's layers, on the embeddings or on the previous stage's residual stream."""
+    def forward(
+        self, residual: Tensor, batch: Batch, kv: list[LayerCache], wanted: Tensor | None = None
+    ) -> Hidden:
+        """Run this rank's layers, on the embeddings or on the previous stage's residual stream.
+
+        The result has the `wanted` tokens, or all of them.
+        """
         ops, all_reduce = self.ops, self.shard.all_reduce
         attend = ops.bind_attention(batch)
         hidden = torch.zeros_like(residual)
@@ -44,6 +52,8 @@ class Decoder:
         for index, (layer, cache) in enumerate(zip(self.weights.layers, kv, strict=True)):
             qkv, residual = ops.norm_linear(hidden, residual, layer.attention_norm, layer.qkv)
             attended = attend(qkv, layer.rotary, cache, layer.window).flatten(1)
+            if wanted is not None and self.trims and index == len(kv) - 1:
+                attended, residual, wanted = attended[wanted], residual[wanted], None
             hidden = all_reduce(ops.linear(attended, layer.out))
 
             norm, mlp = layer.mlp_norm, layer.mlp
@@ -54,7 +64,8 @@ class Decoder:
                 routing = ops.linear(normed, mlp.router)
                 hidden = ops.moe(normed, routing, mlp.experts, self.expert_counts[index], batch)
             hidden = all_reduce(hidden)
-        return Hidden(hidden, residual)
+        result = Hidden(hidden, residual)
+        return result if wanted is None else result.select(wanted)
 
     def logits(self, hidden: Hidden, out: Tensor | None = None) -> Tensor:
         assert self.weights.head is not None

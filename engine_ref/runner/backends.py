@@ -98,16 +98,16 @@ def _own_attention(
 ) -> "TritonAttention":
     from engine_ref.kernels.attention import TritonAttention
 
-    group, kv_dtype = model.num_heads // model.num_kv_heads, choose_kv_dtype(config, dtype)
+    group = model.num_heads // model.num_kv_heads
+    cache = choose_kv_dtype(config, dtype), model.num_kv_heads // config.tensor_parallel
     vector_bytes, prefixes = padded(model.head_dim) * dtype.itemsize, config.shared_prefix_attention
     if card.is_hopper:
         from engine_ref.kernels.hopper.attention import HopperAttention, takes
 
         if takes(group, model.head_dim, config.block_size):
             pipelined = config.pipelined_prefill and not any(model.windows)
-            return HopperAttention(
-                group, vector_bytes, card, early, prefixes, kv_dtype, pipelined, config.fp8_decode
-            )
+            switches = pipelined, config.fp8_decode
+            return HopperAttention(group, vector_bytes, card, early, prefixes, *cache, *switches)
     # Exact float32 cannot use the tensor cores, and a large tile takes minutes to compile.
     shared_bytes = 0 if dtype == torch.float32 else card.shared_bytes
-    return TritonAttention(group, vector_bytes, shared_bytes, early, prefixes, kv_dtype)
+    return TritonAttention(group, vector_bytes, shared_bytes, early, prefixes, *cache)

@@ -167,4 +167,4 @@ def load_model(
     if quantise or checkpoint.has_fp8:
         check_fp8(device, dtype, "FP8 weights")
     weights = WeightLoader(shapes, checkpoint, shard, rotations, ops.pack, quantise).load()
-    return Decoder(shapes, weights, ops, shard)
+    return Decoder(shapes, weights, ops, shard, config.trim_last_layer)

@@ -56,6 +56,13 @@ class Inputs(NamedTuple):
     draws: Draws
     draw_tokens: Tensor  # The tokens whose logits are sampled: decodes, then chunks' ends.
     slack: Tensor  # [decode], as in the plan.
+    scores_prompt: bool = False  # It needs the logits of every token, and not only of the draws.
+
+    @property
+    def wanted(self) -> Tensor | None:
+        """The tokens whose hidden state is needed after the last layer, or None for all."""
+        has_others = len(self.batch.prefill_items) and not self.scores_prompt
+        return self.draw_tokens if has_others else None
 
 
 class Layout:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from engine_ref.core.messages import Scores
-from engine_ref.core.plan import Chunk, Masks, Plan, Sampling
+from engine_ref.core.plan import Capacity, Chunk, Masks, Plan, Sampling
 from engine_ref.kernels import plain_masks
 from engine_ref.kernels.batch import Draws
 from engine_ref.model.decoder import Decoder, Hidden
@@ -27,8 +28,12 @@ class Draw(NamedTuple):
 
 
 class LogitsProcessors:
-    def __init__(self, model: Decoder, state: DeviceState) -> None:
+    def __init__(self, model: Decoder, state: DeviceState, capacity: Capacity) -> None:
         self._model, self._state = model, state
+        # One is enough, since a step's masks are begun only after the step before it has ended.
+        size = capacity.max_draws * 4 * -(-capacity.vocab_size // 32)
+        buffer = torch.empty(size, dtype=torch.uint8, pin_memory=state.device.type == "cuda")
+        self.mask_buffer = buffer.numpy().data
         self._rows: set[int] = set()  # Rows whose latest owner wants penalties or scores.
         self._masked = plain_masks.masked
         if state.device.type == "cuda":

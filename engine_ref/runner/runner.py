@@ -31,7 +31,7 @@ class Runner:
         largest = Shape(capacity.token_budget, capacity.max_draws, mixed=True)
         self.packer = Packer(state, largest, model.ops.attention, 1 + capacity.max_drafts)
         self.graphs = Graphs[Sampled]()
-        self.processors = LogitsProcessors(model, state)
+        self.processors = LogitsProcessors(model, state, capacity)
         self.speculation = Speculation(state)
         # All graphs share this buffer, since one for each would take gigabytes.
         self.logits = torch.empty(
@@ -53,7 +53,7 @@ class Runner:
         def resume(masks: Masks) -> Pending:
             return self.finish(plan, inputs, *outputs, masks)
 
-        return Paused(resume, drafts)
+        return Paused(resume, drafts, self.processors.mask_buffer)
 
     def prepare(self, plan: Plan) -> tuple[Inputs, Shape | None]:
         """Update the rows, load the step and make its drafts."""
@@ -70,8 +70,10 @@ class Runner:
         prefixes = self.packer.shared_prefixes(plan)
         shape = Shape.of(plan, bool(prefixes))
         # Scoring a prompt needs every position's hidden state, which graphs do not keep.
-        graph = None if self.processors.scored_chunks(plan) else self.graphs.holding(shape)
+        scores_prompt = bool(self.processors.scored_chunks(plan))
+        graph = None if scores_prompt else self.graphs.holding(shape)
         inputs = self.packer.send(plan, graph or shape, prefixes)
+        inputs = inputs._replace(scores_prompt=scores_prompt)
         self.speculation.place(plan, inputs, offset)
         return inputs, graph
 
@@ -83,11 +85,12 @@ class Runner:
         return self.sample(inputs, hidden), hidden
 
     def forward(self, inputs: Inputs) -> Hidden:
-        return self.model.forward(self.model.embed(inputs.batch), inputs.batch, self.state.kv)
+        model, batch = self.model, inputs.batch
+        return model.forward(model.embed(batch), batch, self.state.kv, inputs.wanted)
 
     def sample(self, inputs: Inputs, hidden: Hidden) -> Sampled:
         model, draws = self.model, len(inputs.draw_tokens)
-        if len(inputs.batch.prefill_items):
+        if inputs.scores_prompt:
             hidden = hidden.select(inputs.draw_tokens)
         logits = model.logits(hidden, out=self.logits[:draws])
         tokens = model.ops.sample(logits, inputs.draws, self.state.token_table)

@@ -14,9 +14,10 @@ from torch import Tensor
 
 
 def staged(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
-    array = np.asarray(values, dtype)
+    """Put the values in pinned memory. If they are there already, the caller must leave them."""
+    array = np.require(values, dtype, ["WRITEABLE"])
     tensor = torch.from_numpy(array)
-    if device.type != "cuda":
+    if device.type != "cuda" or tensor.is_pinned():
         return tensor
     # numpy copies on this thread. For a large array, torch would wake a thread on every core.
     pinned = torch.empty_like(tensor, pin_memory=True)

@@ -77,7 +77,7 @@ def _run_logits_processors(runner: Runner, capacity: Capacity) -> None:
     if runner.packer.largest.tokens >= 2:
         runner.submit(Plan([update], [(0, 0)], [], [], [Chunk(0, 0, 2, True)]))()
     plain = RowUpdate(0, 0, [0], 0, [0], Sampling(SamplingParams(), 0, 1, frozenset(), None))
-    masks = Masks([0], bytearray(b"\xff" * 4 * -(-capacity.vocab_size // 32)))
+    masks = Masks([0], memoryview(bytearray(b"\xff" * 4 * -(-capacity.vocab_size // 32))))
     runner.submit_paused(Plan([plain], [], [0], [0], [])).resume(masks)()
 
 

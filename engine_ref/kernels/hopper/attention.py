@@ -28,15 +28,18 @@ class HopperAttention(TritonAttention):
         early: bool,
         prefixes: bool = True,
         kv_dtype: torch.dtype | None = None,
+        kv_heads: int = 8,
         pipelined_prefill: bool = True,
         fp8_decode: bool = True,
     ) -> None:
-        super().__init__(group, vector_bytes, card.shared_bytes, early, prefixes, kv_dtype)
+        super().__init__(
+            group, vector_bytes, card.shared_bytes, early, prefixes, kv_dtype, kv_heads
+        )
         self.processors = card.processors
         self.pipelined_prefill = pipelined_prefill
         self.fp8_decode = fp8_decode and kv_dtype == fp8.DTYPE
         if self.fp8_decode:
-            self.decode_splits = tiles.ONE_WARP_DECODE_SPLITS
+            self.decode_splits = tiles.decode_splits(tiles.ONE_WARP_DECODE_SPLITS, kv_heads)
         if pipelined_prefill:
             self.prefill_tokens = PREFILL.rows // group
 

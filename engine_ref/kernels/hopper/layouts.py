@@ -4,8 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
+
+from engine_ref.kernels import fp8
+
+DTYPES = {fp8.DTYPE: gl.float8e4nv, torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
 
 jit: Callable[..., Any] = gluon.jit
 at_compile_time: Callable[[Callable[..., Any]], Any] = gluon.constexpr_function

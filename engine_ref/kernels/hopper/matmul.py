@@ -8,7 +8,6 @@ A matrix with too few rows to occupy every processor is *folded*: each row of th
 the inputs is read as two rows of half the length. The products of like halves add up to the result.
 """
 
-import torch
 import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental.gluon.language.nvidia import hopper
@@ -18,6 +17,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from engine_ref.kernels import fp8, tiles
 from engine_ref.kernels.batch import Activations, Linear
 from engine_ref.kernels.hopper.layouts import (
+    DTYPES,
     by_rows,
     indices,
     jit,
@@ -27,8 +27,6 @@ from engine_ref.kernels.hopper.layouts import (
 )
 from engine_ref.kernels.launch import Pointer, launch_options, wait_for_inputs
 from engine_ref.kernels.matmul import Matmul
-
-DTYPES = {fp8.DTYPE: gl.float8e4nv, torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
 
 
 class HopperMatmul(Matmul):

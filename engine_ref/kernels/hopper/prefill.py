@@ -19,6 +19,7 @@ from engine_ref.kernels.hopper.layouts import (
     warpgroup_product,
 )
 from engine_ref.kernels.hopper.pages import addresses, copy_tile, look_up
+from engine_ref.kernels.hopper.rings import make_ring, release, to_fill, to_read
 from engine_ref.kernels.launch import Pointer, wait_unless_idle
 from engine_ref.kernels.softmax import LOWEST
 
@@ -104,35 +105,8 @@ def _ring(
     WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> gl.tuple:
-    """Make buffers, each with a barrier that says "filled" and one that says "free"."""
     buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, DIM], swizzled(ROWS, DIM, DTYPE))
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=WRITERS)
-        mbarrier.init(free.index(stage), count=READERS)
-    return buffers, filled, free
-
-
-@jit
-def _to_fill(ring: gl.tuple, turn: int) -> gl.tuple:
-    """Wait until the ring's next buffer is free. Gives it, and the barrier to tell when filled."""
-    STAGES: gl.constexpr = ring[0].shape[0]
-    mbarrier.wait(ring[2].index(turn % STAGES), (turn // STAGES + 1) % 2)
-    return ring[0].index(turn % STAGES), ring[1].index(turn % STAGES)
-
-
-@jit
-def _to_read(ring: gl.tuple, turn: int) -> gl.shared_memory_descriptor:
-    """Wait until the ring's next buffer is filled, and give it."""
-    STAGES: gl.constexpr = ring[0].shape[0]
-    mbarrier.wait(ring[1].index(turn % STAGES), turn // STAGES % 2)
-    return ring[0].index(turn % STAGES)
-
-
-@jit
-def _release(ring: gl.tuple, turn: int) -> None:
-    mbarrier.arrive(ring[2].index(turn % ring[0].shape[0]))
+    return make_ring(buffers, WRITERS, READERS)
 
 
 @jit
@@ -190,7 +164,7 @@ def _copy(
         table, end = block_table + row * table_stride, begin + count
         for half in gl.static_range(2):
             offsets, real = _vectors(item, half, KV_HEADS, GROUP, DIM)
-            query, copied = _to_fill(rings[0], 2 * turn + half)
+            query, copied = to_fill(rings[0], 2 * turn + half)
             async_copy.async_copy_global_to_shared(query, queries + offsets, real)
             async_copy.mbarrier_arrive(copied, increment_count=False)
         for first in range(0, end, KEYS):
@@ -199,7 +173,7 @@ def _copy(
                 ids = look_up(table, first + KEYS, end, BLOCK_SIZE)
             else:
                 ids = _first_blocks(following, block_table, table_stride, BLOCK_SIZE)
-            buffer, filled = _to_fill(rings[1], tiles_done)
+            buffer, filled = to_fill(rings[1], tiles_done)
             copy_tile(buffer, keys + kv_head * DIM, tile, BLOCK_SIZE, KV_HEADS)
             async_copy.mbarrier_arrive(filled, increment_count=False)
             if values.dtype.element_ty == gl.float8e4nv:
@@ -207,12 +181,12 @@ def _copy(
                     values + kv_head * DIM, tile, KEYS, DIM, BLOCK_SIZE, KV_HEADS
                 )
                 narrow = gl.load(places, real_values, 0.0, cache_modifier=".cg")
-                wide, widened = _to_fill(rings[2], tiles_done)
+                wide, widened = to_fill(rings[2], tiles_done)
                 wide.store(narrow.to(gl.float16))
                 hopper.fence_async_shared()
                 mbarrier.arrive(widened)
             else:
-                buffer, filled = _to_fill(rings[2], tiles_done)
+                buffer, filled = to_fill(rings[2], tiles_done)
                 copy_tile(buffer, values + kv_head * DIM, tile, BLOCK_SIZE, KV_HEADS)
                 async_copy.mbarrier_arrive(filled, increment_count=False)
             tiles_done += 1
@@ -254,19 +228,19 @@ def _attend(
     while item[0] >= 0:
         following, listed = _located(work, listed), _listed(work, turn + 2, KV_HEADS)
         begin, end = item[3], item[3] + item[1]
-        query = _to_read(query_ring, 2 * turn + PART)
+        query = to_read(query_ring, 2 * turn + PART)
         if BITS == 8:  # Beside an FP8 cache the queries are FP8 too.
             query = query.load(gl.DotOperandLayout(0, SCORES, 4))
-            _release(query_ring, 2 * turn + PART)
+            release(query_ring, 2 * turn + PART)
             query = gl.maximum(gl.minimum(query.to(gl.float32), 448.0), -448.0).to(gl.float8e4nv)
         at = begin + (PART * HALF + gl.arange(0, HALF, gl.SliceLayout(1, SCORES))) // GROUP
         highest = gl.full([HALF], LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
         state = (highest, gl.zeros([HALF], gl.float32, gl.SliceLayout(1, SCORES)))
         weighted = gl.zeros([HALF, DIM], gl.float32, RESULT)
 
-        scores = _start_scores(query, _to_read(key_ring, tile), SCORES)
+        scores = _start_scores(query, to_read(key_ring, tile), SCORES)
         scores = hopper.warpgroup_mma_wait(0, (scores,))
-        _release(key_ring, tile)
+        release(key_ring, tile)
         weights, shrink, state = _softmax(scores, state, at, True, SCALE)
         # Every row sees all of the tiles before the diagonal, so they need no mask.
         bounds = (KEYS, gl.maximum((begin + 1) // KEYS, 1) * KEYS, end)
@@ -274,24 +248,24 @@ def _attend(
             for first in range(bounds[diagonal], bounds[diagonal + 1], KEYS):
                 operand = gl.convert_layout(weights.to(value_ring[0].dtype), OPERAND)
                 weighted *= gl.convert_layout(shrink, BY_ROW)[:, None]
-                keys = _to_read(key_ring, tile + 1)
-                value = _to_read(value_ring, tile)
+                keys = to_read(key_ring, tile + 1)
+                value = to_read(value_ring, tile)
                 scores = _start_scores(query, keys, SCORES)
                 pending = hopper.warpgroup_mma(operand, value, weighted, is_async=True)
                 scores = hopper.warpgroup_mma_wait(1, (scores,))
-                _release(key_ring, tile + 1)
+                release(key_ring, tile + 1)
                 weights, shrink, state = _softmax(scores, state, at - first, diagonal, SCALE)
                 weighted, operand = hopper.warpgroup_mma_wait(0, (pending, operand))
-                _release(value_ring, tile)
+                release(value_ring, tile)
                 tile += 1
         if BITS != 8:
-            _release(query_ring, 2 * turn + PART)
+            release(query_ring, 2 * turn + PART)
         operand = gl.convert_layout(weights.to(value_ring[0].dtype), OPERAND)
         weighted *= gl.convert_layout(shrink, BY_ROW)[:, None]
-        value = _to_read(value_ring, tile)
+        value = to_read(value_ring, tile)
         pending = hopper.warpgroup_mma(operand, value, weighted, is_async=True)
         weighted, operand = hopper.warpgroup_mma_wait(0, (pending, operand))
-        _release(value_ring, tile)
+        release(value_ring, tile)
 
         weighted *= gl.convert_layout(1 / state[1], BY_ROW)[:, None]
         offsets, real = _vectors(item, PART, KV_HEADS, GROUP, DIM)

@@ -56,12 +56,13 @@ class StageRunner(Runner):
 
     def forward(self, inputs: Inputs) -> Hidden:
         model, batch = self.model, inputs.batch
+        wanted = inputs.wanted if self._shard.stage == self._shard.stages - 1 else None
         if self._shard.is_first:
             residual = model.embed(batch)
         else:
             residual = self._arriving[: len(batch.rows)].clone()
         # The other tensor ranks' buffers stay zero, so the sum hands them the first one's stream.
-        return model.forward(self._shard.all_reduce(residual), batch, self.state.kv)
+        return model.forward(self._shard.all_reduce(residual), batch, self.state.kv, wanted)
 
     def sample(self, inputs: Inputs, hidden: Hidden) -> Sampled:
         if self._shard.is_last:

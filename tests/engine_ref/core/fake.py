@@ -61,7 +61,7 @@ class FakeGrammars:
     def matcher(self, grammar):
         return FakeMatcher()
 
-    def start_masks(self, sequences):
+    def start_masks(self, sequences, buffer):
         seen = {
             each.first_draw + place: each.matcher.read + each.drafts[:place]
             for each in sequences

@@ -17,9 +17,12 @@ from engine_ref.kernels.attention import TritonAttention
 from engine_ref.kernels.batch import Draws, Experts, Linear, Norm, Rotary
 from engine_ref.kernels.hopper.attention import HopperAttention
 from engine_ref.kernels.hopper.matmul import HopperMatmul
+from engine_ref.kernels.hopper.moe import HopperMoe
 from engine_ref.kernels.ops import triton_ops
 from engine_ref.kernels.tiles import Card
 from engine_ref.runner.trials import made_up_step
+
+EXPERT_SHAPES = (512, 1024), (1024, 256)
 
 
 def launch_everything(shared_bytes, dtype, early, narrow):
@@ -72,6 +75,10 @@ def launch_hopper_kernels(card, dtype, narrow):
         inputs = fp8.Scaled(torch.empty(tokens, 4096, dtype=kind), torch.empty(tokens, 1), dtype)
         layer = Linear(torch.empty(4096, 4096, dtype=kind), None, torch.empty(4096, 1), True)
         HopperMatmul(card, small=True, early=True)(inputs, layer, None)
+    counts = torch.empty(8, dtype=torch.int32)
+    experts = Experts(*(torch.empty(8, *shape, dtype=dtype) for shape in EXPERT_SHAPES), 2, True)
+    inputs, logits = (torch.empty(400, width, dtype=dtype) for width in (1024, 8))
+    HopperMoe(card, early=True)(inputs, logits, experts, counts, batch)
 
 
 def main(capability, shared_kib, dtype, narrow=False):

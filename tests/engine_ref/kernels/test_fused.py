@@ -7,7 +7,7 @@ from engine_ref.kernels import fp8, fused, plain
 from engine_ref.kernels.batch import Experts, LayerCache, Linear, Norm, Rotary
 from engine_ref.kernels.matmul import Matmul
 from engine_ref.kernels.matvec import matvec
-from engine_ref.kernels.moe import moe
+from engine_ref.kernels.moe import Moe
 from engine_ref.kernels.plain_attention import PlainAttention
 from engine_ref.kernels.tiles import Card
 from engine_ref.runner.inputs import Shape
@@ -136,10 +136,11 @@ def test_moe(tokens, renormalise, group, randn, device, dtype, early, assert_clo
     down, down_scales = matrices(randn, 6, 144, 40, group=group)
     experts = Experts(gate_up, down, 2, renormalise, gate_up_scales, down_scales)
     inputs = randn(shape.tokens, 144)
-    logits = torch.rand(shape.tokens, 6, device=device).argsort().to(dtype) / 2  # No ties.
+    logits = torch.rand(shape.tokens, 6, device=device).argsort().to(dtype) / 2 - 2  # No ties.
     logits[:, 1], inputs[tokens:] = -9, torch.nan  # An expert that nobody chooses, and padding.
     counts, twin_counts = (torch.zeros(6, dtype=torch.int32, device=device) for _ in range(2))
     expected = plain.moe(inputs, logits, experts, twin_counts, batch)
-    assert_close(moe(inputs, logits, experts, counts, batch, early)[:tokens], expected[:tokens])
+    actual = Moe(Card(1, 0), early)(inputs, logits, experts, counts, batch)
+    assert_close(actual[:tokens], expected[:tokens])
     assert counts.tolist() == twin_counts.tolist()
     assert counts.sum() == 2 * tokens

@@ -6,7 +6,8 @@ import torch
 pytest.importorskip("triton")
 
 from engine_ref.kernels import fp8, plain
-from engine_ref.kernels.batch import LayerCache, Linear
+from engine_ref.kernels.batch import Experts, LayerCache, Linear
+from engine_ref.kernels.plain_attention import PlainAttention
 from engine_ref.kernels.tiles import Card, stream_tile
 from engine_ref.runner.backends import describe_card
 from engine_ref.runner.inputs import Shape
@@ -88,6 +89,35 @@ def test_the_streaming_product_equals_the_twin(height, width, narrow, card, devi
         inputs = fp8.quantise(randn(tokens, width)) if narrow else randn(tokens, width)
         first, *others = (matmul(inputs, layer, None) for _ in range(10))
         assert worst_error(first.float(), plain.linear(inputs, layer).float()) < 2e-2, tokens
+        assert all(torch.equal(first, other) for other in others), f"{tokens} tokens: a race"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("count", "choices", "hidden", "size", "wide"),
+    [(128, 8, 2048, 768, torch.bfloat16), (6, 2, 328, 72, torch.float16)],
+)
+def test_the_pipelined_experts_equal_the_twin(count, choices, hidden, size, wide, card, device):
+    from engine_ref.kernels.hopper.moe import HopperMoe
+
+    def randn(*shape):
+        return torch.randn(shape, device=device, dtype=wide)
+
+    gate_up, down = randn(count, 2 * size, hidden), randn(count, hidden, size)
+    experts = Experts(gate_up * hidden**-0.5, down * size**-0.5, choices, renormalise=True)
+    moe = HopperMoe(card, early=True)
+    for tokens in (1, 128, 1001, 5000):
+        shape = Shape(max(tokens + 2, 1024), 1, mixed=True)
+        batch, _ = made_up_step([(0, tokens)], (16, 1, 16), PlainAttention(16), device, wide, shape)
+        inputs, logits = randn(shape.tokens, hidden), randn(shape.tokens, count).float()
+        # One expert gets no token and one gets them all. The padding must reach no real token.
+        logits[:, 1], logits[:, 2], inputs[tokens:] = -9, 5, torch.nan
+        counts = torch.zeros(count, dtype=torch.int32, device=device)
+        expected = plain.moe(inputs, logits, experts, counts, batch)[:tokens]
+        first, *others = (
+            moe(inputs, logits, experts, counts.zero_(), batch)[:tokens] for _ in range(10)
+        )
+        assert worst_error(first.float(), expected.float()) < 2e-2, tokens
         assert all(torch.equal(first, other) for other in others), f"{tokens} tokens: a race"
 
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine_ref.errors import ConfigError, ModelError
+from engine_ref.kernels.ops import Ops
 from tests.engine_ref.checkpoints import (
     engine_on,
     forced_logits,
@@ -63,6 +64,22 @@ def edit_config(folder, **changes):
 def test_logits_match_transformers(name, device, tmp_path):
     model_type, settings = CHECKPOINTS[name]
     assert_matches(write_checkpoint(tmp_path, model_type, **settings), tmp_path, device)
+
+
+@pytest.mark.parametrize(("trims", "last_mlp_tokens"), [(True, 3), (False, 3 * 41)])
+def test_the_last_mlp_runs_only_on_sampled_tokens(trims, last_mlp_tokens, tmp_path, monkeypatch):
+    model, sequences = write_checkpoint(tmp_path, "llama"), random_tokens(3, 41)
+    engine, sizes = engine_on(tmp_path, device="cpu", trim_last_layer=trims), []
+
+    def counted(ops, hidden, *others, own=Ops.norm_mlp):
+        sizes.append(len(hidden))
+        return own(ops, hidden, *others)
+
+    monkeypatch.setattr(Ops, "norm_mlp", counted)
+    actual = forced_logits(engine, sequences, prompt_len=41, chunk_size=41)
+    assert sizes == [3 * 41, last_mlp_tokens]
+    expected = reference_logits(model, sequences, prompt_len=41)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_rope_keys_from_before_transformers_5_are_read(tmp_path):

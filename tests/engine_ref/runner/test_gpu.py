@@ -42,6 +42,7 @@ FUSIONS = [
     "small_matmul",
     "pipelined_prefill",
     "fp8_decode",
+    "trim_last_layer",
 ]
 
 
@@ -102,6 +103,19 @@ def test_fp8_logits_are_as_close_to_float32_as_the_twins(settings, model, folder
         )
         print(f"{engine.info}, {count} sequences: error {ours:.5f}, the twin's {twins:.5f}")
         assert ours <= 1.15 * twins
+
+
+@pytest.mark.parametrize("pipelined", [True, False])
+def test_experts_are_as_close_to_float32_as_transformers_own(pipelined, tmp_path):
+    """Every token takes every expert, so that rounding cannot change a route."""
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
+    shapes = QWEN3_WIDTH | experts | {"num_key_value_heads": 2}
+    model = write_checkpoint(tmp_path, "qwen3_moe", **shapes).cuda()
+    engine = engine_on(tmp_path, **TUNED, pipelined_experts=pipelined)
+    sequences = random_tokens(5, 330, vocab_size=8192)
+    exact = reference_logits(model, sequences, 300)
+    ours = relative_error(forced_logits(engine, sequences, 300, 100), exact)
+    assert ours <= 2 * relative_error(reference_logits(model.bfloat16(), sequences, 300), exact)
 
 
 def test_reading_a_prefix_once_changes_no_token(model, folder):

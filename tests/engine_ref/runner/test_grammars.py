@@ -1,8 +1,10 @@
 """Grammars on a real model, alone and beside speculation, overlap, penalties and preemption."""
 
 import json
+from pathlib import Path
 
 import jsonschema
+import llguidance
 import pytest
 import torch
 from msgspec.structs import replace
@@ -106,6 +108,29 @@ def test_a_finished_grammar_still_allows_a_token(tiny, read, drafts):
     matcher.consume_tokens(read)
     bits = grammars.start_masks([Constrained(matcher, 0, drafts, True)])().bits
     assert all(any(bits[first : first + 512]) for first in range(0, len(bits), 512))
+
+
+@pytest.mark.parametrize("drafts", [[], [300, 93, 300]])
+@pytest.mark.parametrize("read", [[300], [300, 2], [93]], ids=["going", "ended", "failed"])
+def test_masks_keep_nothing_of_what_their_buffer_held(tiny, read, drafts):
+    grammars = Grammars(str(tiny), 4096, (2,))
+    matcher = grammars.matcher("start: /[a-z ]*/")
+    matcher.consume_tokens(read)
+    sequences = [Constrained(matcher, 0, drafts, False)]
+    for held in (b"\x00", b"\x5a", b"\xff"):
+        masks = grammars.start_masks(sequences, memoryview(bytearray(held * 4096)))()
+        assert masks == grammars.start_masks(sequences)()
+
+
+def test_short_slices_change_no_mask(tiny):
+    grammar = f"start: %json {json.dumps(SCHEMA['properties']['name'])}"
+    ours = Grammars(str(tiny), 4096, (2,)).matcher(grammar)
+    unsliced = llguidance.LLTokenizer(Path(tiny, "tokenizer.json").read_text(), 4096, 2, [])
+    theirs = llguidance.LLMatcher(unsliced, grammar)
+    for character in '"abcdefghijkl"':
+        assert ours.compute_bitmask() == theirs.compute_bitmask()
+        tokens = unsliced.tokenize_str(character)
+        assert ours.consume_tokens(tokens) and theirs.consume_tokens(tokens)
 
 
 def test_a_pinned_length_does_not_break_a_grammar(tiny, alone):
