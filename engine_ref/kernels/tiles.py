@@ -151,9 +151,10 @@ PIPELINED_EXPERT_TOKENS = 16  # Past this mean for an expert, Hopper's own produ
 
 def expert_tiles(tokens_per_expert: float, shared_bytes: int) -> tuple[ExpertTile, ExpertTile]:
     """Give the tiles of the gated product and of the one after it."""
+    is_roomy = shared_bytes >= 200 << 10
     if tokens_per_expert <= 16:  # Reading the weights is then all the work.
-        return ExpertTile(16, 32, 256, 4, 3), ExpertTile(16, 64, 256, 4, 3)
-    if tokens_per_expert <= 48 or shared_bytes < 200 << 10:
+        return ExpertTile(16, 32, 256, 2, 3), ExpertTile(16, 128 if is_roomy else 64, 256, 4, 3)
+    if tokens_per_expert <= 48 or not is_roomy:
         return ExpertTile(64, 64, 128, 4, 3), ExpertTile(64, 128, 128, 4, 3)
     return ExpertTile(128, 128, 128, 8, 4), ExpertTile(128, 256, 128, 8, 4)
 
