@@ -95,8 +95,9 @@ class Verification(Struct, frozen=True, kw_only=True):
             return f"There was no time for probes at {self.load}. Run tokendyno verify."
         if self.unanswered == self.probes:
             return f"Probes at {self.load} showed nothing. {self.reason}"
-        lost = f", and {self.unanswered:,} more got no answer" if self.unanswered else ""
-        found = f"{self.probes - self.unanswered:,} probes at {self.load} found no fault{lost}"
+        found = f"{self.probes - self.unanswered:,} probes at {self.load} found no fault"
+        if self.unanswered:
+            found += f", and {self.unanswered:,} more were refused or ran out of time"
         if not self.recall_alone:
             return f"{found}. The model recalled no code, so they show little."
         deepest = max((each.prompt_tokens for each in self.depths if each.loaded.total), default=0)

@@ -61,6 +61,19 @@ def test_kernels_equal_the_twin(
     assert_close(attention.bind(batch)(queries, cache, window)[:real], expected[:real])
 
 
+def test_a_model_with_fewer_kv_heads_cuts_its_decodes_finer(device, early, monkeypatch):
+    monkeypatch.setattr(tiles, "DECODE_SPLITS", 8)
+    spans, items = [(1000, 1), (700, 1), (900, 1)], {}
+    for kv_heads in (8, 2):
+        attention = TritonAttention(1, 128, 99 << 10, early, kv_heads=kv_heads)
+        batch, cache = step(spans, attention, kv_heads, 32, 16, device, torch.float32)
+        queries = torch.randn(len(batch.rows), kv_heads, 32, device=device)
+        actual = attention.bind(batch)(queries, cache, 0)[: len(spans)]
+        torch.testing.assert_close(actual, dense_attention(queries, cache, batch, spans, 0).float())
+        items[kv_heads] = int((batch.decode_items[:, 0] >= 0).sum())
+    assert items == {8: 8, 2: 22}  # Parts of 384 positions, and of 128.
+
+
 def test_kernels_read_an_fp8_cache(device, early):
     attention, spans = ours(3, 32, torch.float16, early), STEPS["mixed"]
     batch, cache = step(spans, attention, 2, 32, 16, device, fp8.DTYPE)
