@@ -314,11 +314,12 @@ class Examiner:
         wanted = context - self._code_tokens
         if wanted <= self._workload.longest_context:  # Its lengths include the template.
             wanted = max(wanted - overhead, LEAST_DEEPEST_TOKENS)
-        text, counted = await self._count(min(3 * wanted // 4, CALIBRATION_TOKENS))
-        if counted is None:  # The model may take far more tokens per word than was assumed.
-            text, counted = await self._count(SHALLOWEST_TOKENS)
-        if counted:
-            self._writer.calibrate(text, counted - overhead)
+        sample = min(3 * wanted // 4, CALIBRATION_TOKENS)
+        if not await self._calibrate(sample):
+            # The model may take far more tokens per word than was assumed. A short probe shows
+            # that, but only roughly, so a longer one follows.
+            await self._calibrate(SHALLOWEST_TOKENS)
+            await self._calibrate(2 * sample // 3)
         answer = min(self._form.limit, LEAST_REASONING_TOKENS)
         if not (told := self._engine.identity.context):
             needed = int(wanted / ESTIMATE_MARGIN) + answer
@@ -327,6 +328,13 @@ class Examiner:
                 return wanted
         room = int(ESTIMATE_MARGIN * ((told or context) - answer)) - overhead
         return max(min(wanted, room), SHALLOWEST_TOKENS)
+
+    async def _calibrate(self, tokens: int) -> bool:
+        """Size later probes by the server's count of one. Say whether the server took it."""
+        text, counted = await self._count(tokens)
+        if counted:
+            self._writer.calibrate(text, counted - (self._target.prompt_overhead or 0))
+        return counted is not None
 
     async def _count(self, tokens: int) -> tuple[str, int | None]:
         """Have the server count a probe. It gives 0 without usage, and None if it refuses."""

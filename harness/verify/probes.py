@@ -15,6 +15,8 @@ GROUP = re.compile(r"\d{4}", re.ASCII)
 # Most tokenizers give each of these about one token, whatever the text.
 PIECE = re.compile(r"\s*(?:[^\W\d]+|\S)")
 TOKENS_PER_PIECE = 1.25  # On the high side. It is used until the server has counted a prompt.
+# A tokenizer that spells words out gives counts that depend on each passage's word lengths.
+SPELLING_MARGIN = 1.1
 FIELD = "ticket_id"
 NAMES = ("ALDER", "BIRCH", "CEDAR", "HAZEL", "MAPLE", "ROWAN")
 # A probe's last lines. A base model continues the first, and a chat model obeys the second.
@@ -80,7 +82,9 @@ class ProbeWriter:
 
     def calibrate(self, text: str, counted_tokens: int) -> None:
         """Size later probes by the server's count of this one."""
-        self.tokens_per_piece = min(max(counted_tokens / len(PIECE.findall(text)), 0.8), 8.0)
+        code = self.code_characters  # It takes about a token per character, whatever words take.
+        counted = min(max((counted_tokens - code) / (len(PIECE.findall(text)) - code), 0.8), 8.0)
+        self.tokens_per_piece = counted * SPELLING_MARGIN if counted > 2 else counted
 
     def foreign_code(self, text: str, own: str, groups: int) -> str | None:
         """Find another probe's code of which the text holds this many groups in a row."""
@@ -89,8 +93,9 @@ class ProbeWriter:
         return next(filter(None, found), None)
 
     def _filler_pieces(self, depth: Depth) -> int:
-        others = self.code_characters + 32  # The salt, the record's line and the question.
-        return max(round(depth.tokens / self.tokens_per_piece) - others, LEAST_FILLER_PIECES)
+        pieces = round((depth.tokens - self.code_characters) / self.tokens_per_piece)
+        others = 32  # The salt, the record's line and the question.
+        return max(pieces - others, LEAST_FILLER_PIECES)
 
     def _code(self) -> str:
         code = "-".join(map(str, self._random.sample(range(1000, 10_000), self._groups)))

@@ -100,3 +100,14 @@ def test_random_weights_get_no_time_to_reason_and_probes_fit_a_short_context(
     (found,) = stored(tmp_path)
     assert found["probes"] >= 30 and found["unanswered"] == 0
     assert "Random weights never do" in found["reason"]
+
+
+def test_probes_fit_a_tight_context_although_words_take_many_tokens(cli, tmp_path, monkeypatch):
+    """This tokenizer takes three tokens per word, so the server refuses the first trial probe."""
+    monkeypatch.setattr("harness.verify.dose.ENOUGH_PAIRS", 1)
+    load = ("--input-len", 1000, "--output-len", 16, "--concurrency", 4, "--no-telemetry")
+    engine = ("--model", "synthetic:tiny", "--engine", "ref --max-model-len 1024")
+    cli("verify", *engine, *load, "--out", "run")
+    (found,) = stored(tmp_path)
+    assert found["probes"] >= 30 and found["unanswered"] <= found["probes"] / 10
+    assert max(depth["prompt_tokens"] for depth in found["depths"]) > 600
