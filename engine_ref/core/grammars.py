@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_ref.core.plan import Masks
+from engine_ref.core.plan import Masks, mask_bytes
 from engine_ref.errors import RequestError
 from engine_ref.model.files import find_model
 
@@ -81,10 +81,10 @@ class Grammars:
             if is_late:
                 ends_late += range(len(draws), len(draws) + 1 + len(drafts))
             draws += range(first_draw, first_draw + 1 + len(drafts))
-        words = -(-self._vocab_size // 32)
-        size = 4 * words * len(draws)
+        row_bytes = mask_bytes(self._vocab_size)
+        size = len(draws) * row_bytes
         masks = Masks(draws, buffer[:size] if buffer else memoryview(bytearray(size)))
-        bits = np.frombuffer(masks.bits, np.int32).reshape(len(draws), words)
+        bits = np.frombuffer(masks.bits, np.int32).reshape(len(draws), row_bytes // 4)
         threads, started = self._threads, Event()
 
         def fill() -> Masks:

@@ -77,6 +77,11 @@ class Masks(Struct, frozen=True):
 NO_MASKS = Masks([], memoryview(bytearray()))
 
 
+def mask_bytes(vocab_size: int) -> int:
+    """Give the size of one draw's mask."""
+    return 4 * -(-vocab_size // 32)
+
+
 class Result(Struct, frozen=True):
     # One for each decode and each of its drafts, then one for each chunk that samples.
     tokens: list[int]

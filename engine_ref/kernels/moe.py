@@ -38,22 +38,14 @@ class Moe:
         weights = inputs.new_empty(pairs, dtype=torch.float32)
         routes = Routes(counts.new_empty(tokens, len(counts)), counts, choices)
         moe_route_kernel[(tokens,)](
-            *(
-                logits,
-                batch.totals,
-                weights,
-                *routes,
-                experts.renormalise,
-                len(counts),
-                padded(len(counts)),
-            ),
+            *(logits, batch.totals, weights, *routes, experts.renormalise),
+            EXPERTS=len(counts),
+            EXPERT_BLOCK=padded(len(counts)),
             num_warps=1,
             **options,
         )
-        middle, out = (
-            inputs.new_empty(pairs, experts.down.shape[2]),
-            inputs.new_empty(pairs, hidden),
-        )
+        middle = inputs.new_empty(pairs, experts.down.shape[2])
+        out = inputs.new_empty(pairs, hidden)
         gate_up = Linear(experts.gate_up, scales=experts.gate_up_scales)
         self._multiply(middle, inputs, gate_up, routes, gated=True)
         down = Linear(experts.down, scales=experts.down_scales)
@@ -206,7 +198,6 @@ def moe_sum_kernel(
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(CHOICES):
         pair = token * CHOICES + choice
-        total += tl.load(products + pair * WIDTH + columns, columns < WIDTH) * tl.load(
-            weights + pair
-        )
+        product = tl.load(products + pair * WIDTH + columns, columns < WIDTH)
+        total += product * tl.load(weights + pair)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)

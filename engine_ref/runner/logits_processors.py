@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine_ref.core.messages import Scores
-from engine_ref.core.plan import Capacity, Chunk, Masks, Plan, Sampling
+from engine_ref.core.plan import Capacity, Chunk, Masks, Plan, Sampling, mask_bytes
 from engine_ref.kernels import plain_masks
 from engine_ref.kernels.batch import Draws
 from engine_ref.model.decoder import Decoder, Hidden
@@ -31,7 +31,7 @@ class LogitsProcessors:
     def __init__(self, model: Decoder, state: DeviceState, capacity: Capacity) -> None:
         self._model, self._state = model, state
         # One is enough, since a step's masks are begun only after the step before it has ended.
-        size = capacity.max_draws * 4 * -(-capacity.vocab_size // 32)
+        size = capacity.max_draws * mask_bytes(capacity.vocab_size)
         buffer = torch.empty(size, dtype=torch.uint8, pin_memory=state.device.type == "cuda")
         self.mask_buffer = buffer.numpy().data
         self._rows: set[int] = set()  # Rows whose latest owner wants penalties or scores.

@@ -5,7 +5,16 @@ import time
 import torch
 
 from engine_ref.core.params import SamplingParams
-from engine_ref.core.plan import NO_MASKS, Capacity, Chunk, Masks, Plan, RowUpdate, Sampling
+from engine_ref.core.plan import (
+    NO_MASKS,
+    Capacity,
+    Chunk,
+    Masks,
+    Plan,
+    RowUpdate,
+    Sampling,
+    mask_bytes,
+)
 from engine_ref.core.stall import PromptCost
 from engine_ref.kernels.tiles import SMALL_FP8_TOKENS, SMALL_TOKENS
 from engine_ref.model.decoder import Hidden
@@ -77,7 +86,7 @@ def _run_logits_processors(runner: Runner, capacity: Capacity) -> None:
     if runner.packer.largest.tokens >= 2:
         runner.submit(Plan([update], [(0, 0)], [], [], [Chunk(0, 0, 2, True)]))()
     plain = RowUpdate(0, 0, [0], 0, [0], Sampling(SamplingParams(), 0, 1, frozenset(), None))
-    masks = Masks([0], memoryview(bytearray(b"\xff" * 4 * -(-capacity.vocab_size // 32))))
+    masks = Masks([0], memoryview(bytearray(b"\xff" * mask_bytes(capacity.vocab_size))))
     runner.submit_paused(Plan([plain], [], [0], [0], [])).resume(masks)()
 
 

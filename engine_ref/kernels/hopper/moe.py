@@ -95,6 +95,7 @@ def pipelined_moe_matmul_kernel(
 
 @at_compile_time
 def _per_thread(experts: int) -> int:
+    """Spread the experts over a warp's 32 threads. Each takes a power of two of them."""
     return 1 << ((experts - 1) // 32).bit_length()
 
 
@@ -164,7 +165,8 @@ def _copy(
     following = _all_pairs(members, place, EXPERTS, LAYOUT)
     for tile in range(gl.program_id(0), gl.max(survey[1], 0) * ACROSS, programs):
         expert, pairs = place[0], following
-        place = _locate(survey, (tile + programs) // ACROSS)  # Asked for a tile before its use.
+        # The next tile's pairs are loaded now, so that they have arrived when it begins.
+        place = _locate(survey, (tile + programs) // ACROSS)
         following = _all_pairs(members, place, EXPERTS, LAYOUT)
         for first in range(0, WIDTH, DEPTH):
             buffer, filled = to_fill(ring, turn)
